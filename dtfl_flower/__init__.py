@@ -1,0 +1,1 @@
+"""Twin-guided federated learning on Flower."""

@@ -1,0 +1,27 @@
+"""Loads what a `module:callable` setting names."""
+
+import os
+import pkgutil
+import re
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from twins.errors import InputError
+
+
+def is_reference(value: str) -> bool:
+    return re.fullmatch(r"[A-Za-z_][\w.]*:[A-Za-z_][\w.]*", value) is not None
+
+
+def load_callable(key: str, reference: str) -> Callable[..., Any]:
+    """Import `reference`, also from the working folder; errors name the config `key`."""
+    if os.curdir not in sys.path:
+        sys.path.append(os.curdir)
+    try:
+        found = pkgutil.resolve_name(reference)
+    except (ImportError, AttributeError) as error:
+        raise InputError(f"{key}: cannot load {reference!r} ({error})") from error
+    if not callable(found):
+        raise InputError(f"{key}: {reference!r} is not callable")
+    return found

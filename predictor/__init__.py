@@ -1,0 +1,1 @@
+"""Will this device finish the round?"""

@@ -1,0 +1,1 @@
+"""The ground truth that strategies must not see."""

@@ -1,0 +1,1 @@
+"""What the server knows of a device, and the physics that twins and fleets share."""

@@ -1,0 +1,76 @@
+"""A device's state, as the world holds it and as telemetry reports it."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+Ints = NDArray[np.int64]
+Bools = NDArray[np.bool_]
+
+TELEMETRY_INTERVAL_S = 5.0
+SENSORS = ("link_mbps", "snr_db", "distance_m", "cpu_load", "memory_load", "battery", "charging")
+LINK, SNR, DISTANCE, CPU_LOAD, MEMORY_LOAD, BATTERY, CHARGING = range(len(SENSORS))
+SENSOR_LOW = np.array([0, -100, 0, 0, 0, 0, 0], float)
+SENSOR_HIGH = np.array([1e6, 200, 1e7, 1, 1, 1, 1], float)
+
+
+@dataclass(frozen=True)
+class States:
+    """Ground truth for [device, time]."""
+
+    sensors: Floats
+    """[device, time, sensor]; NaN where the device lacks the sensor."""
+    online: Bools
+    gflops: Floats
+
+
+@dataclass(frozen=True)
+class Telemetry:
+    """What some devices reported. NaN marks a missing reading."""
+
+    devices: Ints
+    time_s: Floats
+    """[device, sample]: when each interval ended, oldest first; NaN where there is no sample."""
+    sensors: Floats
+    """[device, sample, sensor]."""
+    samples: Floats
+    """How many training examples each device holds."""
+
+
+class StateProcess(Protocol):
+    """Piecewise-constant state over time, computed on demand in any order."""
+
+    @property
+    def start_s(self) -> float:
+        """Nothing is known before this time."""
+
+    def states_at(self, devices: Ints, time_s: Floats) -> States:
+        """Return the states at times [device, time]."""
+
+    def changes_after(self, devices: Ints, time_s: float, count: int) -> Floats:
+        """Return the next `count` times [device, count] at which each state may change."""
+
+    def online_at(self, devices: Ints, time_s: float) -> Bools:
+        """Return who is online."""
+
+    def last_charged_s(self, devices: Ints, time_s: float) -> Floats:
+        """Return when each device was last charging, or minus infinity."""
+
+
+def recent_sensors(
+    process: StateProcess, devices: Ints, now_s: float, count: int
+) -> tuple[Floats, Floats]:
+    """Return end times and readings of the last `count` telemetry intervals that have ended."""
+    starts = (np.floor(now_s / TELEMETRY_INTERVAL_S) - np.arange(count, 0, -1)) * (
+        TELEMETRY_INTERVAL_S
+    )
+    starts = np.broadcast_to(starts, (len(devices), count))
+    states = process.states_at(devices, starts)
+    known = starts >= process.start_s
+    return (
+        np.where(known, starts + TELEMETRY_INTERVAL_S, np.nan),
+        np.where(known[..., None], states.sensors, np.nan),
+    )

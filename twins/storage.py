@@ -1,0 +1,70 @@
+"""Versioned array files, written atomically. They are safetensors files, never pickles."""
+
+import hashlib
+import json
+import logging
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save
+
+from twins.errors import InputError
+
+Arrays = dict[str, NDArray[Any]]
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a scratch path that takes the place of `path` only if the block succeeds."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_name(f".{uuid.uuid4().hex}.{path.name}")
+    try:
+        yield scratch
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def write_arrays(
+    path: Path, kind: str, version: int, arrays: Mapping[str, NDArray[Any]], details: Any = None
+) -> None:
+    """Save arrays with JSON `details`."""
+    header = {"kind": kind, "format_version": version, "details": details}
+    contiguous = {name: np.asarray(array, order="C") for name, array in arrays.items()}
+    with replacing(path) as scratch:
+        scratch.write_bytes(save(contiguous, {"dtfl": json.dumps(header)}))
+
+
+def read_arrays(path: Path, kind: str, version: int) -> tuple[Arrays, Any]:
+    """Return what `write_arrays` saved, or say why the file is not that."""
+    try:
+        with safe_open(path, "np") as file:
+            header = json.loads((file.metadata() or {}).get("dtfl", "{}"))
+            arrays = file.get_tensors()
+    except (OSError, SafetensorError, ValueError) as error:
+        raise InputError(f"{path}: not a readable {kind} file ({error})") from error
+    if header.get("kind") != kind:
+        raise InputError(f"{path}: not a {kind} file")
+    if header["format_version"] > version:
+        raise InputError(f"{path}: written by a newer dtfl-flower; upgrade to open it")
+    return arrays, header["details"]
+
+
+def cached_arrays(folder: Path, kind: str, key: Any, build: Callable[[], Arrays]) -> Arrays:
+    """Return `build()`, computed once for each JSON `key`. A damaged entry is built again."""
+    digest = hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()[:24]
+    path = folder / f"{kind}-{digest}.safetensors"
+    with suppress(InputError):
+        return read_arrays(path, f"cached {kind}", 1)[0]
+    arrays = build()
+    try:
+        write_arrays(path, f"cached {kind}", 1, arrays)
+    except OSError as error:
+        logging.getLogger("dtfl").warning("Could not cache the %s in %s: %s", kind, folder, error)
+    return arrays
