@@ -6,6 +6,9 @@ from pydantic import Field
 
 from twins.settings import Settings
 
+BUILT_IN_DATASETS = ("digits", "mnist", "fashion-mnist", "cifar10")
+BUILT_IN_MODELS = ("mlp", "2nn", "lenet", "cnn", "resnet18")
+
 
 class DataSettings(Settings):
     dataset: str = "digits"

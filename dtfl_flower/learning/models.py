@@ -1,0 +1,130 @@
+"""Builds the model that the settings name."""
+
+import difflib
+import inspect
+import math
+from itertools import pairwise
+
+import torch
+from torch import nn
+
+from dtfl_flower.learning.settings import BUILT_IN_MODELS
+from dtfl_flower.references import is_reference, load_callable
+from twins.errors import InputError
+from twins.streams import stream
+
+LAYER_WIDTHS: dict[str, tuple[tuple[int, ...], tuple[int, ...]]] = {
+    "mlp": ((), (64,)),
+    "2nn": ((), (200, 200)),
+    "lenet": ((6, 16), (120, 84)),
+    "cnn": ((16, 32), (128,)),
+}
+"""Channels of the convolutions, then units of the hidden dense layers."""
+
+KERNEL_PX = 5
+UNPADDED_FROM_PX = 28
+SMALL_STEM_UP_TO_PX = 64
+
+
+def build_model(name: str, input_shape: tuple[int, ...], num_classes: int, seed: int) -> nn.Module:
+    """Return a new model whose weights depend on `seed` alone."""
+    # PyTorch's layers draw from the global generator, so borrow it and put it back.
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(int(stream(seed, "model").integers(2**63)))
+        if name in LAYER_WIDTHS:
+            return _sequential(name, input_shape, num_classes)
+        if name == "resnet18":
+            return _resnet18(input_shape, num_classes)
+        if is_reference(name):
+            model = _call_factory(name, input_shape, num_classes)
+            _require_fit(name, model, input_shape, num_classes)
+            return model
+    close = difflib.get_close_matches(name.lower(), BUILT_IN_MODELS, n=1)
+    hint = f"did you mean {close[0]!r}? " if close else ""
+    raise InputError(
+        f"model: unknown name {name!r}; {hint}"
+        f"Choose from {', '.join(BUILT_IN_MODELS)} or module:callable"
+    )
+
+
+def _sequential(name: str, input_shape: tuple[int, ...], num_classes: int) -> nn.Sequential:
+    channels, hidden_units = LAYER_WIDTHS[name]
+    layers: list[nn.Module] = []
+    shape = input_shape
+    if channels:
+        _require_images(name, input_shape, smallest_px=2 ** len(channels))
+        padding = 0 if min(input_shape[1:]) >= UNPADDED_FROM_PX else KERNEL_PX // 2
+        for width in channels:
+            convolution = nn.Conv2d(shape[0], width, KERNEL_PX, padding=padding)
+            layers += [convolution, nn.ReLU(), nn.MaxPool2d(2)]
+            shape = (width, *((side + 2 * padding - KERNEL_PX + 1) // 2 for side in shape[1:]))
+    layers.append(nn.Flatten())
+    for inputs, outputs in pairwise((math.prod(shape), *hidden_units)):
+        layers += [nn.Linear(inputs, outputs), nn.ReLU()]
+    return nn.Sequential(*layers, nn.Linear(hidden_units[-1], num_classes))
+
+
+def _resnet18(input_shape: tuple[int, ...], num_classes: int) -> nn.Module:
+    _require_images("resnet18", input_shape, smallest_px=1)
+    from torchvision.models import resnet18
+
+    model = resnet18(num_classes=num_classes)
+    channels, width = input_shape[0], model.conv1.out_channels
+    if max(input_shape[1:]) <= SMALL_STEM_UP_TO_PX:
+        # ImageNet's stem shrinks each side fourfold, which leaves too little of a small image.
+        model.conv1 = nn.Conv2d(channels, width, 3, padding=1, bias=False)
+        model.maxpool = nn.Identity()
+    else:
+        model.conv1 = nn.Conv2d(channels, width, 7, stride=2, padding=3, bias=False)
+    # As torchvision initialises the other convolutions.
+    nn.init.kaiming_normal_(model.conv1.weight, mode="fan_out", nonlinearity="relu")
+    return model
+
+
+def _require_images(name: str, input_shape: tuple[int, ...], smallest_px: int) -> None:
+    if len(input_shape) != 3 or min(input_shape[1:]) < smallest_px:
+        raise InputError(
+            f"model: {name!r} needs images of at least {smallest_px}x{smallest_px} pixels, but "
+            f"the examples have shape {input_shape}; use 'mlp' or '2nn'"
+        )
+
+
+def _call_factory(reference: str, input_shape: tuple[int, ...], num_classes: int) -> nn.Module:
+    factory = load_callable("model", reference)
+    offered = {"input_shape": input_shape, "num_classes": num_classes}
+    try:
+        named = inspect.signature(factory).parameters
+        model = factory(**{name: value for name, value in offered.items() if name in named})
+    except Exception as error:
+        raise InputError(
+            f"model: calling {reference!r} failed ({error!r}); "
+            "it may take input_shape and num_classes"
+        ) from error
+    if not isinstance(model, nn.Module):
+        raise InputError(
+            f"model: {reference!r} returned {type(model).__name__}, not a torch.nn.Module"
+        )
+    return model
+
+
+def _require_fit(
+    reference: str, model: nn.Module, input_shape: tuple[int, ...], num_classes: int
+) -> None:
+    batch = torch.zeros(2, *input_shape)
+    model.eval()  # Keeps the trial out of batch normalisation's statistics.
+    try:
+        with torch.no_grad():
+            logits = model(batch)
+    except Exception as error:
+        raise InputError(
+            f"model: {reference!r} cannot take examples of shape {input_shape} ({error})"
+        ) from error
+    model.train()
+    found = tuple(logits.shape) if isinstance(logits, torch.Tensor) else type(logits).__name__
+    if found != (len(batch), num_classes):
+        raise InputError(
+            f"model: {reference!r} gives {found} for {len(batch)} examples, but the data's "
+            f"{num_classes} classes need a tensor of shape {(len(batch), num_classes)}"
+        )
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        raise InputError(f"model: {reference!r} has no parameters to train")
