@@ -19,6 +19,7 @@ HELD_OUT_SHARE = 0.2
 
 def read_hub(name: str) -> Arrays:
     """Return the inputs and labels of the classification data set at a hub name or folder."""
+    from datasets import concatenate_datasets
     from flwr_datasets import FederatedDataset
 
     source = f"dataset {name!r}"
@@ -40,7 +41,9 @@ def read_hub(name: str) -> Arrays:
         ) from error
     label = _label_column(train, source)
     y_train, y_test = encode_labels(_column(train, label), _column(test, label), source)
-    x_train, x_test = _inputs(train, label, source), _inputs(test, label, source)
+    # Read as one, so that both splits end up grey or both in colour.
+    inputs = _inputs(concatenate_datasets([train, test]), label, source)
+    x_train, x_test = np.split(inputs, [len(train)])
     return {"x_train": x_train, "y_train": y_train, "x_test": x_test, "y_test": y_test}
 
 
@@ -69,7 +72,7 @@ def _train_and_test(splits: Any, source: str) -> Any:
         # Benchmarks that keep their test labels secret publish -1 in their place.
         if not (isinstance(test.features[label], ClassLabel) and test.unique(label) == [-1]):
             return DatasetDict(train=train, test=test)
-    return train.train_test_split(HELD_OUT_SHARE, seed=0, keep_in_memory=True)
+    return train.train_test_split(HELD_OUT_SHARE, seed=0)
 
 
 def _label_column(split: Any, source: str) -> str:
@@ -94,20 +97,22 @@ def _inputs(split: Any, label: str, source: str) -> NDArray[Any]:
     from datasets import Image
 
     images = [name for name, feature in split.features.items() if isinstance(feature, Image)]
-    names = images[:1] or [
-        name for name in split.features if name != label and name.lower() not in ID_COLUMNS
-    ]
+    names = [name for name in split.features if name != label and name.lower() not in ID_COLUMNS]
     try:
-        columns = [_pixels(split, name) if images else _column(split, name) for name in names]
-        for name, column in zip(names, columns, strict=True):
-            if column.dtype.kind not in "biuf":
-                raise ValueError(f"column {name} holds text or empty values")
-        return columns[0] if len(columns) == 1 else np.column_stack(columns)
+        return _pixels(split, images[0]) if images else _table(split, names)
     except (OSError, ValueError) as error:
         raise InputError(
             f"{source}: inputs must be numbers, or images of one size ({error}); "
             "prepare other data with module:callable"
         ) from error
+
+
+def _table(split: Any, names: list[str]) -> NDArray[Any]:
+    columns = [_column(split, name) for name in names]
+    for name, column in zip(names, columns, strict=True):
+        if column.dtype.kind not in "biuf":
+            raise ValueError(f"column {name} holds text or empty values")
+    return np.column_stack(columns)
 
 
 def _pixels(split: Any, name: str) -> NDArray[Any]:

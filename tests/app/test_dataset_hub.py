@@ -1,0 +1,82 @@
+import numpy as np
+import pytest
+from PIL import Image
+
+from dtfl_flower.learning.datasets import load_dataset
+from dtfl_flower.learning.settings import DataSettings
+from twins.errors import InputError
+
+
+@pytest.fixture(autouse=True)
+def offline(monkeypatch, tmp_path_factory):
+    monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path_factory.mktemp("hub"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("flwr_datasets.common.telemetry.FLWR_TELEMETRY_ENABLED", "0")
+
+
+def load(dataset, folder=""):
+    return load_dataset(DataSettings(dataset=str(dataset), data_dir=str(folder), standardise=False))
+
+
+def write_image(folder, name, mode="RGB", colour=0, size=(6, 5)):
+    path = folder / name
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.new(mode, size, colour).save(path)
+
+
+def test_image_folder_with_grey_and_colour(tmp_path, capfd):
+    write_image(tmp_path, "train/ant/0.png", "RGB", (255, 0, 51))
+    write_image(tmp_path, "train/bee/0.png", "L", 102)
+    write_image(tmp_path, "test/ant/0.png", "L", 0)
+    write_image(tmp_path, "test/bee/0.png", "L", 255)
+    data = load(tmp_path)
+    assert data.input_shape == (3, 5, 6)
+    np.testing.assert_allclose(data.x_train[:, :, 0, 0], [[1, 0, 0.2], [0.4, 0.4, 0.4]])
+    assert data.x_test.mean((1, 2, 3)).tolist() == data.y_test.tolist() == [0, 1]
+    assert capfd.readouterr() == ("", "")
+
+
+def test_images_of_two_sizes(tmp_path):
+    for split in ("train", "test"):
+        write_image(tmp_path, f"{split}/ant/0.png")
+        write_image(tmp_path, f"{split}/bee/0.png", size=(9, 9))
+    with pytest.raises(InputError, match="images of one size"):
+        load(tmp_path)
+
+
+def test_table_without_a_test_split_holds_out_a_fifth(tmp_path):
+    rows = [f"{n},{n},{2 * n},{'odd' if n % 2 else 'even'}" for n in range(20)]
+    (tmp_path / "train.csv").write_text("\n".join(["id,a,b,label", *rows]))
+    data = load("someone/numbers", tmp_path)
+    assert (data.x_train.shape, data.x_test.shape) == ((16, 2), (4, 2))
+    assert sorted([*data.x_train[:, 0], *data.x_test[:, 0]]) == list(range(20))
+    np.testing.assert_array_equal(data.y_train, data.x_train[:, 0] % 2)
+
+
+@pytest.mark.parametrize(
+    ("header", "message"),
+    [("review,label", "column review"), ("a,b", "which of a, b is the label")],
+)
+def test_unusable_tables(tmp_path, header, message):
+    for split in ("train", "test"):
+        (tmp_path / f"{split}.csv").write_text(f"{header}\ngood,1\nbad,0\n")
+    with pytest.raises(InputError, match=message):
+        load(tmp_path)
+
+
+def test_failed_download_mentions_data_dir():
+    with pytest.raises(InputError, match=r"ylecun/mnist.*data-dir"):
+        load("mnist")
+
+
+def test_download_happens_once(monkeypatch, tmp_path):
+    from datasets import Dataset, DatasetDict
+
+    split = Dataset.from_dict({"size": [1.5, 2.5], "label": ["b", "a"]})
+    downloads = [DatasetDict(train=split, validation=split)]
+    monkeypatch.setenv("DTFL_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr("datasets.load_dataset", lambda **_: downloads.pop())
+    for _ in range(2):
+        data = load("someone/sizes")
+        assert (data.x_test.tolist(), data.y_test.tolist()) == ([[1.5], [2.5]], [1, 0])
