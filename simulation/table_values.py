@@ -12,6 +12,9 @@ NUMBER = "[+\N{MINUS SIGN}-]?([0-9]+([.,][0-9]*)?|[.,][0-9]+)([eE][+-]?[0-9]+)?"
 MAYBE_THOUSANDS = "[+\N{MINUS SIGN}-]?[1-9][0-9]{0,2}[.,][0-9]{3}"
 LARGEST_TIME_S = 1e11
 """Unix time stays below this for millennia; in milliseconds it passed it in 1973."""
+SERIAL_DAYS = (36_526, 73_051)
+"""The years 2000 to 2099, as the day counts that spreadsheets keep behind their dates."""
+SERIAL_SPAN_DAYS = 100
 
 _SHORT_DATE = r"^(\d\d?)[./-](\d\d?)[./-](\d\d)\b"
 _YEAR_LAST_DATE = r"^(\d\d?)[./-](\d\d?)[./-](\d{4})\b"
@@ -67,6 +70,13 @@ def read_times_s(column: Column, mark: str) -> Floats:
     if column.texts[:1].str.fullmatch(NUMBER).all():
         time_s = _parse_numbers(column, column.texts, mark, "is not seconds, as the first row is")
         column.reject(abs(time_s) > LARGEST_TIME_S, "is too large for seconds; is it milliseconds?")
+        first_day, last_day = SERIAL_DAYS
+        if first_day <= time_s.min() < last_day and 0 < np.ptp(time_s) < SERIAL_SPAN_DAYS:
+            column.reject(
+                time_s % 1 != 0,
+                "looks like a spreadsheet's count of days; "
+                "format the column as a date and time, or count seconds from 0",
+            )
     else:
         time_s = _parse_dates(column)
     return (time_s - time_s.min())[column.codes]
@@ -92,6 +102,8 @@ def _parse_numbers(column: Column, texts: pd.Series, mark: str, reason: str) -> 
 
 def _parse_dates(column: Column) -> Floats:
     texts = column.texts
+    # Wherever dates are written with dots, the day comes first.
+    texts = texts.str.replace(r"^(\d\d?)\.(\d\d?)\.(\d{4})\b", r"\3-\2-\1", regex=True)
     rewritten = [texts]
     if texts.str.match(r"\d\d?[./-]\d\d?[./-]\d\d").any():
         rewritten = [texts.replace(rewrites, regex=True) for rewrites in DATE_READINGS]
@@ -118,4 +130,4 @@ def _elapsed_s(texts: pd.Series) -> Floats:
     dates = pd.to_datetime(texts.where(is_whole_date), format="mixed", utc=True, errors="coerce")
     if dates.isna().all():
         return np.full(len(texts), np.nan)
-    return (dates - dates.dropna().iloc[0]).dt.total_seconds().to_numpy(float)
+    return np.asarray((dates - dates.dropna().iloc[0]).dt.total_seconds(), float)

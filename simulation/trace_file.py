@@ -45,6 +45,8 @@ def read_trace(path: Path, hardware: HardwareSettings) -> Trace:
         raise InputError(f"{path}: needs one of the columns {', '.join(LINK_SOURCES)}")
     device = columns.pop("device")
     device.reject(device.texts.isin(["", "-"]), "is missing, but every row needs a device")
+    # A stray quotation mark swallows the following lines into one name.
+    device.reject(device.texts.str.contains(r"[\x00-\x1f]"), "holds a line break or control code")
     mark = decimal_mark(list(columns.values()), table.delimiter)
     time_s = read_times_s(columns.pop("time_s"), mark)
     values = {name: _read_values(column, mark) for name, column in columns.items()}
