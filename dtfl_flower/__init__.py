@@ -1,1 +1,39 @@
-"""Twin-guided federated learning on Flower."""
+"""Twin-guided federated learning on Flower. Names load on first use, so importing this is quick."""
+
+from importlib import import_module
+from typing import Any
+
+_EXPORTS = {
+    "Config": "dtfl_flower.config",
+    "DigitalTwin": "twins.store",
+    "Experiment": "dtfl_flower.experiment",
+    "FleetView": "strategies.channel",
+    "HardwareSettings": "twins.settings",
+    "InputError": "twins.errors",
+    "Planner": "strategies.plan",
+    "Predictor": "predictor.model",
+    "PredictorSettings": "predictor.settings",
+    "PruningSettings": "strategies.settings",
+    "RoundPlan": "strategies.plan",
+    "RoundSettings": "strategies.settings",
+    "Run": "dtfl_flower.records.folder",
+    "TwinClient": "dtfl_flower.node",
+    "TwinSettings": "strategies.settings",
+    "TwinStrategy": "strategies.twin",
+    "Uplink": "twins.radio",
+    "describe_model": "dtfl_flower.learning.description",
+    "load_config": "dtfl_flower.api",
+    "run": "dtfl_flower.api",
+    "stream": "twins.streams",
+}
+__all__ = list(_EXPORTS)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _EXPORTS:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_EXPORTS[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,42 @@
+"""The Python API."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from dtfl_flower.config import Config, flatten, make_config, read_values, require_files
+from dtfl_flower.console import messages_to, plain_console
+from dtfl_flower.records.folder import Run, require_unused
+from dtfl_flower.registry import find_factory
+
+ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | None
+
+
+def load_config(source: ConfigSource = None, overrides: Mapping[str, Any] | None = None) -> Config:
+    """Check a TOML file or a mapping of config keys, with `overrides` laid over it."""
+    values = read_values(Path(source)) if isinstance(source, str | os.PathLike) else source or {}
+    config = make_config({**flatten(values), **flatten(overrides or {})})
+    require_files(config)
+    find_factory(config.strategy)
+    return config
+
+
+def run(
+    source: ConfigSource = None,
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    out: str | os.PathLike[str] | None = None,
+    quiet: bool = False,
+    report: bool = True,
+) -> Run:
+    """Run a config on the batched engine and return its records. Bad input raises InputError."""
+    config = load_config(source, overrides)
+    folder = None if out is None else Path(out)
+    if folder:
+        require_unused(folder)
+    from dtfl_flower.runner import run_config
+
+    console = plain_console(quiet=quiet)
+    with messages_to(console):
+        return run_config(config, console=console, out=folder, report=report)

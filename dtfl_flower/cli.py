@@ -1,0 +1,129 @@
+"""The `dtfl` command. Each command imports what it needs, so that help and errors are quick."""
+
+import io
+import os
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from dtfl_flower.console import messages_to, plain_console
+from twins.errors import InputError
+
+app = typer.Typer(
+    help="Twin-guided federated learning on slow, unreliable devices.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+predictor_app = typer.Typer(help="Train or score the completion predictor.", no_args_is_help=True)
+fleet_app = typer.Typer(help="Write or inspect a fleet file.", no_args_is_help=True)
+app.add_typer(predictor_app, name="predictor")
+app.add_typer(fleet_app, name="fleet")
+
+ConfigFile = Annotated[Path | None, typer.Argument(help="A TOML file of config keys.")]
+Assignments = Annotated[
+    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Set one config key.")
+]
+
+
+def _overrides(assignments: list[str] | None) -> dict[str, object]:
+    from dtfl_flower.config import parse_assignments
+
+    return parse_assignments(assignments or [])
+
+
+@app.command()
+def run(
+    config: ConfigFile = None,
+    assignments: Assignments = None,
+    out: Annotated[Path | None, typer.Option(help="The run's folder; new or empty.")] = None,
+) -> None:
+    """Train on the batched engine and write a run's folder."""
+    from dtfl_flower import api
+
+    api.run(config, _overrides(assignments), out=out)
+
+
+@predictor_app.command("train")
+def train_predictor(
+    out: Annotated[Path, typer.Option(help="The file to write.")],
+    config: ConfigFile = None,
+    assignments: Assignments = None,
+) -> None:
+    """Pre-train a predictor on the twins' rollouts. Use it with --set predictor.file=OUT."""
+    from dtfl_flower.api import load_config
+
+    settings = load_config(config, _overrides(assignments))
+    _require_new(out)
+    from dtfl_flower.predictor_tools import train
+
+    train(settings, out, plain_console())
+
+
+@predictor_app.command("evaluate")
+def evaluate_predictor(config: ConfigFile = None, assignments: Assignments = None) -> None:
+    """Score a predictor on the config's fleet, with random plans.
+
+    Without --set predictor.file=FILE, this scores the pre-trained one that runs start from.
+    """
+    from dtfl_flower.api import load_config
+
+    settings = load_config(config, _overrides(assignments))
+    from dtfl_flower.predictor_tools import evaluate
+
+    evaluate(settings, plain_console())
+
+
+@fleet_app.command("generate")
+def generate_fleet(
+    out: Annotated[Path, typer.Option(help="The file to write: .csv or .csv.gz.")],
+    config: ConfigFile = None,
+    assignments: Assignments = None,
+    duration_s: Annotated[float, typer.Option(min=5, help="The length of the trace.")] = 3600,
+) -> None:
+    """Write the synthetic fleet as a fleet file."""
+    from dtfl_flower.api import load_config
+
+    settings = load_config(config, _overrides(assignments))
+    _require_new(out)
+    from dtfl_flower.fleet_tools import generate
+
+    generate(settings, duration_s, out, plain_console())
+
+
+@fleet_app.command("check")
+def check_fleet(
+    file: Annotated[Path, typer.Argument(help="A fleet file.")], assignments: Assignments = None
+) -> None:
+    """Print what is understood of a fleet file."""
+    from dtfl_flower.api import load_config
+
+    settings = load_config(None, _overrides(assignments))
+    from dtfl_flower.fleet_tools import check
+
+    check(settings, file, plain_console())
+
+
+def _require_new(path: Path) -> None:
+    if path.exists():
+        raise InputError(f"{path} already exists")
+
+
+def main() -> None:
+    os.environ.setdefault("FLWR_TELEMETRY_ENABLED", "0")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    errors = plain_console(stderr=True)
+    try:
+        with messages_to(errors):
+            app()
+    except (InputError, OSError) as error:
+        errors.print(f"Error: {error}")
+        sys.exit(2 if isinstance(error, InputError) else 1)
+
+
+if __name__ == "__main__":
+    main()

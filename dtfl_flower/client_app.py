@@ -1,0 +1,35 @@
+"""The ClientApp. It imports torch only when a message asks for training or evaluation."""
+
+from flwr.app import ConfigRecord, Context, Message, RecordDict
+from flwr.clientapp import ClientApp
+
+from dtfl_flower.identity import describe_node, partition_of
+from strategies.contract import REPORT
+
+app = ClientApp()
+
+
+@app.query()
+def query(message: Message, context: Context) -> Message:
+    return Message(RecordDict({REPORT: ConfigRecord(describe_node(context))}), reply_to=message)
+
+
+@app.query("partition")
+def roll_call(message: Message, context: Context) -> Message:
+    own, total = partition_of(context)
+    answer = ConfigRecord({"partition-id": own, "num-partitions": total})
+    return Message(RecordDict({"partition": answer}), reply_to=message)
+
+
+@app.train()
+def train(message: Message, context: Context) -> Message:
+    from dtfl_flower.node import answer_training
+
+    return answer_training(message, context)
+
+
+@app.evaluate()
+def evaluate(message: Message, context: Context) -> Message:
+    from dtfl_flower.node import answer_evaluation
+
+    return answer_evaluation(message, context)

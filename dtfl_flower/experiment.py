@@ -1,0 +1,102 @@
+"""The parts of a run that follow from its config: data, model, clients and fleet."""
+
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from pathlib import Path
+
+from torch import nn
+
+from dtfl_flower.config import DEFAULT_NUM_CLIENTS, Config
+from dtfl_flower.learning.clients import Clients
+from dtfl_flower.learning.datasets import Dataset, load_dataset
+from dtfl_flower.learning.description import describe_model
+from dtfl_flower.learning.models import build_model
+from dtfl_flower.learning.partitions import partition
+from dtfl_flower.learning.settings import DataSettings
+from simulation.fleets import Fleet, ideal_fleet, synthetic_fleet, trace_fleet
+from strategies.layout import ModelLayout
+from strategies.settings import PruningSettings
+from strategies.submodels import SubModelPolicy
+from twins.radio import Uplink
+
+
+def dataset_of(config: Config) -> Dataset:
+    """Load the data once per process, and again if its file has changed."""
+    settings = DataSettings(**{name: getattr(config, name) for name in DataSettings.model_fields})
+    source = Path(config.data_dir or config.dataset)
+    return _dataset(settings, source.stat().st_mtime_ns if source.exists() else 0)
+
+
+@lru_cache(maxsize=1)
+def _dataset(settings: DataSettings, modified_ns: int) -> Dataset:
+    return load_dataset(settings)
+
+
+@dataclass
+class Experiment:
+    """Each part is built when first needed. A strategy's factory receives one of these."""
+
+    config: Config
+
+    @cached_property
+    def data(self) -> Dataset:
+        return dataset_of(self.config)
+
+    @cached_property
+    def model(self) -> nn.Module:
+        """The model with its starting weights."""
+        return build_model(
+            self.config.model, self.data.input_shape, self.data.num_classes, self.config.seed
+        )
+
+    @cached_property
+    def layout(self) -> ModelLayout:
+        return describe_model(self.model, self.data.input_shape, prunable=False)
+
+    def layout_for(self, pruning: PruningSettings) -> ModelLayout:
+        """Return a layout that has coupled units, if these settings will cut any."""
+        cuts = pruning.mode == "structured" and pruning.min_width < 1
+        return describe_model(self.model, self.data.input_shape) if cuts else self.layout
+
+    def policy(self, pruning: PruningSettings | None = None) -> SubModelPolicy:
+        """Return how sub-models are cut; by default, they are not."""
+        pruning = pruning or PruningSettings(min_width=1.0)
+        return SubModelPolicy(
+            self.layout_for(pruning), pruning, self.config.batch_size, self.config.seed
+        )
+
+    @cached_property
+    def fleet(self) -> Fleet:
+        config, count = self.config, self.config.num_clients or DEFAULT_NUM_CLIENTS
+        if config.fleet in ("auto", "synthetic"):
+            return synthetic_fleet(count, config.seed, config.synthetic, config.hardware)
+        if config.fleet == "ideal":
+            return ideal_fleet(count, config.hardware)
+        return trace_fleet(Path(config.fleet), config.num_clients, config.hardware)
+
+    @property
+    def num_clients(self) -> int:
+        return self.config.num_clients or len(self.fleet.names)
+
+    @property
+    def uplink(self) -> Uplink:
+        if self.config.fleet == "real":
+            return Uplink(self.config.uplink == "shared")
+        return Uplink(self.config.uplink != "independent", self.fleet.band_mhz)
+
+    @cached_property
+    def clients(self) -> Clients:
+        config = self.config
+        split = partition(self.data.y_train, config, self.num_clients, config.seed)
+        return Clients(self.model, self.data, split, config, config.seed)
+
+    def resolved_config(self) -> Config:
+        """Return the config with every `auto` and 0 that stands for something filled in."""
+        real = self.config.fleet == "real"
+        return self.config.model_copy(
+            update={
+                "fleet": "synthetic" if self.config.fleet == "auto" else self.config.fleet,
+                "uplink": "shared" if self.uplink.shared else "independent",
+                "num_clients": self.config.num_clients if real else self.num_clients,
+            }
+        )

@@ -1,0 +1,105 @@
+"""What devices do with an invitation. One device on a node, or a whole cohort in one process."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+
+from flwr.app import ArrayRecord
+from torch import nn
+
+from dtfl_flower.learning.datasets import Dataset
+from dtfl_flower.learning.evaluation import Evaluation, Evaluator
+from dtfl_flower.learning.partitions import Partition
+from dtfl_flower.learning.settings import TrainingSettings
+from dtfl_flower.learning.shrinking import shapes_of
+from dtfl_flower.learning.training import Job, Trained, Trainer
+from strategies.contract import LARGEST_REPORT, Instruction, Report, Update
+from strategies.magnitude import keep_largest
+from strategies.masks import Mask
+from strategies.wire import from_record, to_record
+from twins.storage import Arrays
+from twins.streams import stream
+
+
+@dataclass(frozen=True)
+class Invitation:
+    device: int
+    arrays: ArrayRecord
+    instruction: Instruction
+
+
+class Clients:
+    """Holds no state between calls: a reply depends on its invitation alone."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        data: Dataset,
+        partition: Partition,
+        settings: TrainingSettings,
+        seed: int,
+    ) -> None:
+        self.model, self.data, self.partition = model, data, partition
+        self._settings, self._seed = settings, seed
+        self._trainer = Trainer(model, data.x_train, data.y_train, settings)
+        self.shapes = shapes_of(model)
+        self._weight_names = [name for name, p in model.named_parameters() if p.requires_grad]
+        self._mask = lru_cache(64)(lambda packed: Mask.unpack(packed, self.shapes))
+
+    def train(
+        self, invitations: Sequence[Invitation], stop: Callable[[int], bool] | None = None
+    ) -> list[Update]:
+        distinct = {id(invitation.arrays): invitation.arrays for invitation in invitations}
+        starts = {key: from_record(record) for key, record in distinct.items()}
+        jobs = [self._job(each, starts[id(each.arrays)]) for each in invitations]
+        updates = {
+            position: self._update(invitations[position].instruction, jobs[position], trained)
+            for position, trained in self._trainer.train(jobs, stop)
+        }
+        return [updates[position] for position in range(len(jobs))]
+
+    def evaluate(self, device: int, arrays: ArrayRecord) -> tuple[Evaluation, int]:
+        """Score the whole model on a device's own examples, and count those."""
+        rows = self.partition.indices(device)
+        if not len(rows):
+            return Evaluation(0.0, 0.0, 0.0), 0
+        x, y = self.data.x_train[rows], self.data.y_train[rows]
+        return self.evaluator(from_record(arrays), x, y), len(rows)
+
+    @cached_property
+    def evaluator(self) -> Evaluator:
+        return Evaluator(self.model)
+
+    def _job(self, invitation: Invitation, start: Arrays) -> Job:
+        instruction = invitation.instruction
+        mask = self._mask(instruction.mask) if instruction.mask else None
+        shapes = mask.shapes if mask else self.shapes
+        if {name: values.shape for name, values in start.items()} != shapes:
+            raise ValueError(
+                "the arrays that were sent do not fit this device's model and the mask"
+            )
+        examples = self.partition.indices(invitation.device)
+        epoch = math.ceil(len(examples) / self._settings.batch_size)
+        steps = instruction.local_steps
+        return Job(
+            {name: start[name] for name in shapes},
+            examples,
+            self._settings.local_epochs * epoch if steps is None else steps,
+            stream(self._seed, "batches", instruction.server_round, invitation.device),
+            mask,
+            instruction.activation_scaling or 0.0,
+            instruction.proximal_mu or 0.0,
+        )
+
+    def _update(self, instruction: Instruction, job: Job, trained: Trained) -> Update:
+        arrays = trained.arrays
+        if instruction.pruning_ratio:
+            arrays = keep_largest(arrays, self._weight_names, instruction.pruning_ratio)
+        # Training that has diverged reports no loss; the server then judges the arrays.
+        losses = (
+            (trained.loss, trained.squared_loss)
+            if trained.squared_loss < LARGEST_REPORT and trained.loss < LARGEST_REPORT
+            else ()
+        )
+        return Update(to_record(arrays), len(job.examples), Report(trained.steps, *losses))

@@ -1,0 +1,167 @@
+"""Two ways to hold a cohort's weights and find their gradients.
+
+`StackedCohort` runs many devices at once, for plain stacks of layers. `SingleDevice` runs any
+model. Neither updates a weight: the update rule is in `training.py`.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from dtfl_flower.learning.shrinking import BATCH_NORMS, input_gain
+from twins.storage import Arrays
+
+
+@dataclass(frozen=True)
+class Product:
+    """A gradient left as `left @ right`, so that it is added without ever being stored."""
+
+    left: Tensor
+    right: Tensor
+    factor: float
+
+
+Gradient = Tensor | Product
+
+
+def add_gradient(target: Tensor, gradient: Gradient, factor: float) -> None:
+    if isinstance(gradient, Product):
+        target.baddbmm_(gradient.left, gradient.right, alpha=factor * gradient.factor)
+    else:
+        target.add_(gradient, alpha=factor)
+
+
+class Cohort(Protocol):
+    weights: list[Tensor]
+    """Each with devices on its first axis."""
+
+    def gradients(self, x: Tensor, y: Tensor, shares: Tensor) -> tuple[Tensor, Sequence[Gradient]]:
+        """For the first len(x) devices and batches [device, example], return each example's
+        loss, and the gradients of the losses weighted by `shares`."""
+
+    def arrays(self) -> list[Arrays]:
+        """Return each device's state."""
+
+
+def _losses(logits: Tensor, y: Tensor) -> Tensor:
+    return functional.cross_entropy(logits.flatten(0, -2), y.flatten(), reduction="none").view_as(y)
+
+
+class SingleDevice:
+    def __init__(self, model: nn.Module, start: Arrays) -> None:
+        model.load_state_dict({name: torch.tensor(values) for name, values in start.items()})
+        self._model = model.train()
+        self._parameters = [p for p in model.parameters() if p.requires_grad]
+        self._norms = [layer for layer in model.modules() if isinstance(layer, BATCH_NORMS)]
+        self.weights = [parameter.detach()[None] for parameter in self._parameters]
+
+    def gradients(self, x: Tensor, y: Tensor, shares: Tensor) -> tuple[Tensor, Sequence[Gradient]]:
+        for norm in self._norms:  # One example has no batch statistics.
+            norm.training = y.numel() > 1
+        losses = _losses(self._model(x[0]), y)
+        found = torch.autograd.grad(losses, self._parameters, shares, materialize_grads=True)
+        return losses.detach(), [gradient[None] for gradient in found]
+
+    def arrays(self) -> list[Arrays]:
+        return [{name: tensor.numpy() for name, tensor in self._model.state_dict().items()}]
+
+
+def can_stack(model: nn.Module) -> bool:
+    """Say whether the model is convolutions, then dense layers, with nothing else that learns."""
+    if type(model) is not nn.Sequential or not all(p.requires_grad for p in model.parameters()):
+        return False
+    flat = not any(type(layer) is nn.Flatten for layer in model)
+    for layer in model:
+        if type(layer) is nn.Flatten:
+            flat = supported = (layer.start_dim, layer.end_dim) == (1, -1)
+        elif type(layer) is nn.Linear:
+            supported = flat and layer.bias is not None
+        elif type(layer) is nn.Conv2d:
+            supported = layer.groups == 1 and layer.padding_mode == "zeros"
+            supported = supported and not flat and layer.bias is not None
+        else:
+            supported = type(layer) is nn.ReLU or (type(layer) is nn.MaxPool2d and not flat)
+        if not supported:
+            return False
+    return len(set(model)) == len(model) and type(model[-1]) is nn.Linear
+
+
+class StackedCohort:
+    """Dense layers are one batched product, and convolutions one grouped, channels-last call."""
+
+    def __init__(self, model: nn.Module, starts: Sequence[Arrays], scaling: float) -> None:
+        self._names = list(starts[0])
+        self._layers = _pooling_first(list(model.children()))
+        self.weights = [_stack([start[name] for start in starts]) for name in self._names]
+        self._gains = [
+            input_gain(whole.shape, stacked.shape[1:], scaling)
+            for whole, stacked in zip(model.parameters(), self.weights, strict=True)
+            if whole.ndim > 1
+        ]
+
+    def gradients(self, x: Tensor, y: Tensor, shares: Tensor) -> tuple[Tensor, Sequence[Gradient]]:
+        devices, batch = y.shape
+        learning = iter(zip(self.weights[::2], self.weights[1::2], self._gains, strict=True))
+        side_by_side = False  # Whether x is [example, device x channel, height, width].
+        leaves: list[Tensor] = []
+        dense_inputs: list[tuple[Tensor, float]] = []
+        for layer in self._layers:
+            if isinstance(layer, nn.Conv2d | nn.MaxPool2d) and not side_by_side:
+                x, side_by_side = x.permute(1, 3, 4, 0, 2).flatten(3).permute(0, 3, 1, 2), True
+                x = x.contiguous(memory_format=torch.channels_last)
+            if isinstance(layer, nn.Conv2d):
+                weight, bias, gain = next(learning)
+                weight, bias = (
+                    part[:devices].flatten(0, 1).requires_grad_() for part in (weight, bias)
+                )
+                leaves += [weight, bias]
+                scaled = weight if gain == 1 else weight * gain
+                x = functional.conv2d(
+                    x, scaled, bias, layer.stride, layer.padding, layer.dilation, devices
+                )
+            elif isinstance(layer, nn.Linear):
+                weight, bias, gain = next(learning)
+                dense_inputs.append((x.detach(), gain))
+                x = torch.baddbmm(bias[:devices, None], x, weight[:devices].mT, alpha=gain)
+                leaves.append(x.requires_grad_())
+            elif isinstance(layer, nn.Flatten):
+                if side_by_side:
+                    x = x.unflatten(1, (devices, -1)).transpose(0, 1)
+                x, side_by_side = x.reshape(devices, batch, -1), False
+            else:
+                x = x.relu() if isinstance(layer, nn.ReLU) else layer(x)
+        losses = _losses(x, y)
+
+        found = torch.autograd.grad(losses, leaves, shares)
+        first_dense = len(leaves) - len(dense_inputs)
+        gradients: list[Gradient] = [g.unflatten(0, (devices, -1)) for g in found[:first_dense]]
+        for at_output, (inputs, gain) in zip(found[first_dense:], dense_inputs, strict=True):
+            gradients += [Product(at_output.mT, inputs, gain), at_output.sum(1)]
+        return losses.detach(), gradients
+
+    def arrays(self) -> list[Arrays]:
+        stacked = [weight.numpy() for weight in self.weights]
+        return [dict(zip(self._names, own, strict=True)) for own in zip(*stacked, strict=True)]
+
+
+def _stack(parts: list[np.ndarray]) -> Tensor:
+    stacked = torch.from_numpy(np.stack(parts))
+    return stacked.contiguous() if stacked.ndim < 5 else _channels_last(stacked)
+
+
+def _channels_last(kernels: Tensor) -> Tensor:
+    return kernels.movedim(2, -1).contiguous().movedim(-1, 2)
+
+
+def _pooling_first(layers: list[nn.Module]) -> list[nn.Module]:
+    """ReLU and max-pooling commute, and pooling first leaves ReLU a quarter of the work."""
+    for position in range(len(layers) - 1):
+        first, second = layers[position : position + 2]
+        if isinstance(first, nn.ReLU) and isinstance(second, nn.MaxPool2d):
+            layers[position : position + 2] = second, first
+    return layers

@@ -1,0 +1,37 @@
+"""Scores a model's weights on labelled examples."""
+
+import copy
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import nn
+
+from dtfl_flower.learning.cohorts import can_stack
+from twins.storage import Arrays
+
+BATCH_SIZE = 250
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    accuracy: float
+    loss: float
+    worst_class_accuracy: float
+
+
+class Evaluator:
+    def __init__(self, model: nn.Module) -> None:
+        self._model = copy.deepcopy(model).eval()
+        if can_stack(model):  # A user's own forward pass may need the default layout.
+            self._model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    @torch.inference_mode()
+    def __call__(self, arrays: Arrays, x: np.ndarray, y: np.ndarray) -> Evaluation:
+        self._model.load_state_dict({name: torch.tensor(values) for name, values in arrays.items()})
+        logits = torch.cat([self._model(batch) for batch in torch.from_numpy(x).split(BATCH_SIZE)])
+        correct = logits.argmax(1).numpy() == y
+        counts = np.bincount(y)
+        by_class = np.bincount(y, correct)[counts > 0] / counts[counts > 0]
+        loss = nn.functional.cross_entropy(logits, torch.from_numpy(y))
+        return Evaluation(float(correct.mean()), float(loss), float(by_class.min()))

@@ -1,0 +1,183 @@
+"""Local training: the one update rule, for a cohort of any size."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from dtfl_flower.learning.cohorts import (
+    Cohort,
+    Gradient,
+    SingleDevice,
+    StackedCohort,
+    add_gradient,
+    can_stack,
+)
+from dtfl_flower.learning.settings import TrainingSettings
+from dtfl_flower.learning.shrinking import shrink
+from strategies.masks import Mask
+from twins.state import Floats, Ints
+from twins.storage import Arrays
+
+STACK_BYTES = 6 * 2**20
+"""How much of weights, optimiser state and inputs one stack holds: about a processor's cache."""
+MOST_CONVOLVED = 16
+OORT_BATCH_WEIGHT = 0.2
+
+
+@dataclass(frozen=True)
+class Job:
+    """One device's training."""
+
+    start: Arrays
+    examples: Ints
+    """Its rows of the training set."""
+    steps: int
+    rng: np.random.Generator
+    mask: Mask | None = None
+    scaling: float = 0.0
+    proximal_mu: float = 0.0
+
+
+@dataclass(frozen=True)
+class Trained:
+    arrays: Arrays
+    steps: int
+    loss: float
+    """The mean over all the examples trained on."""
+    squared_loss: float
+
+
+def batches_of(job: Job, batch_size: int) -> Ints:
+    """Return rows [step, example], padded with -1. Each epoch is a fresh shuffle."""
+    count = len(job.examples)
+    width = min(batch_size, count)
+    per_epoch = -(-count // width)
+    rows = np.full((-(-job.steps // per_epoch), per_epoch * width), -1)
+    for epoch in rows:
+        epoch[:count] = job.rng.permutation(job.examples)
+    return rows.reshape(-1, width)[: job.steps]
+
+
+class Sgd:
+    """PyTorch's SGD with momentum and weight decay, plus FedProx's pull towards the start."""
+
+    def __init__(
+        self, weights: list[Tensor], settings: TrainingSettings, proximal_mu: float
+    ) -> None:
+        self._weights, self._settings, self._mu = weights, settings, proximal_mu
+        self._velocities = [torch.zeros_like(w) for w in weights if settings.momentum]
+        self._starts = [weight.clone() for weight in weights if proximal_mu]
+
+    def step(self, gradients: Sequence[Gradient], devices: int) -> None:
+        rate, momentum = self._settings.learning_rate, self._settings.momentum
+        pull = self._settings.weight_decay + self._mu
+        for index, gradient in enumerate(gradients):
+            weight = self._weights[index][:devices]
+            # Without momentum, the terms go straight into the weights.
+            target, factor = weight, -rate
+            if momentum:
+                target, factor = self._velocities[index][:devices].mul_(momentum), 1.0
+            if pull:
+                target.add_(weight, alpha=factor * pull)
+            if self._mu:
+                target.add_(self._starts[index][:devices], alpha=-factor * self._mu)
+            add_gradient(target, gradient, factor)
+            if momentum:
+                weight.add_(target, alpha=-rate)
+
+
+class Trainer:
+    """Trains jobs of any mix of widths, data sizes and step counts."""
+
+    def __init__(
+        self, model: nn.Module, x: np.ndarray, y: np.ndarray, settings: TrainingSettings
+    ) -> None:
+        self.model, self.settings = model, settings
+        self._x, self._y = torch.from_numpy(x), torch.from_numpy(y)
+        self._stacks = can_stack(model)
+        self._convolves = any(isinstance(layer, nn.Conv2d) for layer in model.modules())
+
+    def train(
+        self, jobs: Sequence[Job], stop: Callable[[int], bool] | None = None
+    ) -> Iterator[tuple[int, Trained]]:
+        """Yield each job's position and result. `stop(steps done)` can end training early."""
+        alike: defaultdict[object, list[int]] = defaultdict(list)
+        for position, job in enumerate(jobs):
+            if job.steps and len(job.examples):
+                shapes = tuple(values.shape for values in job.start.values())
+                alike[shapes, job.scaling, job.proximal_mu].append(position)
+            else:
+                yield position, Trained(job.start, 0, 0.0, 0.0)
+        for positions in alike.values():
+            # Longest first, so that the devices still training are always the first of a stack.
+            positions.sort(key=lambda position: -jobs[position].steps)
+            pieces = -(-len(positions) // self._stack_size(jobs[positions[0]]))
+            for piece in np.array_split(positions, pieces):
+                results = self._train_piece([jobs[position] for position in piece], stop)
+                yield from zip(piece.tolist(), results, strict=True)
+
+    def _stack_size(self, job: Job) -> int:
+        if not self._stacks:
+            return 1
+        copies = 1 + bool(self.settings.momentum) + bool(job.proximal_mu)
+        batch_bytes = min(self.settings.batch_size, len(job.examples)) * self._x[0].nbytes
+        size_bytes = copies * sum(values.nbytes for values in job.start.values()) + batch_bytes
+        size = max(2, STACK_BYTES // size_bytes)
+        return min(size, MOST_CONVOLVED) if self._convolves else size
+
+    def _train_piece(self, jobs: list[Job], stop: Callable[[int], bool] | None) -> list[Trained]:
+        batches = [batches_of(job, self.settings.batch_size) for job in jobs]
+        rows = np.full((jobs[0].steps, len(jobs), max(b.shape[1] for b in batches)), -1)
+        for device, own in enumerate(batches):
+            rows[: len(own), device, : own.shape[1]] = own
+        first = jobs[0]
+        if self._stacks:
+            cohort = StackedCohort(self.model, [job.start for job in jobs], first.scaling)
+            return self._descend(cohort, rows, jobs, stop)
+        with torch.random.fork_rng(devices=[]):  # Dropout draws from the global generator.
+            torch.default_generator.manual_seed(int(first.rng.integers(2**63)))
+            model = shrink(self.model, first.mask, first.scaling)
+            return self._descend(SingleDevice(model, first.start), rows, jobs, stop)
+
+    def _descend(
+        self, cohort: Cohort, rows: Ints, jobs: list[Job], stop: Callable[[int], bool] | None
+    ) -> list[Trained]:
+        real = rows >= 0
+        counts = real.sum(2)
+        shares = torch.from_numpy((real / np.maximum(counts, 1)[..., None]).astype(np.float32))
+        indices = torch.from_numpy(rows.clip(0))
+        labels = self._y[indices]
+        losses = torch.zeros(rows.shape)
+        optimiser = Sgd(cohort.weights, self.settings, jobs[0].proximal_mu)
+        extents = zip((counts > 0).sum(1).tolist(), counts.max(1).tolist(), strict=True)
+        for step, (devices, width) in enumerate(extents):
+            batch = step, slice(devices), slice(width)
+            x = self._x.index_select(0, indices[batch].flatten()).unflatten(0, (devices, width))
+            losses[batch], gradients = cohort.gradients(x, labels[batch], shares[batch])
+            optimiser.step(gradients, devices)
+            if stop and stop(step + 1):
+                counts[step + 1 :] = 0
+                break
+        per_example = losses.double().numpy() * real
+        mean_losses = per_example.sum((0, 2)) / counts.sum(0)
+        squares = _first_epoch_squares(per_example, counts, [len(job.examples) for job in jobs])
+        columns = (
+            cohort.arrays(),
+            (counts > 0).sum(0).tolist(),
+            mean_losses.tolist(),
+            squares.tolist(),
+        )
+        return [Trained(*values) for values in zip(*columns, strict=True)]
+
+
+def _first_epoch_squares(losses: Floats, counts: Ints, sizes: list[int]) -> Floats:
+    """Return Oort's moving average, over the first epoch's batches, of the mean squared loss."""
+    counted = (counts > 0) & (counts.cumsum(0) <= sizes)
+    later_batches = counted.sum(0) - counted.cumsum(0)
+    weights = counted * (1 - OORT_BATCH_WEIGHT) ** later_batches
+    weights[1:] *= OORT_BATCH_WEIGHT
+    return np.asarray((weights * np.square(losses).sum(2) / np.maximum(counts, 1)).sum(0))

@@ -1,0 +1,54 @@
+"""A run's progress: a live bar on a terminal, and plain lines when piped."""
+
+import time
+from types import TracebackType
+from typing import Self
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from dtfl_flower.records.rows import RoundRow
+
+PIPED_LINES = 10
+PIPED_SILENCE_S = 15.0
+
+
+class RunProgress:
+    def __init__(self, console: Console, label: str, rounds: int) -> None:
+        self._console, self._rounds = console, rounds
+        self._bar = Progress(
+            TextColumn("{task.description}", markup=False),
+            BarColumn(),
+            MofNCompleteColumn(),
+            TextColumn("{task.fields[status]}"),
+            TimeRemainingColumn(),
+            console=console,
+            transient=True,
+        )
+        self._task = self._bar.add_task(label, total=rounds, status="")
+        self._accuracy = ""
+        self._printed_s = time.monotonic()
+
+    def __enter__(self) -> Self:
+        if self._console.is_terminal:
+            self._bar.start()
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
+        if self._console.is_terminal:
+            self._bar.stop()
+
+    def show(self, row: RoundRow) -> None:
+        if row.note:
+            self._console.print(f"Round {row.round}: {row.note}")
+        if row.accuracy is not None:
+            self._accuracy = f"  accuracy {row.accuracy:.1%}"
+        status = (
+            f"clock {row.clock_s:,.1f} s  updates {row.completed}/{row.selected}{self._accuracy}"
+        )
+        self._bar.update(self._task, completed=row.round, status=status)
+        milestone = row.round % max(1, self._rounds // PIPED_LINES) == 0
+        overdue = time.monotonic() - self._printed_s > PIPED_SILENCE_S
+        if not self._console.is_terminal and (milestone or overdue):
+            self._console.print(f"round {row.round}/{self._rounds}  {status}")
+            self._printed_s = time.monotonic()

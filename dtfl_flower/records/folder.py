@@ -1,0 +1,90 @@
+"""Makes a run's folder, and reads a finished one."""
+
+import itertools
+import json
+import re
+import time
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from dtfl_flower.config import Config, Values, flatten, read_toml
+from dtfl_flower.records.rows import FORMAT_VERSION
+from dtfl_flower.records.tables import from_text
+from twins.errors import InputError
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+TEXT_COLUMNS = ("device", "note")
+
+
+def require_unused(folder: Path) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"{folder} already exists, and a run never overwrites another's files")
+
+
+def claim_folder(config: Config, named: Path | None) -> Path:
+    """Return an empty folder. Creating its config.toml is what claims it against other runs."""
+    if named:
+        require_unused(named)
+    stem = f"{time.strftime('%Y%m%d-%H%M%S')}-{re.sub(r'[^A-Za-z0-9-]+', '-', config.strategy)}"
+    for attempt in itertools.count(1):
+        folder = named or Path(config.out_dir, stem if attempt == 1 else f"{stem}-{attempt}")
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            (folder / "config.toml").touch(exist_ok=False)
+            break
+        except FileExistsError:
+            if named:
+                require_unused(named)
+    return folder.resolve()
+
+
+@dataclass(frozen=True)
+class Run:
+    """A run's folder. Tables are read when first used."""
+
+    folder: Path
+
+    @cached_property
+    def config(self) -> Values:
+        """Every setting by dotted key."""
+        return flatten(read_toml(self.folder / "config.toml"))
+
+    @cached_property
+    def summary(self) -> dict[str, Any]:
+        path = self.folder / "summary.json"
+        try:
+            summary: dict[str, Any] = json.loads(path.read_text(encoding="utf-8"))
+            newer = summary["format_version"] > FORMAT_VERSION
+        except FileNotFoundError as error:
+            raise InputError(f"{self.folder} has no summary.json: not a finished run") from error
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise InputError(f"{path}: not a run's summary ({error!r})") from error
+        if newer:
+            raise InputError(f"{path}: written by a newer dtfl-flower; upgrade to open it")
+        return summary
+
+    @cached_property
+    def rounds(self) -> "pd.DataFrame":
+        return self._table("rounds.csv")
+
+    @cached_property
+    def clients(self) -> "pd.DataFrame":
+        return self._table("clients.csv")
+
+    @cached_property
+    def candidates(self) -> "pd.DataFrame":
+        return self._table("candidates.csv")
+
+    def _table(self, name: str) -> "pd.DataFrame":
+        import pandas as pd
+
+        try:
+            return pd.read_csv(
+                self.folder / name, converters=dict.fromkeys(TEXT_COLUMNS, from_text)
+            )
+        except (OSError, ValueError) as error:
+            raise InputError(f"{self.folder / name}: unreadable ({error})") from error

@@ -1,0 +1,59 @@
+"""The columns of a run's tables."""
+
+from typing import NamedTuple
+
+FORMAT_VERSION = 1
+OUTCOMES = ("completed", "late", "offline", "battery", "memory", "error", "rejected", "discarded")
+
+
+class RoundRow(NamedTuple):
+    """A row of rounds.csv. Both times are cumulative; bytes and energy are the round's own."""
+
+    round: int
+    clock_s: float
+    wall_s: float
+    selected: int
+    completed: int
+    accuracy: float | None
+    loss: float | None
+    bytes_up: int
+    energy_j: float | None
+    bytes_down: int
+    worst_class_accuracy: float | None
+    deadline_s: float
+    note: str
+
+
+class ClientRow(NamedTuple):
+    """A row of clients.csv: one invitation."""
+
+    round: int
+    device: str
+    probability: float | None
+    pruning_ratio: float
+    bandwidth_share: float | None
+    local_steps: int | None
+    outcome: str
+    duration_s: float | None
+    energy_j: float | None
+    started_s: float
+    bytes_up: int
+    bytes_down: int
+    explored: int
+
+
+class CandidateRow(NamedTuple):
+    """A row of candidates.csv: one polled device, invited or not."""
+
+    round: int
+    device: str
+    probability: float
+    eligible: int
+    invited: int
+    link_mbps: float
+    snr_db: float
+    distance_m: float
+    cpu_load: float
+    memory_load: float
+    battery: float
+    charging: float

@@ -1,0 +1,19 @@
+"""Between Flower's messages and the clients, for both engines."""
+
+from flwr.app import Message, MetricRecord, RecordDict
+
+from dtfl_flower.learning.clients import Clients, Invitation
+from strategies.contract import ARRAYS, CONFIG, METRICS, Instruction
+
+
+def invitation_of(message: Message, device: int) -> Invitation:
+    instruction = Instruction.from_scalars(message.content.get(CONFIG, {}))
+    return Invitation(device, message.content.array_records[ARRAYS], instruction)
+
+
+def evaluation_content(clients: Clients, invitation: Invitation) -> RecordDict:
+    scores, count = clients.evaluate(invitation.device, invitation.arrays)
+    metrics = MetricRecord(
+        {"num-examples": count, "loss": scores.loss, "accuracy": scores.accuracy}
+    )
+    return RecordDict({METRICS: metrics})

@@ -1,0 +1,37 @@
+"""Adam over plain tensors.
+
+`torch.optim.Adam` imports the compiler stack when first built, which takes longer than a short run.
+Its functional form does not, and leaves the state easy to save.
+"""
+
+import torch
+from torch import Tensor, nn
+from torch.optim.adam import adam
+
+
+class Adam:
+    def __init__(self, network: nn.Module) -> None:
+        self._parameters: list[Tensor] = list(network.parameters())
+        self.means = [torch.zeros_like(parameter) for parameter in self._parameters]
+        self.squares = [torch.zeros_like(parameter) for parameter in self._parameters]
+        self.counts = [torch.zeros(()) for _ in self._parameters]
+
+    def step(self, loss: Tensor, learning_rate: float) -> None:
+        gradients = [part.contiguous() for part in torch.autograd.grad(loss, self._parameters)]
+        with torch.no_grad():
+            adam(
+                self._parameters,
+                gradients,
+                self.means,
+                self.squares,
+                [],
+                self.counts,
+                fused=True,
+                amsgrad=False,
+                beta1=0.9,
+                beta2=0.99,
+                lr=learning_rate,
+                weight_decay=0.0,
+                eps=1e-8,
+                maximize=False,
+            )

@@ -1,0 +1,20 @@
+"""Settings of the predictor."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from twins.settings import Settings
+
+
+class PredictorSettings(Settings):
+    features: Literal["full", "seven"] = "full"
+    """`seven` is the paper's seven features alone; `full` adds the twin's estimates."""
+    window: int = Field(8, ge=2, le=64)
+    """States kept for each device (the paper's L)."""
+    file: str = ""
+    """A saved predictor to start from, instead of pre-training one."""
+    pretrain: bool = True
+    """Pre-train on the twins' rollouts; `false` starts from random weights."""
+    fine_tune: bool = True
+    """Keep learning from the outcomes of real rounds."""

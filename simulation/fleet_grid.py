@@ -1,0 +1,269 @@
+"""A Grid that wraps any Grid with a fleet, and delivers replies in simulated time."""
+
+import heapq
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from flwr.app import ConfigRecord, Error, Message, MessageType, RecordDict
+from flwr.serverapp import Grid
+
+from simulation.batch_grid import FIRST_NODE_ID, LocalGrid
+from simulation.world import Workload, World
+from strategies.channel import Reply
+from strategies.contract import Instruction, Report
+from strategies.directory import introduction
+from strategies.flower_internals import config_key, report_of
+from twins.integrator import Execution, Fate
+from twins.state import SENSORS, TELEMETRY_INTERVAL_S, Floats, Ints, Telemetry
+
+POLL_S = 0.2
+
+
+@dataclass(frozen=True)
+class Settlement:
+    """What really became of one invitation. It is for the records; no strategy sees it."""
+
+    device: int
+    failure: str | None
+    duration_s: float
+    energy_j: float
+    local_steps: int
+    bandwidth_share: float
+    bytes_down: int
+    bytes_up: int
+
+
+@dataclass(order=True)
+class _Flight:
+    """A message on its way. Flights sort by arrival."""
+
+    arrival_s: float
+    device: int
+    message: Message = field(compare=False)
+    sent_s: float = field(compare=False)
+    share: float = field(compare=False)
+    size_bytes: tuple[int, int] = field(compare=False)
+    run: Execution = field(compare=False)
+    reply: Message | None = field(default=None, compare=False)
+
+
+class FleetGrid(LocalGrid):
+    """It never sleeps, and it runs a message only once someone is about to read the reply.
+
+    `inner_ids` gives the inner grid's node for each device. It is also the strategies' `Channel`.
+    """
+
+    def __init__(
+        self, inner: Grid, inner_ids: Sequence[int], world: World, workload: Workload
+    ) -> None:
+        super().__init__()
+        self._inner, self._inner_ids = inner, inner_ids
+        self.world, self.workload = world, workload
+        self.clock_s = 0.0
+        self._flights: list[_Flight] = []  # A heap.
+        self._landed: list[_Flight] = []
+        self._answers: dict[str, Message] = {}
+        self._settlements: list[Settlement] = []
+
+    def now_s(self) -> float:
+        return self.clock_s
+
+    def node_id(self, device: int) -> int:
+        return device + FIRST_NODE_ID
+
+    def name(self, device: int) -> str:
+        return self.world.fleet.names[device]
+
+    def available(self) -> Ints:
+        self._settle()
+        online = self.world.online(self.clock_s)
+        return online[~np.isin(online, [flight.device for flight in self._flights])]
+
+    def poll(self, devices: Ints, window: int) -> Telemetry:
+        self._settle()
+        first_reading_s = self.world.fleet.process.start_s + TELEMETRY_INTERVAL_S
+        asked_s = max(self.clock_s, first_reading_s)
+        self.clock_s = asked_s + POLL_S
+        return self.world.telemetry(devices, asked_s, window, self.workload.samples[devices])
+
+    def push(self, messages: Sequence[Message]) -> None:
+        self.push_messages(messages)
+
+    def next_reply(self, until_s: float, wanted: int | None = None) -> Reply | None:
+        if not self._flights or not self._flights[0].arrival_s <= until_s:
+            self.clock_s = max(self.clock_s, until_s)
+            return None
+        if self._flights[0].reply is None:
+            due = sorted(flight for flight in self._flights if flight.arrival_s <= until_s)
+            self._run_clients([flight for flight in due[:wanted] if flight.reply is None])
+        flight = heapq.heappop(self._flights)
+        self.clock_s = max(self.clock_s, flight.arrival_s)
+        self._landed.append(flight)
+        assert flight.reply is not None
+        return Reply(flight.device, flight.reply, flight.arrival_s - flight.sent_s)
+
+    def close_round(self) -> None:
+        self._landed += self._flights
+        self._flights = []
+        self._settle()
+
+    def take_settlements(self) -> list[Settlement]:
+        """Return what became of the work that has ended since the last call."""
+        self._settle()
+        settlements, self._settlements = self._settlements, []
+        return settlements
+
+    def get_node_ids(self) -> list[int]:
+        self._settle()
+        return (self.world.online(self.clock_s) + FIRST_NODE_ID).tolist()
+
+    def push_messages(self, messages: Iterable[Message]) -> list[str]:
+        messages = list(messages)
+        message_ids = [self._name(message) for message in messages]
+        kinds = [message.metadata.message_type.split(".")[0] for message in messages]
+        if queries := [m for m, kind in zip(messages, kinds, strict=True) if kind == "query"]:
+            self._answer(queries)
+        if jobs := [m for m, kind in zip(messages, kinds, strict=True) if kind != "query"]:
+            self._launch(jobs)
+        return message_ids
+
+    def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
+        """Return the replies that have come. With none, move the clock on, as a wait would."""
+        message_ids = list(message_ids)
+        if not any(key in self._answers for key in message_ids):
+            self._collect(self.clock_s + TELEMETRY_INTERVAL_S, set(message_ids), until_all=False)
+        return [self._answers.pop(key) for key in message_ids if key in self._answers]
+
+    def send_and_receive(
+        self, messages: Iterable[Message], *, timeout: float | None = None
+    ) -> list[Message]:
+        messages = list(messages)
+        message_ids = self.push_messages(messages)
+        longest_s = max((message.metadata.ttl for message in messages), default=0.0)
+        wait_s = longest_s if timeout is None else timeout
+        self._collect(self.clock_s + wait_s, set(message_ids) - set(self._answers), until_all=True)
+        self.close_round()
+        return [self._answers.pop(key) for key in message_ids if key in self._answers]
+
+    def _collect(self, until_s: float, missing: set[str], until_all: bool) -> None:
+        while missing and (reply := self.next_reply(until_s)):
+            key = reply.message.metadata.reply_to_message_id
+            self._answers[key] = reply.message
+            if key in missing:
+                missing = missing - {key} if until_all else set()
+
+    def _device(self, message: Message) -> int:
+        device = message.metadata.dst_node_id - FIRST_NODE_ID
+        if not 0 <= device < len(self._inner_ids):
+            raise ValueError(f"there is no node {message.metadata.dst_node_id}")
+        return device
+
+    def _answer(self, queries: list[Message]) -> None:
+        devices = np.array([self._device(query) for query in queries])
+        online = np.isin(devices, self.world.online(self.clock_s))
+        telemetry = self.poll(devices, 1)
+        for row in np.flatnonzero(online):
+            readings = dict(zip(SENSORS, telemetry.sensors[row, 0].tolist(), strict=True))
+            content = RecordDict()
+            report_of(content).update(
+                introduction(self.name(devices[row]), readings, int(telemetry.samples[row]))
+            )
+            self._answers[queries[row].metadata.message_id] = Message(
+                content, reply_to=queries[row]
+            )
+
+    def _launch(self, messages: list[Message]) -> None:
+        self._settle()
+        devices = np.array([self._device(message) for message in messages])
+        instructions = [Instruction.from_scalars(_scalars(message)) for message in messages]
+        shares = self._shares(instructions)
+        trains = [m.metadata.message_type.startswith(MessageType.TRAIN) for m in messages]
+        work = self.workload.work(devices, instructions, shares, trains)
+        ttl_s = np.array([message.metadata.ttl for message in messages])
+        run = self.world.execute(devices, self.clock_s, work, ttl_s)
+        arrivals_s = np.where(run.fate == Fate.COMPLETED, self.clock_s + run.ended_s, np.inf)
+        for row, (arrival_s, device) in enumerate(
+            zip(arrivals_s.tolist(), devices.tolist(), strict=True)
+        ):
+            sizes = int(work.download_bytes[row]), int(work.upload_bytes[row])
+            flight = _Flight(
+                arrival_s, device, messages[row], self.clock_s, float(shares[row]), sizes, run[row]
+            )
+            heapq.heappush(self._flights, flight)
+
+    def _shares(self, instructions: list[Instruction]) -> Floats:
+        """Fix the shares at dispatch. Messages that name none split what is left equally."""
+        if not self.world.uplink.shared:
+            return np.ones(len(instructions))
+        shares = np.array([each.bandwidth_share for each in instructions], float)
+        left = 1 - np.nansum(shares) - sum(flight.share for flight in self._flights)
+        unset = np.isnan(shares)
+        shares[unset] = left / max(unset.sum(), 1)
+        if left < -1e-9 or not (shares > 0).all():
+            raise ValueError("bandwidth shares must be positive and sum to at most 1")
+        return shares
+
+    def _run_clients(self, flights: list[_Flight]) -> None:
+        messages = [self._readdressed(flight) for flight in flights]
+        replies = {
+            reply.metadata.reply_to_message_id: reply
+            for reply in self._inner.send_and_receive(messages)
+        }
+        for flight, message in zip(flights, messages, strict=True):
+            reply = replies.get(message.metadata.message_id)
+            if reply is None or reply.has_error():
+                error = reply.error if reply else Error(0, "the client did not answer")
+                flight.reply = Message(error, reply_to=flight.message)
+                continue
+            # The simulated device's own measurements replace those of this machine.
+            run = flight.run
+            measured = Report(
+                compute_s=float(run.computed_s - run.downloaded_s),
+                energy_j=float(run.energy_j(math.inf, self.world.hardware)),
+            )
+            report_of(reply.content).update(measured.to_scalars())
+            flight.reply = Message(reply.content, reply_to=flight.message)
+
+    def _readdressed(self, flight: _Flight) -> Message:
+        """Pass on the steps that the stopping rule left, in place of the time budget."""
+        about, content = flight.message.metadata, flight.message.content
+        scalars = _scalars(flight.message)
+        if "time-budget-s" in scalars:
+            config = ConfigRecord({**scalars, "local-steps": int(flight.run.steps)})
+            del config["time-budget-s"]
+            content = RecordDict({**content, config_key(content): config})
+        node_id = self._inner_ids[flight.device]
+        return Message(content, node_id, about.message_type, group_id=about.group_id)
+
+    def _settle(self) -> None:
+        flights, self._landed = self._landed, []
+        if not flights:
+            return
+        run = Execution(*map(np.array, zip(*(vars(f.run).values() for f in flights), strict=True)))
+        sent_s = np.array([flight.sent_s for flight in flights])
+        devices = np.array([flight.device for flight in flights])
+        energy_j = self.world.spend(devices, run, sent_s, self.clock_s).tolist()
+        for flight, energy in zip(flights, energy_j, strict=True):
+            ended_s, fate = float(flight.run.ended_s), Fate(flight.run.fate)
+            ended = flight.sent_s + ended_s <= self.clock_s
+            failed = ended and fate not in (Fate.COMPLETED, Fate.LATE)
+            duration_s = ended_s if ended else self.clock_s - flight.sent_s
+            self._settlements.append(
+                Settlement(
+                    flight.device,
+                    fate.name.lower() if failed else None,
+                    duration_s,
+                    energy,
+                    int(flight.run.steps),
+                    flight.share,
+                    flight.size_bytes[0] if flight.run.downloaded_s <= duration_s else 0,
+                    flight.size_bytes[1] if ended and fate == Fate.COMPLETED else 0,
+                )
+            )
+
+
+def _scalars(message: Message) -> ConfigRecord:
+    scalars = message.content.get(config_key(message.content))
+    return scalars if isinstance(scalars, ConfigRecord) else ConfigRecord()

@@ -1,0 +1,103 @@
+"""A fleet at work: who is online, what work costs, and what training has drained."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+
+import numpy as np
+
+from simulation.fleets import Fleet
+from strategies.contract import Instruction
+from strategies.layout import ModelLayout
+from strategies.masks import Mask
+from twins.integrator import Execution, Fate, execute
+from twins.radio import Uplink
+from twins.settings import HardwareSettings
+from twins.state import BATTERY, Floats, Ints, Telemetry, recent_sensors
+from twins.work import TRAINING_PASSES, Work, steps_per_epoch
+
+
+@dataclass(frozen=True)
+class Workload:
+    """What the clock must know to price a message."""
+
+    layout: ModelLayout
+    samples: Ints
+    batch_size: int
+    local_epochs: int
+
+    def work(
+        self,
+        devices: Ints,
+        instructions: Sequence[Instruction],
+        shares: Floats,
+        trains: Sequence[bool],
+    ) -> Work:
+        """Price training, or else evaluation: one forward pass over the data, and no upload."""
+        costs = {
+            (packed, ratio): asdict(
+                self.layout.cost(
+                    Mask.unpack(packed, self.layout.shapes) if packed else None,
+                    self.batch_size,
+                    ratio or 0.0,
+                )
+            )
+            for packed, ratio in {(each.mask, each.pruning_ratio) for each in instructions}
+        }
+        rows = [costs[each.mask, each.pruning_ratio] for each in instructions]
+        columns = {name: np.array([row[name] for row in rows], float) for name in rows[0]}
+        columns["flops_per_sample"] /= np.where(trains, 1, TRAINING_PASSES)
+        columns["upload_bytes"] *= trains
+        samples = self.samples[devices]
+        epoch = steps_per_epoch(samples, self.batch_size)
+        asked = np.array([each.local_steps for each in instructions], float)
+        steps = np.where(np.isnan(asked), epoch * np.where(trains, self.local_epochs, 1), asked)
+        return Work.of(
+            **columns,
+            samples=samples,
+            batch_size=self.batch_size,
+            steps=np.where(samples > 0, steps, 0).astype(np.int64),
+            share=shares,
+            budget_s=[each.time_budget_s or np.inf for each in instructions],
+        )
+
+
+class World:
+    def __init__(self, fleet: Fleet, uplink: Uplink, hardware: HardwareSettings) -> None:
+        self.fleet, self.uplink, self.hardware = fleet, uplink, hardware
+        self.drain_j = np.zeros(len(fleet.names))
+        self.drained_at_s = np.zeros(len(fleet.names))
+        self.flat = np.zeros(len(fleet.names), bool)
+
+    def online(self, now_s: float) -> Ints:
+        """Return who is online. A device that training has emptied is off until it charges."""
+        online = self.fleet.process.online_at(np.arange(len(self.flat)), now_s)
+        flat = np.flatnonzero(self.flat)
+        if len(flat):
+            self.flat[flat] = self._drain_j(flat, now_s) > 0
+        return np.flatnonzero(online & ~self.flat)
+
+    def telemetry(self, devices: Ints, now_s: float, window: int, samples: Ints) -> Telemetry:
+        time_s, sensors = recent_sensors(self.fleet.process, devices, now_s, window)
+        drained = self._drain_j(devices, now_s)[:, None] / self.hardware.battery_j
+        sensors[..., BATTERY] = np.maximum(sensors[..., BATTERY] - drained, 0)
+        return Telemetry(devices, time_s, sensors, samples.astype(float))
+
+    def execute(self, devices: Ints, now_s: float, work: Work, limit_s: Floats) -> Execution:
+        drain_j = self._drain_j(devices, now_s)
+        return execute(
+            self.fleet.process, devices, now_s, work, limit_s, self.uplink, self.hardware, drain_j
+        )
+
+    def spend(self, devices: Ints, run: Execution, started_s: Floats, now_s: float) -> Floats:
+        """Take from the batteries what work has used by now, and return that energy."""
+        energy_j = run.energy_j(now_s - started_s, self.hardware)
+        charged_s = self.fleet.process.last_charged_s(devices, now_s)
+        recharged_j = run.energy_j(np.maximum(charged_s - started_s, 0), self.hardware)
+        self.drain_j[devices] = self._drain_j(devices, now_s) + energy_j - recharged_j
+        self.drained_at_s[devices] = now_s
+        self.flat[devices] |= (run.fate == Fate.BATTERY) & (started_s + run.ended_s <= now_s)
+        return energy_j
+
+    def _drain_j(self, devices: Ints, now_s: float) -> Floats:
+        charged = self.fleet.process.last_charged_s(devices, now_s) > self.drained_at_s[devices]
+        return np.where(charged, 0.0, self.drain_j[devices])

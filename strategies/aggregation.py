@@ -1,0 +1,82 @@
+"""Aggregation under masks: each parameter is the weighted mean over the devices that held it."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+from flwr.app import ArrayRecord
+
+from strategies.contract import UnusableReplyError
+from strategies.layout import ModelLayout
+from strategies.magnitude import restore
+from strategies.masks import Mask
+from strategies.wire import from_record
+from twins.storage import Arrays
+
+LARGEST_VALUE = 1e15  # Far above any sound model, and far below what would overflow a sum.
+
+
+@dataclass(frozen=True)
+class Contribution:
+    """A checked update: tensors in the shapes of the sub-model that was sent."""
+
+    arrays: Arrays
+    mask: Mask | None = None
+    held: Arrays = field(default_factory=dict)
+    """After magnitude pruning, which elements of each tensor count."""
+
+
+def read_contribution(
+    record: ArrayRecord, layout: ModelLayout, mask: Mask | None, pruned_after_training: bool = False
+) -> Contribution:
+    """Decode a reply's arrays, or raise UnusableReplyError if they are not what was asked for."""
+    try:
+        arrays = from_record(record)
+    except ValueError as error:
+        raise UnusableReplyError(str(error)) from error
+    shapes = mask.shapes if mask else layout.shapes
+    held: Arrays = {}
+    if pruned_after_training:
+        trainable = {name: shapes[name] for name in shapes if layout.tensors[name].trainable}
+        arrays, held = restore(arrays, trainable)
+    if arrays.keys() != shapes.keys():
+        raise UnusableReplyError("its tensors are not the model's")
+    for name, values in arrays.items():
+        if values.shape != shapes[name]:
+            raise UnusableReplyError(f"{name} has shape {values.shape}, not {shapes[name]}")
+        if values.size and not -LARGEST_VALUE < values.min() <= values.max() < LARGEST_VALUE:
+            raise UnusableReplyError(f"{name} holds NaN, infinite or huge values")
+    return Contribution(arrays, mask, held)
+
+
+class MaskedMean:
+    """A running sum. Updates under one mask are summed in its small shape and spread out once."""
+
+    def __init__(self, current: Arrays) -> None:
+        self._current = current
+        self._sums: dict[Mask | None, tuple[Arrays, Arrays]] = {}
+
+    def add(self, update: Contribution, weight: float) -> None:
+        sums, weights = self._sums.setdefault(update.mask, ({}, {}))
+        for name, values in update.arrays.items():
+            precision = np.promote_types(self._current[name].dtype, np.float32)
+            term = np.multiply(values, weight, dtype=precision)
+            if name in sums:
+                sums[name] += term
+            else:
+                sums[name] = term
+            weights[name] = weights.get(name, 0.0) + weight * update.held.get(name, 1.0)
+
+    def result(self) -> Arrays:
+        """Return the mean. A parameter that nobody held keeps its value."""
+        mean = {}
+        for name, current in self._current.items():
+            total = np.zeros(current.shape, np.promote_types(current.dtype, np.float32))
+            weight = np.zeros_like(total)
+            for mask, (sums, weights) in self._sums.items():
+                index = mask.index(name) if mask else ...
+                total[index] += sums[name]
+                weight[index] += weights[name]
+            values = np.divide(total, weight, out=current.astype(total.dtype), where=weight > 0)
+            rounded = values if current.dtype.kind == "f" else values.round()
+            mean[name] = np.asarray(rounded, current.dtype)
+        return mean

@@ -1,0 +1,52 @@
+"""How a strategy sees devices and time, whether they are real or simulated.
+
+A device is a small integer that stays the same for the whole run; Flower's node ids do not.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol, runtime_checkable
+
+from flwr.app import Message
+
+from twins.state import Ints, Telemetry
+
+
+class FleetView(Protocol):
+    """All that a planner may know."""
+
+    def now_s(self) -> float: ...
+
+    def available(self) -> Ints:
+        """Return the devices that are online and idle, in ascending order."""
+
+    def poll(self, devices: Ints, window: int) -> Telemetry:
+        """Return up to `window` recent readings of each device."""
+
+    def node_id(self, device: int) -> int: ...
+
+    def name(self, device: int) -> str: ...
+
+
+@dataclass(frozen=True)
+class Reply:
+    device: int
+    message: Message
+    elapsed_s: float
+    """From invitation to arrival, on the server's clock."""
+
+
+@runtime_checkable
+class Channel(FleetView, Protocol):
+    """What the round loop waits through."""
+
+    def push(self, messages: Sequence[Message]) -> None: ...
+
+    def next_reply(self, until_s: float, wanted: int | None = None) -> Reply | None:
+        """Wait for the next reply; return None at `until_s` if there is none.
+
+        `wanted` says how many more will be read, so that a simulation can skip the rest.
+        """
+
+    def close_round(self) -> None:
+        """Give up on the work in flight. Its replies never come out of `next_reply`."""

@@ -1,0 +1,156 @@
+"""The `configure_fit` face, for Flower's older strategy API and its NumPyClient."""
+
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord
+from flwr.common import Code, FitIns, FitRes, GetPropertiesIns, Parameters, Scalar
+from flwr.server import ClientManager, SimpleClientManager
+from flwr.server.client_proxy import ClientProxy
+from flwr.server.strategy import Strategy as FitStrategy
+from flwr.serverapp import Grid
+
+from strategies.channel import FleetView
+from strategies.contract import KEPT_WEIGHTS, Report, UnusableReplyError, Update
+from strategies.directory import NodeDirectory
+from strategies.flower_internals import fit_ins_content, fit_res_of, node_proxy
+from strategies.live import FIRST_CONTACT_S
+from strategies.loop import RoundStrategy
+from strategies.planned import EXPIRY_GRACE_S, PlannedStrategy
+from strategies.wire import NUMPY_STYPE
+from twins.state import Ints, Telemetry
+
+FitResults = list[tuple[ClientProxy, FitRes]]
+
+
+def to_parameters(record: ArrayRecord) -> Parameters:
+    return Parameters([array.data for array in record.values()], NUMPY_STYPE)
+
+
+def to_named_record(parameters: Parameters, names: Sequence[str]) -> ArrayRecord:
+    """Name the tensors by position. Their bytes say their own shapes and types."""
+    pairs = zip(names, parameters.tensors, strict=False)
+    return ArrayRecord({name: Array("", (), NUMPY_STYPE, data) for name, data in pairs})
+
+
+class ProxyFleet(NodeDirectory):
+    """The clients of Flower's own `Server`, polled through `get_properties`."""
+
+    def __init__(self, client_manager: ClientManager) -> None:
+        super().__init__()
+        self.client_manager = client_manager
+        client_manager.wait_for(1, int(FIRST_CONTACT_S))
+
+    def available(self) -> Ints:
+        proxies = self.client_manager.all().values()
+        with ThreadPoolExecutor(32) as pool:
+            ask = GetPropertiesIns({})
+            asked = {p: pool.submit(p.get_properties, ask, FIRST_CONTACT_S, 0) for p in proxies}
+        answered = [proxy for proxy, answer in asked.items() if answer.exception() is None]
+        for proxy in answered:
+            self.hear(int(proxy.cid), asked[proxy].result().properties)
+        return self.devices_of(int(proxy.cid) for proxy in answered)
+
+    def poll(self, devices: Ints, window: int) -> Telemetry:
+        return self.readings(devices)
+
+
+class FitFace(PlannedStrategy, FitStrategy):
+    """Adds `configure_fit` and `aggregate_fit` to a planned strategy."""
+
+    initial_arrays: ArrayRecord | None = None
+    """Where Flower's `Server` starts from. With None it asks a client."""
+    _proxy_fleet: ProxyFleet | None = None
+
+    def initialize_parameters(self, client_manager: ClientManager) -> Parameters | None:
+        return None if self.initial_arrays is None else to_parameters(self.initial_arrays)
+
+    def configure_fit(
+        self, server_round: int, parameters: Parameters, client_manager: ClientManager
+    ) -> list[tuple[ClientProxy, FitIns]]:
+        arrays = to_named_record(parameters, list(self.policy.layout.tensors))
+        invitations = self.open_round(server_round, arrays, self._fleet_of(client_manager))
+        if not invitations:  # Flower's Server would not call `aggregate_fit`.
+            self.close_round(server_round, {})
+        proxies = client_manager.all()
+        return [
+            (proxies[str(node_id)], FitIns(to_parameters(sent), scalars))
+            for node_id, sent, scalars in invitations
+            if str(node_id) in proxies
+        ]
+
+    def aggregate_fit(
+        self,
+        server_round: int,
+        results: FitResults,
+        failures: list[tuple[ClientProxy, FitRes] | BaseException],
+    ) -> tuple[Parameters | None, dict[str, Scalar]]:
+        readers = {int(proxy.cid): partial(self._update_of, result) for proxy, result in results}
+        arrays, metrics = self.close_round(server_round, readers)
+        scalars: dict[str, Any] = dict(metrics or {})
+        return None if arrays is None else to_parameters(arrays), scalars
+
+    def evaluate(self, server_round: int, parameters: Parameters) -> None:
+        """Evaluate nothing. Override this to evaluate centrally under Flower's `Server`."""
+
+    def _update_of(self, result: FitRes) -> Update:
+        names = [*self.policy.layout.tensors, KEPT_WEIGHTS]
+        if result.status.code != Code.OK or len(result.parameters.tensors) > len(names):
+            raise UnusableReplyError("it is not a successful fit of this model")
+        arrays = to_named_record(result.parameters, names)
+        return Update(arrays, result.num_examples, Report.from_scalars(result.metrics))
+
+    def _fleet_of(self, client_manager: ClientManager) -> FleetView:
+        if isinstance(client_manager, _FleetClients):
+            return client_manager.fleet
+        if self._proxy_fleet is None or self._proxy_fleet.client_manager is not client_manager:
+            self._proxy_fleet = ProxyFleet(client_manager)
+        return self._proxy_fleet
+
+
+class _FleetClients(SimpleClientManager):
+    """A client manager that also carries the channel's view of the fleet."""
+
+    def __init__(self, fleet: FleetView, grid: Grid) -> None:
+        super().__init__()
+        self.fleet, self._grid = fleet, grid
+
+    def all(self) -> dict[str, ClientProxy]:
+        return {str(node): node_proxy(node, self._grid) for node in self._grid.get_node_ids()}
+
+
+class FitLoop(RoundStrategy):
+    """Drives the `configure_fit` face in our round loop, which has deadlines and events."""
+
+    def __init__(self, strategy: FitFace) -> None:
+        self.strategy = strategy
+
+    def configure_train(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> list[Message]:
+        self._grid, self._names = grid, list(arrays)
+        clients = _FleetClients(self.channel(grid), grid)
+        pairs = self.strategy.configure_fit(server_round, to_parameters(arrays), clients)
+        self.state = self.strategy.state
+        ttl_s = self.state.plan.deadline_s + EXPIRY_GRACE_S
+        return [
+            Message(fit_ins_content(fit_ins), int(proxy.cid), MessageType.TRAIN, ttl=ttl_s)
+            for proxy, fit_ins in pairs
+        ]
+
+    def aggregate_train(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
+        if self.state.plan.skip_reason:
+            return None, None
+        results = [
+            (node_proxy(reply.metadata.src_node_id, self._grid), fit_res_of(reply.content))
+            for reply in replies
+        ]
+        parameters, scalars = self.strategy.aggregate_fit(server_round, results, [])
+        if parameters is None:
+            return None, None
+        metrics: dict[str, Any] = scalars
+        return to_named_record(parameters, self._names), MetricRecord(metrics)

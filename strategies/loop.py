@@ -1,0 +1,158 @@
+"""The round loop of every synchronous strategy. It emits events and knows nothing of files."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
+from flwr.serverapp import Grid
+from flwr.serverapp.strategy import Result, Strategy
+
+from strategies.channel import Channel
+from strategies.live import LiveChannel
+from strategies.plan import RoundState
+from twins.state import TELEMETRY_INTERVAL_S
+
+EvaluateFn = Callable[[int, ArrayRecord], MetricRecord | None]
+
+
+@dataclass(frozen=True)
+class RoundEnded:
+    server_round: int
+    clock_s: float
+    state: RoundState
+    outcomes: dict[int, str]
+    """What the server can tell of each invited device. A silent failure looks late."""
+    notes: tuple[str, ...]
+    arrays: ArrayRecord
+    evaluation: MetricRecord | None
+
+
+Listener = Callable[[RoundEnded], bool | None]
+"""Called after each round; a true result ends the run."""
+
+
+class RoundStrategy(Strategy):
+    """A Flower strategy whose `configure_train` also opens `state`, with the round's deadline."""
+
+    state: RoundState
+    _live: LiveChannel | None = None
+
+    def channel(self, grid: Grid) -> Channel:
+        """Return the grid itself if it keeps a clock, or else a wall clock over it."""
+        if isinstance(grid, Channel):
+            return grid
+        if self._live is None or self._live.grid is not grid:
+            self._live = LiveChannel(grid)
+        return self._live
+
+    @abstractmethod
+    def configure_train(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> list[Message]: ...
+
+    def configure_evaluate(self, *args: Any, **kwargs: Any) -> list[Any]:
+        return []
+
+    def aggregate_evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        return None
+
+    def summary(self) -> None:
+        """Log nothing: a run's folder holds its settings."""
+
+    def start(
+        self,
+        grid: Grid,
+        initial_arrays: ArrayRecord,
+        num_rounds: int = 3,
+        timeout: float = 3600,
+        train_config: ConfigRecord | None = None,
+        evaluate_config: ConfigRecord | None = None,
+        evaluate_fn: EvaluateFn | None = None,
+        *,
+        on_round: Listener | None = None,
+        first_round: int = 1,
+    ) -> Result:
+        """Run rounds as `Strategy.start` does, each to its own deadline or at most `timeout`."""
+        channel, result = self.channel(grid), Result(arrays=initial_arrays)
+        if first_round == 1 and evaluate_fn and (metrics := evaluate_fn(0, initial_arrays)):
+            result.evaluate_metrics_serverapp[0] = metrics
+        for server_round in range(first_round, num_rounds + 1):
+            config = ConfigRecord(dict(train_config or {}))
+            messages = self.configure_train(server_round, result.arrays, config, grid)
+            replies, errors = self._exchange(channel, messages, timeout)
+            arrays, metrics = self.aggregate_train(server_round, replies)
+            if arrays is not None:
+                result.arrays = arrays
+            if metrics is not None:
+                result.train_metrics_clientapp[server_round] = metrics
+            evaluation = evaluate_fn(server_round, result.arrays) if evaluate_fn else None
+            if evaluation is not None:
+                result.evaluate_metrics_serverapp[server_round] = evaluation
+            event = RoundEnded(
+                server_round,
+                channel.now_s(),
+                self.state,
+                _outcomes(self.state, errors),
+                tuple(_notes(self.state, errors, channel)),
+                result.arrays,
+                evaluation,
+            )
+            if on_round and on_round(event):
+                break
+        return result
+
+    def _exchange(
+        self, channel: Channel, messages: list[Message], timeout_s: float
+    ) -> tuple[list[Message], dict[int, str]]:
+        """Send the invitations and wait. Return the replies, and the errors by device."""
+        state, plan = self.state, self.state.plan
+        wait_s = min(plan.deadline_s, timeout_s)
+        if not messages:  # Nothing can change before the next readings.
+            channel.next_reply(channel.now_s() + max(wait_s, TELEMETRY_INTERVAL_S))
+            return [], {}
+        channel.push(messages)
+        until_s = channel.now_s() + wait_s
+        replies: list[Message] = []
+        errors: dict[int, str] = {}
+        while (wanted := min(len(messages) - len(errors), plan.quorum or len(messages))) > len(
+            replies
+        ):
+            reply = channel.next_reply(until_s, wanted - len(replies))
+            if reply is None:
+                break
+            if reply.message.has_error():
+                errors[reply.device] = reply.message.error.reason or "no reason given"
+            else:
+                state.arrivals_s[reply.device] = reply.elapsed_s
+                replies.append(reply.message)
+        channel.close_round()
+        return replies, errors
+
+
+def _outcomes(state: RoundState, errors: dict[int, str]) -> dict[int, str]:
+    quorum_met = state.plan.quorum is not None and len(state.arrivals_s) >= state.plan.quorum
+    return {
+        **dict.fromkeys(state.plan.devices.tolist(), "discarded" if quorum_met else "late"),
+        **dict.fromkeys(errors, "error"),
+        **dict.fromkeys(state.rejected, "rejected"),
+        **dict.fromkeys(state.finished, "completed"),
+    }
+
+
+def _notes(state: RoundState, errors: dict[int, str], channel: Channel) -> Iterable[str]:
+    plan = state.plan
+    if plan.skip_reason:
+        yield f"Skipped: {plan.skip_reason}."
+    elif not state.finished:
+        yield (
+            f"None of the {len(plan.devices)} invited devices delivered an update within the "
+            f"deadline of {plan.deadline_s:.3g} s; the model is unchanged."
+        )
+    for what, reasons in (("failed", errors), ("was rejected", state.rejected)):
+        if reasons:
+            device = min(reasons)
+            others = f" (and {len(reasons) - 1} more)" if len(reasons) > 1 else ""
+            reason = " ".join(reasons[device].split())[-300:]
+            yield f"The reply of {channel.name(device)}{others} {what}: {reason}"

@@ -1,0 +1,111 @@
+"""A Flower strategy made of a planner, a sub-model policy and aggregation under masks."""
+
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord, RecordDict
+from flwr.serverapp import Grid
+
+from strategies.aggregation import MaskedMean, read_contribution
+from strategies.channel import FleetView
+from strategies.contract import ARRAYS, CONFIG, Instruction, UnusableReplyError, Update
+from strategies.loop import RoundStrategy
+from strategies.plan import Finished, Planner, RoundState
+from strategies.submodels import SubModel, SubModelPolicy
+from strategies.wire import from_record, to_record
+
+EXPIRY_GRACE_S = 15.0
+
+
+class PlannedStrategy(RoundStrategy):
+    """`open_round` and `close_round` hold the logic; Flower's hooks only translate messages."""
+
+    def __init__(self, planner: Planner, policy: SubModelPolicy) -> None:
+        self.planner, self.policy = planner, policy
+
+    def configure_train(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> list[Message]:
+        return [
+            Message(
+                RecordDict({ARRAYS: sent, CONFIG: ConfigRecord({**config, **scalars})}),
+                node_id,
+                MessageType.TRAIN,
+                ttl=self.state.plan.deadline_s + EXPIRY_GRACE_S,
+                group_id=str(server_round),
+            )
+            for node_id, sent, scalars in self.open_round(server_round, arrays, self.channel(grid))
+        ]
+
+    def aggregate_train(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
+        readers = {
+            reply.metadata.src_node_id: partial(Update.from_content, reply.content)
+            for reply in replies
+            if reply.has_content()
+        }
+        return self.close_round(server_round, readers)
+
+    def open_round(
+        self, server_round: int, arrays: ArrayRecord, fleet: FleetView
+    ) -> list[tuple[int, ArrayRecord, dict[str, Any]]]:
+        """Plan the round. Return each invited node with its arrays and its instruction."""
+        plan = self.planner.plan(server_round, fleet)
+        widths = np.ones(len(plan.devices)) if plan.widths is None else plan.widths
+        submodels = self.policy.cut(server_round, arrays, plan.devices, widths)
+        ratios = np.array([submodel.cost.pruning_ratio for submodel in submodels])
+        self.state = RoundState(plan, fleet.now_s(), ratios)
+        self._fleet, self._arrays = fleet, arrays
+        self._invited: dict[int, tuple[int, SubModel]] = {}
+        invitations = []
+        for row, (device, submodel) in enumerate(
+            zip(plan.devices.tolist(), submodels, strict=True)
+        ):
+            instruction = Instruction(
+                server_round,
+                local_steps=None if plan.steps is None else int(plan.steps[row]),
+                mask=submodel.mask.packed if submodel.mask else None,
+                activation_scaling=self.policy.settings.scaling if submodel.mask else None,
+                pruning_ratio=submodel.ratio_after_training or None,
+                bandwidth_share=None if plan.shares is None else float(plan.shares[row]),
+                time_budget_s=float(plan.deadline_s) if plan.stop_in_time else None,
+            )
+            node_id = fleet.node_id(device)
+            self._invited[node_id] = device, submodel
+            invitations.append((node_id, submodel.arrays, instruction.to_scalars()))
+        return invitations
+
+    def close_round(
+        self, server_round: int, readers: Mapping[int, Callable[[], Update]]
+    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
+        """Aggregate the sound updates, given by node id, and let the planner learn."""
+        state, mean = self.state, MaskedMean(from_record(self._arrays))
+        waited_s = self._fleet.now_s() - state.started_s
+        # In the order of invitation, so that the sum does not depend on the order of replies.
+        for node_id, (device, submodel) in self._invited.items():
+            if node_id not in readers:
+                continue
+            try:
+                update = readers[node_id]()
+                contribution = read_contribution(
+                    update.arrays,
+                    self.policy.layout,
+                    submodel.mask,
+                    bool(submodel.ratio_after_training),
+                )
+            except UnusableReplyError as error:
+                state.rejected[device] = str(error)
+                continue
+            mean.add(contribution, update.num_examples)
+            elapsed_s = state.arrivals_s.get(device, waited_s)
+            state.finished[device] = Finished(elapsed_s, update.num_examples, update.report)
+        self.planner.learn(server_round, state)
+
+        examples = sum(reply.num_examples for reply in state.finished.values())
+        if not examples:
+            return None, None
+        loss = sum(r.num_examples * (r.report.loss or 0.0) for r in state.finished.values())
+        return to_record(mean.result()), MetricRecord({"train_loss": loss / examples})

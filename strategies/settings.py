@@ -1,0 +1,60 @@
+"""Settings of the strategies."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from twins.settings import Settings
+
+DEFAULT_DEADLINE_S = 60.0
+
+
+class RoundSettings(Settings):
+    cohort_size: int = Field(20, ge=1)
+    """The most devices invited in a round."""
+    deadline_s: float = Field(0.0, ge=0)
+    """The round's deadline; 0 lets the strategy choose. Baselines then wait 60 s."""
+    seed: int = Field(0, ge=0, lt=2**31)
+    """Fixes the fleet, the data split, the starting weights and every random choice."""
+
+
+class PruningSettings(Settings):
+    mode: Literal["structured", "after-training"] = "structured"
+    """`structured` sends and trains a narrower model; `after-training` trains the whole model and
+    uploads its largest weights."""
+    min_width: float = Field(0.5, gt=0, le=1)
+    """The narrowest sub-model, as a share of each layer's units; 1 turns pruning off. After
+    training, a width w keeps the share w squared of the weights."""
+    levels: int = Field(5, ge=2, le=32)
+    """How many widths there are, from the narrowest to the whole model."""
+    units: Literal["magnitude", "prefix", "rolling", "random"] = "magnitude"
+    """Which units a sub-model keeps."""
+    scaling: float = Field(0.5, ge=0, le=1)
+    """In training, kept activations are multiplied by the width to the power of minus this."""
+
+
+class TwinSettings(Settings):
+    threshold: float = Field(0.8, ge=0, lt=1)
+    """A device is invited only with a plan whose chance of finishing exceeds this (tau)."""
+    allocation: Literal["useful-work", "least-pruning"] = "useful-work"
+    """`least-pruning` is the paper's rule. It invites every eligible device for its local epochs,
+    so it has no use for `cohort-size`, exploration or per-device steps."""
+    candidates: int = Field(256, ge=1)
+    """The most devices polled in a round."""
+    exploration: float = Field(0.03, ge=0, le=1)
+    """Share of the places that go to devices below the threshold."""
+    shares: bool = True
+    """Choose each device's bandwidth share; `false` splits the band equally."""
+    steps: bool = True
+    """Choose each device's local steps; `false` asks everyone for `local-epochs`."""
+    max_work: float = Field(2.0, gt=0)
+    """The most steps asked of a device, as a multiple of those in `local-epochs`."""
+    stop_in_time: bool = True
+    """Let a device stop computing in time to upload."""
+    deadline_quantile: float = Field(0.3, gt=0, le=1)
+    """With no deadline set, the share of the polled devices that should be able to finish an
+    average job on the whole model."""
+    width_value: float = Field(1.0, ge=0)
+    """Exponent of the width in the value of a plan."""
+    step_value: float = Field(0.5, ge=0)
+    """Exponent of the local steps in the value of a plan."""

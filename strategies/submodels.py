@@ -1,0 +1,79 @@
+"""Cuts a round's sub-models out of the global model."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from flwr.app import ArrayRecord
+
+from strategies.layout import Cost, ModelLayout
+from strategies.masks import Mask
+from strategies.settings import PruningSettings
+from strategies.wire import from_record, to_record
+from twins.state import Floats, Ints
+from twins.streams import stream
+
+
+@dataclass(frozen=True, eq=False)
+class SubModel:
+    arrays: ArrayRecord
+    mask: Mask | None
+    ratio_after_training: float
+    cost: Cost
+
+
+@dataclass(frozen=True)
+class SubModelPolicy:
+    """Turns a width into a sub-model, in either pruning mode."""
+
+    layout: ModelLayout
+    settings: PruningSettings
+    batch_size: int
+    seed: int
+
+    @property
+    def widths(self) -> Floats:
+        """The widths that a planner may choose from, narrowest first."""
+        return np.unique(np.linspace(self.settings.min_width, 1, self.settings.levels))
+
+    def cost(self, width: float) -> Cost:
+        return self.layout.cost(self._mask(width), self.batch_size, self._ratio(width))
+
+    def cut(
+        self, server_round: int, model: ArrayRecord, devices: Ints, widths: Floats
+    ) -> list[SubModel]:
+        """Return each device's sub-model. Devices that get the same one share the object."""
+        arrays = from_record(model)
+        personal = self.settings.units == "random"
+        orders: list[Ints] | None = None
+        made: dict[float, SubModel] = {}
+        submodels = []
+        for device, width in zip(devices.tolist(), widths.tolist(), strict=True):
+            if width < 1 and (personal or orders is None):
+                orders = self._orders(server_round, device, model)
+            if width not in made or (personal and width < 1):
+                mask, ratio = self._mask(width, orders), self._ratio(width)
+                record = to_record(mask.slice(arrays)) if mask else model
+                cost = self.layout.cost(mask, self.batch_size, ratio)
+                made[width] = SubModel(record, mask, ratio, cost)
+            submodels.append(made[width])
+        return submodels
+
+    def _mask(self, width: float, orders: list[Ints] | None = None) -> Mask | None:
+        return self.layout.mask(width, orders) if self.settings.mode == "structured" else None
+
+    def _ratio(self, width: float) -> float:
+        return 0.0 if self.settings.mode == "structured" else 1 - width**2
+
+    def _orders(self, server_round: int, device: int, model: ArrayRecord) -> list[Ints]:
+        sizes = self.layout.group_sizes
+        match self.settings.units:
+            case "magnitude":
+                magnitudes = self.layout.magnitudes(from_record(model))
+                return [np.argsort(-group, kind="stable") for group in magnitudes]
+            case "prefix":
+                return [np.arange(size) for size in sizes]
+            case "rolling":
+                return [(np.arange(size) - (server_round - 1)) % size for size in sizes]
+            case "random":
+                rng = stream(self.seed, "units", server_round, device)
+                return [rng.permutation(size) for size in sizes]

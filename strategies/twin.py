@@ -1,0 +1,59 @@
+"""Twin-guided federated learning with pruning, as a strategy for both of Flower's APIs."""
+
+from pathlib import Path
+
+from predictor.settings import PredictorSettings
+from strategies.fit_face import FitFace
+from strategies.foresight import Estimator, Foresight
+from strategies.layout import ModelLayout
+from strategies.settings import PruningSettings, RoundSettings, TwinSettings
+from strategies.submodels import SubModelPolicy
+from strategies.twin_planner import PaperPlanner, TwinPlanner
+from twins.radio import Uplink
+from twins.settings import HardwareSettings
+
+
+class TwinStrategy(FitFace):
+    """Invites the devices that are predicted to finish, each with its own mask, steps and share.
+
+    `configure_train` (Flower's Message API) and `configure_fit` (`flwr.server.strategy`) are two
+    faces of one planner and one aggregation.
+
+    Parameters
+    ----------
+    layout
+        The model, from `describe_model`.
+    local_epochs, batch_size
+        How devices train, which the twins need to estimate time.
+    uplink
+        How a bandwidth share becomes a rate.
+    rounds, twin, pruning, predictor, hardware
+        The config keys of those topics; each has defaults.
+    cache_dir
+        Where the pre-trained predictor is kept. With None it is trained for every run.
+    """
+
+    def __init__(
+        self,
+        layout: ModelLayout,
+        *,
+        local_epochs: int = 1,
+        batch_size: int = 32,
+        uplink: Uplink | None = None,
+        rounds: RoundSettings | None = None,
+        twin: TwinSettings | None = None,
+        pruning: PruningSettings | None = None,
+        predictor: PredictorSettings | None = None,
+        hardware: HardwareSettings | None = None,
+        cache_dir: Path | None = None,
+    ) -> None:
+        rounds, twin = rounds or RoundSettings(), twin or TwinSettings()
+        predictor = predictor or PredictorSettings()
+        policy = SubModelPolicy(layout, pruning or PruningSettings(), batch_size, rounds.seed)
+        estimator = Estimator(
+            policy, local_epochs, uplink or Uplink(shared=False), predictor.window
+        )
+        self.twins = estimator.twins
+        self.foresight = Foresight(estimator, predictor, hardware or HardwareSettings(), cache_dir)
+        planner = PaperPlanner if twin.allocation == "least-pruning" else TwinPlanner
+        super().__init__(planner(self.foresight, rounds, twin), policy)

@@ -1,0 +1,242 @@
+"""The twin planner: who is invited, with what width, steps and share, and by when."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from strategies.allocation import LEFT_OUT, least_pruning, share_for_rate, solve_knapsack
+from strategies.channel import FleetView
+from strategies.foresight import Foresight
+from strategies.plan import Candidates, Planner, RoundPlan, RoundState
+from strategies.ranking import Ranking
+from strategies.settings import DEFAULT_DEADLINE_S, RoundSettings, TwinSettings
+from twins.forecast import Forecast, Outlook
+from twins.state import Bools, Floats, Ints
+from twins.streams import stream
+from twins.work import reserve_s
+
+UNITS_PER_EQUAL_SHARE = 8
+SHARE_UNITS = np.array([1, 2, 3, 4, 6, 8, 12, 16, 24, 40])
+STEP_FILLS = np.array([0.45, 0.7, 1.0, 1.6])
+"""Step counts to try, as multiples of the steps that would just fill the deadline."""
+SCREENING_SHARES = 1.5
+LIGHTEST_WORK = 0.25
+IDLE_ROUNDS_BEFORE_EXPLORING = 2
+LARGEST_BACK_OFF = 64.0
+PAPER_TIME_SHARE = 0.8
+"""The paper's rule plans for this share of the deadline; planning for all of it loses half."""
+
+
+@dataclass(frozen=True)
+class Choice:
+    """One plan for each of some rows of the polled devices."""
+
+    rows: Ints
+    levels: Ints
+    steps: Ints
+    shares: Floats
+
+    def joined(self, other: "Choice") -> "Choice":
+        return Choice(
+            *map(np.concatenate, zip(vars(self).values(), vars(other).values(), strict=True))
+        )
+
+
+class TwinPlanner(Planner):
+    """Polls, screens with the lightest plan, ranks the eligible, then allocates."""
+
+    def __init__(self, foresight: Foresight, rounds: RoundSettings, settings: TwinSettings) -> None:
+        self.foresight, self.estimator = foresight, foresight.estimator
+        self.rounds, self.settings = rounds, settings
+        self.ranking = Ranking()
+        self.fixed_deadline_s = rounds.deadline_s
+        self.back_off = 1.0
+        self.idle_rounds = 0
+        self._sent: Forecast | None = None
+
+    def plan(self, server_round: int, fleet: FleetView) -> RoundPlan:
+        self._sent = None
+        outlook = self.estimator.poll(server_round, fleet, self.settings.candidates)
+        if not len(outlook.devices):
+            wait_s = self.fixed_deadline_s or DEFAULT_DEADLINE_S
+            return RoundPlan.skip("no device that holds data is online", wait_s)
+        deadline_s = self._deadline_s(outlook)
+        lightest = self._lightest(outlook, deadline_s)
+        probability = self.foresight.probability(lightest)[:, 0]
+        eligible = probability > self.settings.threshold
+        candidates = Candidates(outlook.devices, outlook.sensors[:, -1], probability, eligible)
+
+        choice, explored = self._choose(server_round, lightest, probability, eligible)
+        if not len(choice.rows):
+            reason = (
+                f"none of the {len(eligible)} polled devices is likely to finish within "
+                f"{deadline_s:.3g} s (best chance {probability.max():.3f}, "
+                f"twin.threshold {self.settings.threshold})"
+            )
+            return RoundPlan.skip(reason, deadline_s, candidates)
+
+        self._sent = self._forecast(outlook, choice, deadline_s)
+        probability[choice.rows] = self.foresight.probability(self._sent)[:, 0]
+        return RoundPlan(
+            outlook.devices[choice.rows],
+            deadline_s,
+            self.estimator.widths[choice.levels],
+            choice.steps,
+            choice.shares if self.estimator.uplink.shared else None,
+            self.settings.stop_in_time,
+            probability=probability[choice.rows],
+            explored=explored,
+            candidates=candidates,
+        )
+
+    def learn(self, server_round: int, state: RoundState) -> None:
+        self.idle_rounds = self.idle_rounds + 1 if self._sent is None else 0
+        if self._sent is not None:
+            self.foresight.learn(server_round, self._sent, state)
+            self.ranking.learn(server_round, state)
+        if state.plan.candidates is not None:
+            factor = 0.7 if state.finished else 2.0
+            self.back_off = float(np.clip(self.back_off * factor, 1, LARGEST_BACK_OFF))
+
+    def _places(self, outlook: Outlook) -> int:
+        return min(self.rounds.cohort_size, len(outlook.devices))
+
+    def _deadline_s(self, outlook: Outlook) -> float:
+        """Leave time for the quicker devices to train the whole model on an average share."""
+        if self.fixed_deadline_s:
+            return self.fixed_deadline_s
+        steps = round(float(self.estimator.nominal_steps(outlook.devices).mean()))
+        job = self.estimator.forecast(outlook, -1, steps, 1 / self._places(outlook), np.inf)
+        needed_s = job.download_s + job.compute_s + reserve_s(job.step_s, job.upload_s)
+        deadline_s = float(np.quantile(needed_s, self.settings.deadline_quantile))
+        if self.foresight.needs_fixed_deadline:
+            self.fixed_deadline_s = float(f"{deadline_s * self.fixed_deadline_margin:.1g}")
+            return self.fixed_deadline_s
+        return deadline_s * self.back_off
+
+    fixed_deadline_margin = 2.0
+    """A deadline that cannot follow the twins is chosen before they know any device's speed."""
+
+    def _lightest(self, outlook: Outlook, deadline_s: float) -> Forecast:
+        """The least work worth inviting a device for, on a generous share."""
+        steps = self.estimator.nominal_steps(outlook.devices)
+        if self.settings.steps:
+            steps = np.ceil(steps * min(LIGHTEST_WORK, self.settings.max_work)).astype(np.int64)
+        share = min(1, (SCREENING_SHARES if self.settings.shares else 1) / self._places(outlook))
+        return self.estimator.forecast(
+            outlook, 0, steps, share, deadline_s, self.settings.stop_in_time
+        )
+
+    def _forecast(self, outlook: Outlook, choice: Choice, deadline_s: float) -> Forecast:
+        return self.estimator.forecast(
+            outlook[choice.rows],
+            choice.levels[:, None],
+            choice.steps[:, None],
+            choice.shares[:, None],
+            deadline_s,
+            self.settings.stop_in_time,
+        )
+
+    def _choose(
+        self, server_round: int, lightest: Forecast, probability: Floats, eligible: Bools
+    ) -> tuple[Choice, Bools]:
+        outlook, places = lightest.outlook, self._places(lightest.outlook)
+        rng = stream(self.rounds.seed, "selection", server_round)
+        explorers = self._explorers(probability, eligible, places, rng)
+        order = self.ranking.order(server_round, outlook.devices, rng)
+        rows = np.sort(order[eligible[order]][: places - len(explorers)])
+        trial = Choice(
+            explorers,
+            np.zeros(len(explorers), np.int64),
+            lightest.work.steps[explorers, 0],
+            np.full(len(explorers), 1 / max(1, len(rows) + len(explorers))),
+        )
+        if not len(rows):
+            return trial, np.ones(len(explorers), bool)
+        choice = self._allocate(lightest, rows, band=1 - trial.shares.sum())
+        explored = np.arange(len(choice.rows) + len(explorers)) >= len(choice.rows)
+        return choice.joined(trial), explored
+
+    def _explorers(
+        self, probability: Floats, eligible: Bools, places: int, rng: np.random.Generator
+    ) -> Ints:
+        """Give a few places to devices below the threshold, so that none is shut out for ever."""
+        count = int(self.settings.exploration * places + rng.random())
+        if not eligible.any():
+            overdue = self.idle_rounds >= IDLE_ROUNDS_BEFORE_EXPLORING
+            count = int(np.ceil(self.settings.exploration * places)) if overdue else 0
+        doubtful = np.flatnonzero(~eligible)
+        keys = rng.exponential(size=len(doubtful)) / (probability[doubtful] + 0.02)
+        return doubtful[np.argsort(keys)[:count]]
+
+    def _allocate(self, lightest: Forecast, rows: Ints, band: float) -> Choice:
+        """Maximise the sum of p x value over plans with p above the threshold, within the band."""
+        settings, outlook = self.settings, lightest.outlook[rows]
+        deadline_s = float(lightest.deadline_s[0, 0])
+        capacity = UNITS_PER_EQUAL_SHARE * len(rows)
+        units = np.array([UNITS_PER_EQUAL_SHARE])
+        if settings.shares and self.estimator.uplink.shared:
+            units = SHARE_UNITS[capacity >= SHARE_UNITS]
+        fills = STEP_FILLS if settings.steps else np.ones(1)
+        grid = np.meshgrid(units, np.arange(len(self.estimator.widths)), fills, indexing="ij")
+        shares, levels, fill = grid[0].ravel() / capacity * band, grid[1].ravel(), grid[2].ravel()
+
+        steps = self.estimator.nominal_steps(outlook.devices)
+        if settings.steps:
+            nominal = self.estimator.forecast(outlook, levels, steps, shares, deadline_s)
+            filling = (deadline_s - nominal.transfer_s) / np.maximum(nominal.step_s, 1e-12)
+            fewest, most = lightest.work.steps[rows], np.ceil(steps * settings.max_work)
+            steps = (filling * fill).clip(fewest, most).astype(np.int64)
+        options = self.estimator.forecast(
+            outlook, levels, steps, shares, deadline_s, settings.stop_in_time
+        )
+        probability = self.foresight.probability(options)
+        value = (
+            self.estimator.widths[levels] ** settings.width_value
+            * options.expected_steps**settings.step_value
+        )
+        worth = np.where(probability > settings.threshold, probability * value, -np.inf)
+
+        by_share = worth.reshape(len(rows), len(units), -1)
+        picks = solve_knapsack(by_share.max(2), units, capacity)
+        kept = np.flatnonzero(picks != LEFT_OUT)
+        option = picks[kept] * by_share.shape[2] + by_share[kept, picks[kept]].argmax(1)
+        choice = Choice(
+            rows[kept], levels[option], options.work.steps[kept, option], shares[option]
+        )
+        return self._spread(lightest.outlook, choice, band, deadline_s) if len(kept) else choice
+
+    def _spread(self, outlook: Outlook, choice: Choice, band: float, deadline_s: float) -> Choice:
+        """Hand out what is left of the band, wherever the predictor agrees that it is no harm."""
+        wider = replace(choice, shares=choice.shares * band / choice.shares.sum())
+        probability = self.foresight.probability(self._forecast(outlook, wider, deadline_s))[:, 0]
+        shares = np.where(probability > self.settings.threshold, wider.shares, choice.shares)
+        return replace(choice, shares=shares)
+
+
+class PaperPlanner(TwinPlanner):
+    """The paper's rule: invite every eligible device, and prune as little as the deadline allows."""
+
+    def _places(self, outlook: Outlook) -> int:
+        return len(outlook.devices)
+
+    def _lightest(self, outlook: Outlook, deadline_s: float) -> Forecast:
+        steps = self.estimator.nominal_steps(outlook.devices)
+        return self.estimator.forecast(
+            outlook, 0, steps, 1 / self._places(outlook), deadline_s, self.settings.stop_in_time
+        )
+
+    def _choose(
+        self, server_round: int, lightest: Forecast, probability: Floats, eligible: Bools
+    ) -> tuple[Choice, Bools]:
+        rows = np.flatnonzero(eligible)
+        steps, explored = lightest.work.steps[rows], np.zeros(len(rows), bool)
+        if not len(rows):
+            return Choice(rows, rows, rows, np.zeros(0)), explored
+        deadline_s, levels = float(lightest.deadline_s[0, 0]), np.arange(len(self.estimator.widths))
+        options = self.estimator.forecast(lightest.outlook[rows], levels, steps, 1.0, deadline_s)
+        spare_s = PAPER_TIME_SHARE * deadline_s - options.download_s - options.compute_s
+        rate_mbps = options.work.upload_bytes * 8e-6 / np.maximum(spare_s, 1e-12)
+        needed = share_for_rate(self.estimator.uplink, options.outlook.link_mbps, rate_mbps)
+        chosen, shares = least_pruning(needed, options.work.pruning_ratio[0])
+        return Choice(rows, chosen, steps[:, 0], shares), explored

@@ -1,0 +1,187 @@
+"""Time and energy of downloading, computing and uploading, over a state that changes."""
+
+from dataclasses import dataclass, fields
+from enum import IntEnum
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from twins.radio import Uplink
+from twins.settings import HardwareSettings
+from twins.state import BATTERY, CHARGING, CPU_LOAD, LINK, MEMORY_LOAD, Floats, Ints, StateProcess
+from twins.work import Work, free_share, should_stop, transfer_s
+
+FIRST_SEGMENTS = 8
+
+
+class Fate(IntEnum):
+    COMPLETED = 0
+    OFFLINE = 1
+    BATTERY = 2
+    MEMORY = 3
+    LATE = 4
+
+
+@dataclass(frozen=True)
+class Execution:
+    """What became of some work. Times count from dispatch and are infinite if never reached."""
+
+    fate: Ints
+    steps: Ints
+    downloaded_s: Floats
+    computed_s: Floats
+    ended_s: Floats
+    """When the upload finished or the device failed."""
+
+    def __getitem__(self, index: Any) -> "Execution":
+        return Execution(*(getattr(self, field.name)[index] for field in fields(self)))
+
+    def energy_j(self, until_s: ArrayLike, hardware: HardwareSettings) -> Floats:
+        active_s = np.minimum(self.ended_s, until_s)
+        computing_s = np.minimum(self.computed_s, active_s) - np.minimum(
+            self.downloaded_s, active_s
+        )
+        return hardware.compute_w * computing_s + hardware.transfer_w * (active_s - computing_s)
+
+
+class _Integral:
+    """The integral of a rate that is constant between `edges_s`, for [device, segment]."""
+
+    def __init__(self, edges_s: Floats, rate: Floats) -> None:
+        self.edges_s, self.rate = edges_s, rate
+        self.totals = np.zeros_like(edges_s)
+        np.cumsum(rate * np.diff(edges_s), axis=1, out=self.totals[:, 1:])
+        self.rows = np.arange(len(rate))[:, None]
+
+    def segment_of(self, time_s: Floats) -> Ints:
+        return (self.edges_s[:, None, 1:-1] <= time_s[..., None]).sum(-1)
+
+    def at(self, time_s: Floats) -> Floats:
+        time_s = np.minimum(time_s, self.edges_s[:, -1:])
+        where = self.rows, self.segment_of(time_s)
+        return self.totals[where] + self.rate[where] * (time_s - self.edges_s[where])
+
+    def time_of(self, total: Floats) -> Floats:
+        """Return when the integral first reaches `total`; infinity if after the last edge."""
+        where = self.rows, (self.totals[:, None, 1:-1] < total[..., None]).sum(-1)
+        time_s = self.edges_s[where] + (total - self.totals[where]) / np.maximum(
+            self.rate[where], 1e-300
+        )
+        return np.where(total <= self.totals[:, -1:], time_s, np.inf)
+
+    def finish_s(self, start_s: Floats, amount: Floats) -> Floats:
+        return np.maximum(start_s, self.time_of(self.at(start_s) + amount))
+
+
+def execute(
+    process: StateProcess,
+    devices: Ints,
+    start_s: float,
+    work: Work,
+    limit_s: ArrayLike,
+    uplink: Uplink,
+    hardware: HardwareSettings,
+    drain_j: ArrayLike = 0.0,
+) -> Execution:
+    """Run each device's work from `start_s`; what has not ended within `limit_s` is late.
+
+    `drain_j` is the energy that earlier training has taken since the device last charged.
+    """
+    limit = np.broadcast_to(np.asarray(limit_s, float), devices.shape)
+    drain = np.broadcast_to(np.asarray(drain_j, float), devices.shape)
+    result = Execution(
+        *(np.zeros(len(devices), np.int64) for _ in range(2)),
+        *(np.zeros(len(devices)) for _ in range(3)),
+    )
+    open_rows, segments = np.arange(len(devices)), FIRST_SEGMENTS
+    while len(open_rows):
+        edges_s = np.zeros((len(open_rows), segments + 1))
+        edges_s[:, 1:] = process.changes_after(devices[open_rows], start_s, segments) - start_s
+        with np.errstate(over="ignore", invalid="ignore"):
+            part = _execute_within(
+                process,
+                devices[open_rows],
+                start_s,
+                edges_s,
+                work[open_rows, None],
+                uplink,
+                hardware,
+                drain[open_rows, None],
+            )
+        for field in fields(result):
+            getattr(result, field.name)[open_rows] = getattr(part, field.name)
+        open_rows = open_rows[np.isinf(part.ended_s) & (edges_s[:, -1] < limit[open_rows])]
+        segments *= 4
+    result.fate[result.ended_s > limit] = Fate.LATE
+    return result
+
+
+def _execute_within(
+    process: StateProcess,
+    devices: Ints,
+    start_s: float,
+    edges_s: Floats,
+    work: Work,
+    uplink: Uplink,
+    hardware: HardwareSettings,
+    drain_j: Floats,
+) -> Execution:
+    states = process.states_at(devices, start_s + (edges_s[:, :-1] + edges_s[:, 1:]) / 2)
+    link_mbps = states.sensors[..., LINK]
+    upload_mbps = uplink.rate_mbps(link_mbps, work.share)
+    computing = _Integral(edges_s, states.gflops * 1e9 * free_share(states.sensors[..., CPU_LOAD]))
+
+    downloaded_s = _Integral(edges_s, link_mbps * 1e6 / 8).time_of(work.download_bytes)
+    steps = _steps_taken(work, computing, downloaded_s, upload_mbps)
+    computed_s = computing.finish_s(downloaded_s, work.flops(steps))
+    uploaded_s = _Integral(edges_s, upload_mbps * 1e6 / 8).finish_s(computed_s, work.upload_bytes)
+
+    phases_s = np.hstack([edges_s[:, :1], downloaded_s, computed_s, uploaded_s])
+    power_w = np.tile(
+        [hardware.transfer_w, hardware.compute_w, hardware.transfer_w], (len(steps), 1)
+    )
+    energy = _Integral(np.minimum(phases_s, edges_s[:, -1:]), power_w)
+    free_bytes = hardware.memory_mb * 2**20 * (1 - np.nan_to_num(states.sensors[..., MEMORY_LOAD]))
+    ends_s = np.stack(  # In the order of Fate: a failure must come strictly before the finish.
+        [
+            uploaded_s[:, 0],
+            np.where(states.online, np.inf, edges_s[:, :-1]).min(1),
+            _battery_empty_s(edges_s, states.sensors, energy, drain_j, hardware),
+            np.where(work.memory_bytes > free_bytes, edges_s[:, :-1], np.inf).min(1),
+        ]
+    )
+    return Execution(
+        ends_s.argmin(0), steps[:, 0], downloaded_s[:, 0], computed_s[:, 0], ends_s.min(0)
+    )
+
+
+def _steps_taken(
+    work: Work, computing: _Integral, downloaded_s: Floats, upload_mbps: Floats
+) -> Ints:
+    if np.isinf(work.budget_s).all() or work.steps.max() <= 1:
+        return work.steps
+    done = np.arange(1, work.steps.max() + 1)[None]
+    elapsed_s = computing.finish_s(downloaded_s, work.flops(done))
+    # The device knows the last segment that has ended; in the first, its download told it the rate.
+    past_mbps = upload_mbps[computing.rows, np.maximum(computing.segment_of(elapsed_s) - 1, 0)]
+    stops = should_stop(
+        elapsed_s,
+        (elapsed_s - downloaded_s) / done,
+        transfer_s(work.upload_bytes, past_mbps),
+        work.budget_s,
+    )
+    return np.minimum((stops | (done >= work.steps)).argmax(1)[:, None] + 1, work.steps)
+
+
+def _battery_empty_s(
+    edges_s: Floats, sensors: Floats, energy: _Integral, drain_j: Floats, hardware: HardwareSettings
+) -> Floats:
+    charging = sensors[..., CHARGING] == 1
+    used_j = energy.at(edges_s[:, 1:])
+    recharged_j = np.maximum.accumulate(np.where(charging, drain_j + used_j, 0), axis=1)
+    allowance_j = sensors[..., BATTERY] * hardware.battery_j + recharged_j - drain_j
+    empties = ~charging & (used_j > allowance_j)  # False where NaN marks mains power.
+    first = energy.rows, empties.argmax(1)[:, None]
+    empty_s = np.maximum(edges_s[first], energy.time_of(np.maximum(allowance_j[first], 0)))
+    return np.where(empties.any(1), empty_s[:, 0], np.inf)

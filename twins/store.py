@@ -1,0 +1,113 @@
+"""The twins of a fleet, stored as arrays, with a view of one device."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from twins.state import SENSORS, Floats, Ints, Telemetry
+
+UNKNOWN_GFLOPS = 0.5
+UNKNOWN_SPEED_VARIANCE = 0.8**2
+UNKNOWN_POWER_W = 3.0
+
+
+class TwinStore:
+    """One row per device. `table` grows as devices appear; NaN marks what is not known yet."""
+
+    def __init__(self, window: int) -> None:
+        self.window = window
+        self._blank = np.array(
+            (np.nan, np.nan, 0, 0, np.nan, np.nan, UNKNOWN_SPEED_VARIANCE, 0, np.nan, np.nan, 0, 0),
+            dtype=[
+                ("time_s", "f8", window),
+                ("sensors", "f4", (window, len(SENSORS))),
+                ("pruning_history", "f4", window),
+                ("pruning_ratio", "f8"),
+                ("samples", "f8"),
+                ("log_gflops", "f8"),  # When idle.
+                ("speed_variance", "f8"),
+                ("log_link_factor", "f8"),  # The rate achieved over the rate reported.
+                ("link_variance", "f8"),
+                ("power_w", "f8"),
+                ("miss_rate", "f8"),
+                ("finished_rounds", "i8"),
+            ],
+        )
+        self.table = np.full(0, self._blank)
+
+    def __getitem__(self, device: int) -> "DigitalTwin":
+        return DigitalTwin(self, device)
+
+    def make_room(self, devices: Ints) -> None:
+        needed = int(devices.max(initial=-1)) + 1
+        if needed > len(self.table):
+            extra = max(needed - len(self.table), len(self.table) // 4)
+            self.table = np.concatenate([self.table, np.full(extra, self._blank)])
+
+    def observe(self, telemetry: Telemetry) -> None:
+        """Add readings to the histories, which keep the newest `window` distinct times."""
+        devices = telemetry.devices
+        self.make_room(devices)
+        rows = self.table[devices]
+        repeated = (rows["time_s"][:, :, None] == telemetry.time_s[:, None, :]).any(-1)
+        time_s = np.hstack([telemetry.time_s, rows["time_s"]])
+        age_order = np.hstack([telemetry.time_s, np.where(repeated, np.nan, rows["time_s"])])
+        newest = np.argsort(np.nan_to_num(age_order, nan=-np.inf), axis=1, kind="stable")
+        keep = np.arange(len(devices))[:, None], newest[:, -self.window :]
+        empty = np.isnan(age_order[keep])
+        in_force = np.broadcast_to(rows["pruning_ratio"][:, None], telemetry.time_s.shape)
+        rows["time_s"] = np.where(empty, np.nan, time_s[keep])
+        sensors = np.concatenate([telemetry.sensors, rows["sensors"]], axis=1)[keep]
+        rows["sensors"] = np.where(empty[..., None], np.nan, sensors)
+        rows["pruning_history"] = np.hstack([in_force, rows["pruning_history"]])[keep]
+        rows["samples"] = np.where(np.isnan(telemetry.samples), rows["samples"], telemetry.samples)
+        self.table[devices] = rows
+
+    def estimate(self, column: str, devices: Ints, default: float) -> Floats:
+        """Return a column, where a device not yet measured is taken to be like those that are."""
+        values = self.table[column][devices]
+        if not np.isnan(values).any():
+            return values
+        known = self.table[column][~np.isnan(self.table[column])]
+        return np.where(np.isnan(values), known.mean() if len(known) else default, values)
+
+    def log_gflops(self, devices: Ints) -> Floats:
+        return self.estimate("log_gflops", devices, np.log(UNKNOWN_GFLOPS))
+
+    def power_w(self, devices: Ints) -> Floats:
+        return self.estimate("power_w", devices, UNKNOWN_POWER_W)
+
+
+@dataclass(frozen=True)
+class DigitalTwin:
+    """What the server believes about one device."""
+
+    store: TwinStore
+    device: int
+
+    @property
+    def history(self) -> dict[str, Floats]:
+        """The last states by feature, oldest first."""
+        row = self.store.table[self.device]
+        return {
+            "time_s": row["time_s"],
+            **dict(zip(SENSORS, row["sensors"].T, strict=True)),
+            "pruning_ratio": row["pruning_history"],
+        }
+
+    @property
+    def idle_gflops(self) -> float:
+        return float(np.exp(self.store.log_gflops(np.array([self.device]))[0]))
+
+    @property
+    def power_w(self) -> float:
+        return float(self.store.power_w(np.array([self.device]))[0])
+
+    @property
+    def link_factor(self) -> float:
+        """The rate that transfers achieve over the rate that the device reports."""
+        return float(np.exp(self.store.table["log_link_factor"][self.device]))
+
+    def age_s(self, now_s: float) -> float:
+        """How old the newest reading is; NaN if there is none."""
+        return now_s - float(self.store.table["time_s"][self.device, -1])

@@ -1,0 +1,78 @@
+"""The work that an invitation asks of a device, and the rule for cutting it short."""
+
+from dataclasses import dataclass, fields
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from twins.state import Bools, Floats, Ints
+
+TRAINING_PASSES = 3  # A backward pass costs about two forward passes.
+IDLE_FLOOR = 0.05
+UPLOAD_MARGIN = 1.6
+STEP_MARGIN = 1.5
+
+
+@dataclass(frozen=True)
+class Work:
+    """Arrays that broadcast together, with devices on the first axis."""
+
+    download_bytes: NDArray[Any]
+    upload_bytes: NDArray[Any]
+    flops_per_sample: NDArray[Any]
+    memory_bytes: NDArray[Any]
+    pruning_ratio: Floats
+    samples: NDArray[Any]
+    """Examples that the device holds."""
+    batch_size: NDArray[Any]
+    steps: NDArray[Any]
+    share: Floats
+    budget_s: Floats
+    """The device stops computing in time to reply within this; infinite if it never stops."""
+
+    @classmethod
+    def of(cls, **values: ArrayLike) -> "Work":
+        """Build from scalars and arrays, broadcast to one shape."""
+        return cls(**dict(zip(values, np.broadcast_arrays(*values.values()), strict=True)))
+
+    def __getitem__(self, index: Any) -> "Work":
+        return Work(**{field.name: getattr(self, field.name)[index] for field in fields(self)})
+
+    def flops(self, steps: ArrayLike) -> Floats:
+        return self.flops_per_sample * examples_in(steps, self.samples, self.batch_size)
+
+
+def steps_per_epoch(samples: ArrayLike, batch_size: ArrayLike) -> Ints:
+    return np.ceil(np.divide(samples, batch_size)).astype(np.int64)
+
+
+def examples_in(steps: ArrayLike, samples: ArrayLike, batch_size: ArrayLike) -> Floats:
+    """Count the examples in the first `steps` steps; an epoch's last batch may be short."""
+    epochs, rest = np.divmod(np.asarray(steps), np.maximum(steps_per_epoch(samples, batch_size), 1))
+    return np.asarray(epochs * np.asarray(samples) + rest * np.asarray(batch_size), float)
+
+
+def free_share(cpu_load: Floats) -> Floats:
+    """Return the share of the processor that training gets. An unknown load counts as idle."""
+    return np.maximum(IDLE_FLOOR, 1 - np.nan_to_num(cpu_load))
+
+
+def transfer_s(size_bytes: ArrayLike, rate_mbps: ArrayLike) -> Floats:
+    return np.asarray(size_bytes) * 8e-6 / np.maximum(rate_mbps, 1e-9)
+
+
+def reserve_s(step_s: ArrayLike, upload_s: ArrayLike) -> Floats:
+    """Return the time that a device wants in hand before it starts another step."""
+    return STEP_MARGIN * np.asarray(step_s) + UPLOAD_MARGIN * np.asarray(upload_s)
+
+
+def should_stop(
+    elapsed_s: ArrayLike, step_s: ArrayLike, upload_s: ArrayLike, budget_s: ArrayLike
+) -> Bools:
+    """Say whether to upload now rather than take another step.
+
+    Simulated and real devices both ask this after each step, with their mean time per step so far
+    and the upload time that past link rates suggest.
+    """
+    return np.asarray(elapsed_s) + reserve_s(step_s, upload_s) > np.asarray(budget_s)
