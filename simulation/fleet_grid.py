@@ -246,7 +246,7 @@ class FleetGrid(LocalGrid):
         devices = np.array([flight.device for flight in flights])
         energy_j = self.world.spend(devices, run, sent_s, self.clock_s).tolist()
         for flight, energy in zip(flights, energy_j, strict=True):
-            ended_s, fate = float(flight.run.ended_s), Fate(flight.run.fate)
+            ended_s, fate = float(flight.run.ended_s), Fate(int(flight.run.fate))
             ended = flight.sent_s + ended_s <= self.clock_s
             failed = ended and fate not in (Fate.COMPLETED, Fate.LATE)
             duration_s = ended_s if ended else self.clock_s - flight.sent_s

@@ -1,6 +1,7 @@
 """Aggregation under masks: each parameter is the weighted mean over the devices that held it."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from flwr.app import ArrayRecord
@@ -53,7 +54,7 @@ class MaskedMean:
 
     def __init__(self, current: Arrays) -> None:
         self._current = current
-        self._sums: dict[Mask | None, tuple[Arrays, Arrays]] = {}
+        self._sums: dict[Mask | None, tuple[Arrays, dict[str, Any]]] = {}
 
     def add(self, update: Contribution, weight: float) -> None:
         sums, weights = self._sums.setdefault(update.mask, ({}, {}))

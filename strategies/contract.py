@@ -85,7 +85,7 @@ class Update:
             raise UnusableReplyError(f"it claims {str(count)[:40]} examples")
 
     def to_content(self) -> RecordDict:
-        """Lay the reply out as Flower's own strategies expect: one ArrayRecord, one MetricRecord."""
+        """Lay the reply out as Flower's strategies expect: one ArrayRecord, one MetricRecord."""
         metrics = {"num-examples": self.num_examples, "train_loss": self.report.loss or 0.0}
         return RecordDict(
             {

@@ -59,7 +59,7 @@ class Finished:
 
 @dataclass
 class RoundState:
-    """The round in progress. The loop reads it for its deadline, its closing rule and its events."""
+    """The round in progress. The loop reads its deadline and closing rule from it."""
 
     plan: RoundPlan
     started_s: float

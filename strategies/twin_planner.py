@@ -215,7 +215,7 @@ class TwinPlanner(Planner):
 
 
 class PaperPlanner(TwinPlanner):
-    """The paper's rule: invite every eligible device, and prune as little as the deadline allows."""
+    """The paper's rule: invite all who are eligible, and prune as little as time allows."""
 
     def _places(self, outlook: Outlook) -> int:
         return len(outlook.devices)

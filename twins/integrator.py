@@ -90,10 +90,8 @@ def execute(
     """
     limit = np.broadcast_to(np.asarray(limit_s, float), devices.shape)
     drain = np.broadcast_to(np.asarray(drain_j, float), devices.shape)
-    result = Execution(
-        *(np.zeros(len(devices), np.int64) for _ in range(2)),
-        *(np.zeros(len(devices)) for _ in range(3)),
-    )
+    fate, steps = np.zeros((2, len(devices)), np.int64)
+    result = Execution(fate, steps, *np.zeros((3, len(devices))))
     open_rows, segments = np.arange(len(devices)), FIRST_SEGMENTS
     while len(open_rows):
         edges_s = np.zeros((len(open_rows), segments + 1))

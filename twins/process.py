@@ -28,7 +28,7 @@ class SyntheticProcess:
     def states_at(self, devices: Ints, time_s: Floats) -> States:
         device = devices[:, None]
         tick = np.floor(time_s / TELEMETRY_INTERVAL_S).astype(np.int64)
-        time_s = tick * TELEMETRY_INTERVAL_S
+        time_s = tick.astype(float) * TELEMETRY_INTERVAL_S
         distance_m, snr_db = self._channel(device, tick)
         cpu_load = (
             self.settings.cpu_load

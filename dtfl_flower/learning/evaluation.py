@@ -24,7 +24,7 @@ class Evaluator:
     def __init__(self, model: nn.Module) -> None:
         self._model = copy.deepcopy(model).eval()
         if can_stack(model):  # A user's own forward pass may need the default layout.
-            self._model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            self._model.to(memory_format=torch.channels_last)
 
     @torch.inference_mode()
     def __call__(self, arrays: Arrays, x: np.ndarray, y: np.ndarray) -> Evaluation:
