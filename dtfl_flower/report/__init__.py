@@ -1,0 +1,1 @@
+"""Turns run folders into a page, figures and tables."""

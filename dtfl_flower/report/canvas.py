@@ -1,0 +1,174 @@
+"""The figures' shared look, layout and file formats.
+
+Margins are worked out here in inches, since matplotlib's layout engines draw every figure again.
+"""
+
+import io
+import math
+import textwrap
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import matplotlib as mpl
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.font_manager import FontProperties
+from matplotlib.textpath import text_to_path
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
+
+from dtfl_flower.report.series import BOUND, Series
+from dtfl_flower.report.tables import printable
+
+WIDTH_IN = 7.0
+FONT_PT = 8
+LINE_IN = 1.2 * FONT_PT / 72
+LOG_RATIO = 30
+# Okabe and Ito's colours. Seven colours against six markers give 42 different looks.
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#555555")
+MARKERS = "os^DvP"
+OUTCOME_COLOURS = {
+    "completed": "#B5D4E9",
+    "late": "#D55E00",
+    "offline": "#000000",
+    "battery": "#F0E442",
+    "memory": "#CC79A7",
+    "error": "#0072B2",
+    "rejected": "#009E73",
+    "discarded": "#888888",
+}
+_STYLE: dict[Any, Any] = {
+    "font.size": FONT_PT,
+    "font.sans-serif": ["DejaVu Sans", "Verdana", "Arial"],
+    "text.parse_math": False,
+    "pdf.fonttype": 42,
+    "svg.fonttype": "none",
+    "svg.hashsalt": "dtfl",
+    "axes.titlesize": FONT_PT,
+    "axes.titley": 1.0,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.axisbelow": True,
+    "axes.formatter.useoffset": False,
+    "grid.color": "#E6E6E6",
+    "grid.linewidth": 0.6,
+    "legend.frameon": False,
+    "lines.linewidth": 1.3,
+    "lines.markersize": 4,
+}
+_UNDATED: dict[str, Any] = {"pdf": {"CreationDate": None}, "svg": {"Date": None}, "png": {}}
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    caption: str
+    figure: Figure
+
+    def encoded(self, file_format: str) -> bytes:
+        buffer, dpi = io.BytesIO(), 200 if file_format == "svg" else 300
+        self.figure.savefig(buffer, format=file_format, dpi=dpi, metadata=_UNDATED[file_format])
+        return buffer.getvalue()
+
+
+@contextmanager
+def paper_style() -> Iterator[None]:
+    """Draw and save inside this. It sets the user's matplotlibrc aside, which may turn TeX on."""
+    defaults: dict[Any, Any] = {k: v for k, v in mpl.rcParamsDefault.items() if k != "backend"}
+    with mpl.rc_context(defaults | _STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from")
+        yield
+
+
+def looks(series: Sequence[Series]) -> dict[Series, dict[str, Any]]:
+    """Give each series the colour and marker that it keeps in every figure."""
+    return {
+        each: {
+            "color": "#000000" if each.strategy == BOUND else COLOURS[index % len(COLOURS)],
+            "marker": MARKERS[index % len(MARKERS)],
+        }
+        for index, each in enumerate(series)
+    }
+
+
+def wrapped(text: str, width: int = 44) -> str:
+    return textwrap.fill(printable(text), width, break_on_hyphens=False)
+
+
+def width_in(texts: Sequence[str]) -> float:
+    font, lines = FontProperties(size=FONT_PT), [n for text in texts for n in text.splitlines()]
+    widths_pt = (text_to_path.get_text_width_height_descent(n, font, False)[0] for n in lines)
+    return max(widths_pt, default=0) / 72
+
+
+def most_lines(texts: Sequence[str]) -> int:
+    return max((text.count("\n") + 1 for text in texts), default=1)
+
+
+def panels(
+    columns: int,
+    height_in: float,
+    *,
+    rows: int = 1,
+    left_in: float = 0.6,
+    right_in: float = 0.2,
+    gap_in: float = 0.65,
+    top_in: float = 0.12,
+    legend: Sequence[tuple[Artist, str]] = (),
+) -> tuple[Figure, list[Axes]]:
+    """Return a page-wide figure of equal panels, `height_in` high each, above any legend."""
+    labels = [wrapped(label, 48) for _, label in legend]
+    legend_columns = max(1, min(len(labels), int((WIDTH_IN - 0.1) / (width_in(labels) + 0.55))))
+    legend_rows = math.ceil(len(labels) / legend_columns)
+    legend_in = legend_rows * (most_lines(labels) + 0.45) * LINE_IN + (0.08 if labels else 0)
+    row_in = top_in + height_in + 0.45
+    total_in = rows * row_in + legend_in
+    panel_in = (WIDTH_IN - left_in - right_in - (columns - 1) * gap_in) / columns
+    figure = Figure(figsize=(WIDTH_IN, total_in))
+    axes = [
+        figure.add_axes(
+            (
+                (left_in + column * (panel_in + gap_in)) / WIDTH_IN,
+                1 - (row * row_in + top_in + height_in) / total_in,
+                panel_in / WIDTH_IN,
+                height_in / total_in,
+            )
+        )
+        for row in range(rows)
+        for column in range(columns)
+    ]
+    if legend:
+        drawn = figure.legend(
+            [handle for handle, _ in legend],
+            ["series"] * len(labels),
+            loc="upper center",
+            bbox_to_anchor=(0.5, legend_in / total_in),
+            borderaxespad=0,
+            columnspacing=1.5,
+            ncols=legend_columns,
+        )
+        # Set afterwards, as some versions of matplotlib drop labels that start with "_".
+        for text, label in zip(drawn.get_texts(), labels, strict=True):
+            text.set_text(label)
+    return figure, axes
+
+
+def scale_x(axes: Axes, least: float, most: float, *, whole: bool = False) -> bool:
+    """Use a log axis if the range calls for one, and say whether it did."""
+    is_log = least > 0 and most / least > LOG_RATIO
+    if is_log:
+        axes.set_xscale("log")
+        steps = (1, 3) if most / least < 500 else (1,)
+        axes.xaxis.set_major_locator(LogLocator(subs=steps, numticks=7))
+        axes.xaxis.set_minor_locator(NullLocator())
+    else:
+        axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10], integer=whole))
+    axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.10g}"))
+    return is_log
+
+
+def clock_name(series: Sequence[Series]) -> str:
+    return " or ".join(sorted({each.clock for each in series})).capitalize() + " time"

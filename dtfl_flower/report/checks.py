@@ -1,0 +1,82 @@
+"""Checks what the report reads, so that a damaged file is named instead of drawn."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from dtfl_flower.records.folder import Run
+from dtfl_flower.records.rows import OUTCOMES
+from twins.errors import InputError
+
+ALWAYS_MEASURED = ("rounds", "clock_s", "lost_share", "bytes_up", "bytes_down")
+MAYBE_MEASURED = (
+    "final_accuracy",
+    "worst_class_accuracy",
+    "time_to_target_s",
+    "energy_j",
+    "fairness",
+)
+
+
+def check_config_and_summary(run: Run) -> None:
+    path = run.folder / "config.toml"
+    if not isinstance(run.config.get("strategy"), str):
+        raise InputError(f"{path}: not a run's config, as it names no strategy")
+    for key in ("seed", "target-accuracy"):
+        if not _is_number(run.config.get(key, 0)):
+            raise InputError(f"{path}: {key} is not a number")
+    for key in ALWAYS_MEASURED + MAYBE_MEASURED:
+        value = run.summary.get(key, "")
+        if not (_is_number(value) or (value is None and key in MAYBE_MEASURED)):
+            raise InputError(f"{run.folder / 'summary.json'}: {key} is missing or not a number")
+
+
+def check_tables(run: Run) -> None:
+    path = run.folder / "rounds.csv"
+    _check_columns(path, run.rounds, ("round", "clock_s"), ("accuracy",), ("note",))
+    _check_count(path, len(run.rounds), run.summary["rounds"], "rounds")
+    if not (run.rounds["round"].is_monotonic_increasing and run.rounds["round"].is_unique):
+        raise InputError(f"{path}: its rounds are out of order")
+    if not run.rounds["clock_s"].is_monotonic_increasing:
+        raise InputError(f"{path}: clock_s runs backwards")
+    path, shares = run.folder / "clients.csv", ("probability", "pruning_ratio", "bandwidth_share")
+    _check_columns(path, run.clients, ("round",), shares, ("device", "outcome"))
+    if unknown := set(run.clients["outcome"].unique()) - set(OUTCOMES):
+        raise InputError(f"{path}: unknown outcome {unknown.pop()!r}")
+    outcomes = run.summary.get("outcomes")
+    if isinstance(outcomes, dict) and all(map(_is_number, outcomes.values())):
+        _check_count(path, len(run.clients), sum(outcomes.values()), "invitations")
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and math.isfinite(value) and value >= 0
+
+
+def _check_count(path: Path, rows: int, expected: int, what: str) -> None:
+    if rows != expected:
+        raise InputError(f"{path}: holds {rows} {what}, but summary.json counts {expected}")
+
+
+def _check_columns(
+    path: Path,
+    table: pd.DataFrame,
+    numbers: Sequence[str],
+    optional_shares: Sequence[str],
+    texts: Sequence[str],
+) -> None:
+    for column in (*numbers, *optional_shares, *texts):
+        if column not in table:
+            raise InputError(f"{path}: has no column {column}")
+    for column in (*numbers, *optional_shares):
+        try:
+            values = table[column].to_numpy(float)
+        except (ValueError, TypeError) as error:
+            raise InputError(f"{path}: {column} holds something that is not a number") from error
+        if column in numbers and not np.all(np.isfinite(values) & (values >= 0)):
+            raise InputError(f"{path}: {column} has an empty, negative or infinite value")
+        if column in optional_shares and np.any((values < 0) | (values > 1 + 1e-6)):
+            raise InputError(f"{path}: {column} has a value outside 0 to 1")
