@@ -25,6 +25,7 @@ _EXPORTS = {
     "load_config": "dtfl_flower.api",
     "run": "dtfl_flower.api",
     "stream": "twins.streams",
+    "write_report": "dtfl_flower.report.page",
 }
 __all__ = list(_EXPORTS)
 

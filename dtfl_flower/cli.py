@@ -47,6 +47,17 @@ def run(
     api.run(config, _overrides(assignments), out=out)
 
 
+@app.command()
+def report(
+    folders: Annotated[list[Path], typer.Argument(help="Runs, or folders that hold runs.")],
+    out: Annotated[Path | None, typer.Option(help="Default: report/ in the first folder.")] = None,
+) -> None:
+    """Compare runs on one offline page, with each figure and the main table as files."""
+    from dtfl_flower.report.page import write_report
+
+    plain_console().print(f"Report: {write_report(folders, out or folders[0] / 'report')}")
+
+
 @predictor_app.command("train")
 def train_predictor(
     out: Annotated[Path, typer.Option(help="The file to write.")],

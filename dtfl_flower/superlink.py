@@ -1,0 +1,95 @@
+"""Runs a Flower app through `flwr run`, on a private SuperLink that is stopped afterwards."""
+
+import json
+import os
+import re
+import socket
+import subprocess
+import sysconfig
+import tempfile
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Self
+
+import psutil
+import tomli_w
+
+from twins.errors import InputError
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
+class PrivateFlower:
+    """A Flower home of its own, so that the user's SuperLink and connections are left alone."""
+
+    def __init__(self) -> None:
+        self._scratch = tempfile.TemporaryDirectory(prefix="dtfl-", ignore_cleanup_errors=True)
+        self.home = Path(self._scratch.name)
+        self.environment = {
+            "FLWR_TELEMETRY_ENABLED": "0",
+            "FLWR_DISABLE_UPDATE_CHECK": "1",
+            **os.environ,
+            "PATH": os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")]),
+            "FLWR_HOME": str(self.home),
+            "FLWR_LOCAL_SUPERLINK_HTTP_API_PORT": str(free_port()),
+            "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",
+        }
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """Stop what was started. Flower detaches it, so it is known only by our `FLWR_HOME`."""
+        started = [
+            process
+            for process in psutil.process_iter(["environ"])
+            if (process.info["environ"] or {}).get("FLWR_HOME") == str(self.home)
+        ]
+        for process in started:
+            with suppress(psutil.NoSuchProcess):
+                process.terminate()
+        for process in psutil.wait_procs(started, timeout=5)[1]:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        self._scratch.cleanup()
+
+    def flwr(self, *arguments: str) -> str:
+        """Run the `flwr` command and return all that it printed."""
+        return subprocess.run(
+            ["flwr", *arguments],
+            env=self.environment,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            check=False,
+        ).stdout
+
+    def require_success(self, log: str, *connection: str) -> None:
+        """Ask the SuperLink how the run in `log` ended, since `flwr run` exits with 0 anyway."""
+        started = re.search(r"started run (\d+)", log)
+        if started is None:
+            raise InputError(f"flwr run did not start: {log.strip()[-500:]}")
+        listing = self.flwr("ls", *connection, "--run-id", started[1], "--format", "json")
+        (run,) = json.loads(listing[listing.index("{") :])["runs"]
+        if run["status"] != "finished:completed":
+            raise InputError(f"flwr run ended as {run['status']}: {run['status-details']}")
+
+    def run(
+        self, app: Path, values: Mapping[str, Any], supernodes: int = 0, connection: str = ""
+    ) -> str:
+        """Run `app` to its end, in simulation unless a `connection` is named. Return its log."""
+        with tempfile.NamedTemporaryFile(suffix=".toml", dir=self.home, delete=False) as file:
+            tomli_w.dump(values, file)
+        target = [connection] if connection else []
+        options = ["--stream", "--run-config", file.name]
+        if supernodes:
+            federation = f"num-supernodes={supernodes} client-resources-num-cpus=1"
+            options += ["--federation-config", federation]
+        log = self.flwr("run", str(app), *target, *options)
+        self.require_success(log, *target)
+        return log

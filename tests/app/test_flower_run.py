@@ -1,0 +1,80 @@
+"""Through `flwr run` and real Ray."""
+
+import re
+import subprocess
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from records import assert_same_model
+
+import dtfl_flower as dtfl
+from dtfl_flower.superlink import PrivateFlower
+
+pytestmark = pytest.mark.slow
+ROOT = Path(__file__).parents[2]
+FILES = {
+    "config.toml",
+    "rounds.csv",
+    "clients.csv",
+    "candidates.csv",
+    "summary.json",
+    "model.safetensors",
+    "report.html",
+}
+
+
+@pytest.fixture(scope="module")
+def flower():
+    with PrivateFlower() as private:
+        yield private
+
+
+def results_in(log):
+    return dtfl.Run(Path(re.search(r"^Results: (.+)$", log, re.MULTILINE)[1]))
+
+
+def test_the_readme_lines_work_with_two_nodes_and_with_fifty(tmp_path):
+    lines = re.findall(r"^flwr run \. .*$", (ROOT / "README.md").read_text(), re.MULTILINE)
+    sizes = []
+    with PrivateFlower() as flower:
+        for line in lines:
+            log = subprocess.run(
+                line.replace("flwr run .", f"flwr run {ROOT}"),
+                shell=True,
+                cwd=tmp_path,
+                env=flower.environment,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                text=True,
+            ).stdout
+            flower.require_success(log)
+            run = results_in(log)
+            assert run.folder.parent == tmp_path / "runs"
+            assert {path.name for path in run.folder.iterdir()} >= FILES
+            assert run.summary["final_accuracy"] > 0.5
+            sizes.append(run.config["num-clients"])
+    assert sizes == [2, 50]
+
+
+@pytest.mark.parametrize(
+    ("strategy", "api"), [("twin", "train"), ("twin", "fit"), ("twin-paper", "fit")]
+)
+def test_ray_and_the_batched_engine_agree(flower, tmp_path, strategy, api):
+    values = dtfl.load_config(
+        ROOT / "examples/demo.toml",
+        {"strategy": strategy, "num-clients": 12, "cohort-size": 6, "num-server-rounds": 4},
+    ).values()
+    values["out-dir"] = str(tmp_path)
+    batched = dtfl.run(values, quiet=True, report=False)
+    on_ray = results_in(flower.run(ROOT, {**values, "engine": "flower", "api": api}, 12))
+
+    assert batched.clients.pruning_ratio.max() > 0
+    pd.testing.assert_frame_equal(on_ray.clients, batched.clients, rtol=1e-4)
+    pd.testing.assert_series_equal(on_ray.rounds.clock_s, batched.rounds.clock_s)
+    assert_same_model(on_ray, batched, atol=1e-4)
+
+
+def test_a_wrong_value_fails_the_run_and_names_the_key(flower):
+    with pytest.raises(dtfl.InputError, match=r"finished:failed.*twin\.threshold = 3"):
+        flower.run(ROOT, {"twin": {"threshold": 3}})
