@@ -4,7 +4,6 @@ Margins are worked out here in inches, since matplotlib's layout engines draw ev
 """
 
 import io
-import math
 import textwrap
 import warnings
 from collections.abc import Iterator, Sequence
@@ -13,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import matplotlib as mpl
+import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -85,13 +85,13 @@ def paper_style() -> Iterator[None]:
 
 def looks(series: Sequence[Series]) -> dict[Series, dict[str, Any]]:
     """Give each series the colour and marker that it keeps in every figure."""
-    return {
-        each: {
-            "color": "#000000" if each.strategy == BOUND else COLOURS[index % len(COLOURS)],
-            "marker": MARKERS[index % len(MARKERS)],
-        }
+    look = {
+        each: {"color": COLOURS[index % len(COLOURS)], "marker": MARKERS[index % len(MARKERS)]}
         for index, each in enumerate(series)
     }
+    if bounds := [each for each in series if each.strategy == BOUND]:
+        look[bounds[0]] = {"color": "#000000", "marker": "x"}
+    return look
 
 
 def wrapped(text: str, width: int = 44) -> str:
@@ -122,9 +122,10 @@ def panels(
     """Return a page-wide figure of equal panels, `height_in` high each, above any legend."""
     labels = [wrapped(label, 48) for _, label in legend]
     legend_columns = max(1, min(len(labels), int((WIDTH_IN - 0.1) / (width_in(labels) + 0.55))))
-    legend_rows = math.ceil(len(labels) / legend_columns)
-    legend_in = legend_rows * (most_lines(labels) + 0.45) * LINE_IN + (0.08 if labels else 0)
-    row_in = top_in + height_in + 0.45
+    entry_lines = [label.count("\n") + 1.35 for label in labels]
+    tallest_lines = max(column.sum() for column in np.array_split(entry_lines, legend_columns))
+    legend_in = tallest_lines * LINE_IN + (0.1 if labels else 0)
+    row_in = top_in + height_in + 0.47
     total_in = rows * row_in + legend_in
     panel_in = (WIDTH_IN - left_in - right_in - (columns - 1) * gap_in) / columns
     figure = Figure(figsize=(WIDTH_IN, total_in))

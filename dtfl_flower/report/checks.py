@@ -12,6 +12,7 @@ from dtfl_flower.records.folder import Run
 from dtfl_flower.records.rows import OUTCOMES
 from twins.errors import InputError
 
+ROUNDING = 1e-6
 ALWAYS_MEASURED = ("rounds", "clock_s", "lost_share", "bytes_up", "bytes_down")
 MAYBE_MEASURED = (
     "final_accuracy",
@@ -78,5 +79,5 @@ def _check_columns(
             raise InputError(f"{path}: {column} holds something that is not a number") from error
         if column in numbers and not np.all(np.isfinite(values) & (values >= 0)):
             raise InputError(f"{path}: {column} has an empty, negative or infinite value")
-        if column in optional_shares and np.any((values < 0) | (values > 1 + 1e-6)):
+        if column in optional_shares and np.any(np.abs(values - 0.5) > 0.5 + ROUNDING):
             raise InputError(f"{path}: {column} has a value outside 0 to 1")

@@ -23,8 +23,8 @@ Measure = tuple[str, str, float]
 
 COSTS: tuple[Measure, ...] = (
     ("energy_j", "Energy (kJ)", 1e-3),
-    ("bytes_up", "Uploaded (MB)", 1e-6),
-    ("bytes_down", "Downloaded (MB)", 1e-6),
+    ("bytes_up", "Upload (MB)", 1e-6),
+    ("bytes_down", "Download (MB)", 1e-6),
 )
 EQUITY: tuple[Measure, ...] = (
     ("fairness", "Fairness (Jain's index)", 1),
@@ -40,7 +40,7 @@ def _rows(
     legend: Sequence[tuple[Artist, str]] = (),
 ) -> tuple[Figure, list[Axes]]:
     labels = [canvas.wrapped(each.label, 38) for each in series]
-    height_in = 0.1 + len(series) * (0.09 + canvas.most_lines(labels) * canvas.LINE_IN)
+    height_in = 0.1 + len(series) * max(0.21, canvas.most_lines(labels) * canvas.LINE_IN)
     left_in = min(3.5, canvas.width_in(labels) + 0.2)
     figure, panels = canvas.panels(
         columns, height_in, left_in=left_in, right_in=right_in, gap_in=0.3, legend=legend
@@ -60,6 +60,7 @@ def target_chart(series: Sequence[Series]) -> Chart | None:
     several_targets = len({each.target_accuracy for each in aiming}) > 1
     verdicts = [_verdict(row, several_targets) for row in compare(aiming).itertuples()]
     figure, (axes,) = _rows(aiming, 1, right_in=canvas.width_in(verdicts) + 0.2)
+    axes.grid(axis="y")
     drawn_s: list[float] = []
     for row, (each, verdict) in enumerate(zip(aiming, verdicts, strict=True)):
         times_s, colour = times_to_target_s(each), look[each]["color"]
@@ -104,7 +105,7 @@ def losses_chart(series: Sequence[Series]) -> Chart | None:
         axes.barh(range(len(series)), percent, 0.7, left=lost, color=OUTCOME_COLOURS[cause])
         lost = lost + percent
     for row, total in enumerate(lost):
-        axes.text(total, row, f" {total:.1f}", va="center")
+        axes.text(total + 0.01 * lost.max(), row, f"{total:.1f}", va="center")
     axes.set(xlim=(0, 1.1 * lost.max()), xlabel="Lost updates (% of invitations)")
     caption = "Invitations whose update was never aggregated, pooled over a series' runs."
     return Chart("Lost updates by cause", caption, figure)

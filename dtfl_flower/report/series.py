@@ -102,7 +102,7 @@ def _order(settings: Values) -> tuple[Any, ...]:
         for key, value in settings.items()
         if not is_default(key, settings) and key != "strategy"
     ]
-    return settings["strategy"] == BOUND, settings["strategy"], changed
+    return settings["strategy"] == BOUND, settings["strategy"], len(changed), changed
 
 
 def _label(settings: Values, siblings: list[Values]) -> str:

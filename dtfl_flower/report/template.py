@@ -29,13 +29,13 @@ PAGE = """\
 <title>{{ title }}</title>
 <style>
 body { font: 15px/1.5 system-ui, sans-serif; color: #1b1b1b; background: #fff;
-  max-width: 72rem; margin: 2rem auto; padding: 0 1rem; overflow-wrap: break-word; }
+  max-width: 78rem; margin: 2rem auto; padding: 0 1rem; overflow-wrap: break-word; }
 h1 { font-size: 1.6rem; margin-bottom: 1rem; }
 h2 { font-size: 1.15rem; margin: 2.2rem 0 .5rem; break-after: avoid; }
 .scroll { overflow-x: auto; }
-table { border-collapse: collapse; width: 100%; font-size: .85rem;
+table { border-collapse: collapse; width: 100%; font-size: .8rem;
   font-variant-numeric: tabular-nums; }
-th, td { padding: .3rem .45rem; text-align: right; border-bottom: 1px solid #e2e2e2; }
+th, td { padding: .3rem .35rem; text-align: right; border-bottom: 1px solid #e2e2e2; }
 th { vertical-align: bottom; border-bottom-color: #1b1b1b; }
 td { white-space: nowrap; vertical-align: top; }
 .text { text-align: left; white-space: normal; }
