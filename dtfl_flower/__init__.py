@@ -24,6 +24,7 @@ _EXPORTS = {
     "describe_model": "dtfl_flower.learning.description",
     "load_config": "dtfl_flower.api",
     "run": "dtfl_flower.api",
+    "run_sweep": "dtfl_flower.sweep.driver",
     "stream": "twins.streams",
     "write_report": "dtfl_flower.report.page",
 }

@@ -8,7 +8,7 @@ from typing import Any
 from dtfl_flower.config import Config, flatten, make_config, read_values, require_files
 from dtfl_flower.console import messages_to, plain_console
 from dtfl_flower.records.folder import Run, require_unused
-from dtfl_flower.registry import find_factory
+from dtfl_flower.registry import require_strategy
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | None
 
@@ -18,7 +18,7 @@ def load_config(source: ConfigSource = None, overrides: Mapping[str, Any] | None
     values = read_values(Path(source)) if isinstance(source, str | os.PathLike) else source or {}
     config = make_config({**flatten(values), **flatten(overrides or {})})
     require_files(config)
-    find_factory(config.strategy)
+    require_strategy(config.strategy)
     return config
 
 

@@ -48,6 +48,23 @@ def run(
 
 
 @app.command()
+def sweep(
+    file: Annotated[Path, typer.Argument(help="A TOML file of grids and seeds.")],
+    assignments: Assignments = None,
+    out: Annotated[Path | None, typer.Option(help="Default: runs/ and the file's name.")] = None,
+    workers: Annotated[int | None, typer.Option(help="Cells at once. Default: one a core.")] = None,
+    ray_address: Annotated[str | None, typer.Option(help="A Ray cluster's HOST:PORT.")] = None,
+) -> None:
+    """Run a grid of configs over seeds and compare them. Start it again to resume."""
+    from dtfl_flower.sweep.driver import run_sweep
+
+    overrides = _overrides(assignments)
+    table = run_sweep(file, overrides, out=out, workers=workers, ray_address=ray_address)
+    if (table["status"] == "failed").any():
+        raise typer.Exit(1)
+
+
+@app.command()
 def report(
     folders: Annotated[list[Path], typer.Argument(help="Runs, or folders that hold runs.")],
     out: Annotated[Path | None, typer.Option(help="Default: report/ in the first folder.")] = None,

@@ -11,7 +11,8 @@ from pydantic.fields import FieldInfo
 
 from dtfl_flower.learning.settings import DataSettings, PartitionSettings, TrainingSettings
 from predictor.settings import PredictorSettings
-from strategies.settings import PruningSettings, RoundSettings, TwinSettings
+from strategies.baselines import settings as baselines
+from strategies.settings import PruningSettings, RoundSettings, ServerSettings, TwinSettings
 from twins.errors import InputError
 from twins.settings import HardwareSettings, Settings, SyntheticSettings
 
@@ -54,6 +55,8 @@ class RunSettings(Settings):
     """The most rounds to run."""
     target_accuracy: float = Field(0.0, ge=0, le=1)
     """Stop once the mean of the last three evaluations reaches this; 0 is off."""
+    max_clock_s: float = Field(0.0, ge=0)
+    """Stop after the round in which the clock passes this; 0 is off."""
     evaluate_every: int = Field(1, ge=1)
     """Rounds between central evaluations. The last round is always evaluated."""
     out_dir: str = "runs"
@@ -64,8 +67,22 @@ class Config(TrainingSettings, PartitionSettings, DataSettings, RoundSettings, R
     twin: TwinSettings = Field(default_factory=TwinSettings)
     pruning: PruningSettings = Field(default_factory=PruningSettings)
     predictor: PredictorSettings = Field(default_factory=PredictorSettings)
+    server: ServerSettings = Field(default_factory=ServerSettings)
     hardware: HardwareSettings = Field(default_factory=HardwareSettings)
     synthetic: SyntheticSettings = Field(default_factory=SyntheticSettings)
+    over_selection: baselines.OverSelectionSettings = Field(
+        default_factory=baselines.OverSelectionSettings
+    )
+    oort: baselines.OortSettings = Field(default_factory=baselines.OortSettings)
+    fedcs: baselines.FedCsSettings = Field(default_factory=baselines.FedCsSettings)
+    power_of_choice: baselines.PowerOfChoiceSettings = Field(
+        default_factory=baselines.PowerOfChoiceSettings
+    )
+    refl: baselines.ReflSettings = Field(default_factory=baselines.ReflSettings)
+    heterofl: baselines.HeteroFlSettings = Field(default_factory=baselines.HeteroFlSettings)
+    federated_dropout: baselines.DropoutSettings = Field(default_factory=baselines.DropoutSettings)
+    fedbuff: baselines.FedBuffSettings = Field(default_factory=baselines.FedBuffSettings)
+    flower: baselines.FlowerSettings = Field(default_factory=baselines.FlowerSettings)
 
     def values(self) -> Values:
         return flatten(self.model_dump())

@@ -14,6 +14,7 @@ from dtfl_flower.learning.models import build_model
 from dtfl_flower.learning.partitions import partition
 from dtfl_flower.learning.settings import DataSettings
 from simulation.fleets import Fleet, ideal_fleet, synthetic_fleet, trace_fleet
+from strategies.estimator import Estimator
 from strategies.layout import ModelLayout
 from strategies.settings import PruningSettings
 from strategies.submodels import SubModelPolicy
@@ -58,11 +59,18 @@ class Experiment:
         cuts = pruning.mode == "structured" and pruning.min_width < 1
         return describe_model(self.model, self.data.input_shape) if cuts else self.layout
 
-    def policy(self, pruning: PruningSettings | None = None) -> SubModelPolicy:
+    def policy(
+        self, pruning: PruningSettings | None = None, choices: tuple[float, ...] = ()
+    ) -> SubModelPolicy:
         """Return how sub-models are cut; by default, they are not."""
         pruning = pruning or PruningSettings(min_width=1.0)
         return SubModelPolicy(
-            self.layout_for(pruning), pruning, self.config.batch_size, self.config.seed
+            self.layout_for(pruning), pruning, self.config.batch_size, self.config.seed, choices
+        )
+
+    def estimator(self, policy: SubModelPolicy) -> Estimator:
+        return Estimator(
+            policy, self.config.local_epochs, self.uplink, self.config.predictor.window
         )
 
     @cached_property

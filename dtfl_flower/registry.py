@@ -1,77 +1,61 @@
-"""Strategies by name. Imports are inside the factories, so that a wrong name fails quickly."""
+"""Strategies by name. It imports no strategy, so that a wrong name fails quickly."""
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+import tomllib
+from typing import Any
 
-from dtfl_flower.cache import cache_dir
 from dtfl_flower.config import suggestion
 from dtfl_flower.references import is_reference, load_callable
 from twins.errors import InputError
 
-if TYPE_CHECKING:
-    from dtfl_flower.experiment import Experiment
-    from strategies.loop import RoundStrategy
+STRATEGIES = (
+    "twin",
+    "twin-paper",
+    "fedavg",
+    "over-selection",
+    "oort",
+    "fedcs",
+    "power-of-choice",
+    "refl",
+    "oracle",
+    "heterofl",
+    "fedrolex",
+    "federated-dropout",
+    "fedbuff",
+)
+"""Each has its line in `factories.FACTORIES`."""
 
-Factory = Callable[["Experiment"], Any]
-"""Returns a strategy, or a planner whose devices train the whole model."""
-
-
-def _twin(experiment: "Experiment") -> "RoundStrategy":
-    from predictor.pretraining import saved_predictor
-    from strategies.twin import TwinStrategy
-
-    config = experiment.config
-    if config.predictor.file:
-        saved_predictor(config.predictor)  # Fails now, before the run has a folder.
-    return TwinStrategy(
-        experiment.layout_for(config.pruning),
-        local_epochs=config.local_epochs,
-        batch_size=config.batch_size,
-        uplink=experiment.uplink,
-        rounds=config,
-        twin=config.twin,
-        pruning=config.pruning,
-        predictor=config.predictor,
-        hardware=config.hardware,
-        cache_dir=cache_dir(),
-    )
-
-
-def _selector(reference: str) -> Factory:
-    """Make the factory of a planner that needs only the config."""
-    return lambda experiment: load_callable("strategy", reference)(experiment.config)
-
-
-STRATEGIES: dict[str, Factory] = {
-    "twin": _twin,
-    "twin-paper": _twin,
-    "fedavg": _selector("strategies.fedavg:FedAvgPlanner"),
-}
+FLOWER_STRATEGIES = (
+    "Bulyan",
+    "FedAdagrad",
+    "FedAdam",
+    "FedAvg",
+    "FedAvgM",
+    "FedMedian",
+    "FedProx",
+    "FedTrimmedAvg",
+    "FedYogi",
+    "Krum",
+    "MultiKrum",
+    "QFedAvg",
+)
 
 
-def find_factory(name: str) -> Factory:
-    if name in STRATEGIES:
-        return STRATEGIES[name]
+def require_strategy(name: str) -> None:
+    names = STRATEGIES + FLOWER_STRATEGIES
     if is_reference(name):
-        return load_callable("strategy", name)
-    raise InputError(
-        f"strategy: unknown name {name!r}{suggestion(name, STRATEGIES) or '.'} "
-        f"Choose from {', '.join(STRATEGIES)} or module:callable"
-    )
+        load_callable("strategy", name)
+    elif name not in names:
+        raise InputError(
+            f"strategy: unknown name {name!r}{suggestion(name, names) or '.'} "
+            f"Choose from {', '.join(names)} or module:callable"
+        )
 
 
-def build_strategy(experiment: "Experiment") -> "RoundStrategy":
-    from strategies.fit_face import FitFace, FitLoop
-    from strategies.loop import RoundStrategy
-
-    config = experiment.config
-    built = find_factory(config.strategy)(experiment)
-    if hasattr(built, "plan"):
-        built = FitFace(built, experiment.policy())
-    if not isinstance(built, RoundStrategy):
-        raise InputError(f"strategy: {config.strategy!r} returned neither a strategy nor a planner")
-    if config.api == "train":
-        return built
-    if not isinstance(built, FitFace):
-        raise InputError(f'api: {config.strategy!r} has no configure_fit face; use api = "train"')
-    return FitLoop(built)
+def flower_arguments(text: str) -> dict[str, Any]:
+    try:
+        arguments = tomllib.loads(f"arguments = {{ {text} }}")["arguments"]
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(
+            f"flower.arguments = {text!r}: it should read like 'eta=0.01, tau=0.001'"
+        ) from error
+    return {name.replace("-", "_"): value for name, value in arguments.items()}

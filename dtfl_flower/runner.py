@@ -10,11 +10,12 @@ from rich.console import Console
 from dtfl_flower.config import Config, require_files
 from dtfl_flower.engines import batched_grid, fleet_grid, nodes_by_partition
 from dtfl_flower.experiment import Experiment
+from dtfl_flower.factories import build_strategy
 from dtfl_flower.learning.evaluation import Evaluator
 from dtfl_flower.progress import RunProgress
 from dtfl_flower.records.folder import Run, claim_folder
 from dtfl_flower.records.recorder import Recorder
-from dtfl_flower.registry import build_strategy, find_factory
+from dtfl_flower.registry import require_strategy
 from strategies.flower_internals import is_simulation
 from strategies.loop import RoundEnded
 from strategies.wire import from_record, to_record
@@ -33,26 +34,33 @@ def run_config(
 ) -> Run:
     """Run on the batched engine, or on `flower_grid` if the config asks for Flower's nodes."""
     require_files(config)
-    find_factory(config.strategy)
+    require_strategy(config.strategy)
     experiment, grid = _connect(config, flower_grid)
     config, strategy = experiment.resolved_config(), build_strategy(experiment)
-    data, evaluator = experiment.data, Evaluator(experiment.model)
+    data, evaluator = experiment.data, Evaluator(experiment.model, config.device)
+
+    channel = strategy.channel(grid)
+
+    def out_of_time() -> bool:
+        return 0 < config.max_clock_s <= channel.now_s()
 
     def evaluate(server_round: int, arrays: ArrayRecord) -> MetricRecord | None:
-        due = server_round % config.evaluate_every == 0 or server_round == config.num_server_rounds
-        if not (due and server_round):
+        last = server_round == config.num_server_rounds or out_of_time()
+        if not (server_round and (last or server_round % config.evaluate_every == 0)):
             return None
         return MetricRecord(asdict(evaluator(from_record(arrays), data.x_test, data.y_test)))
 
     folder = claim_folder(config, out)
     console.print(f"Running {config.strategy} into {folder}")
-    recorder = Recorder(folder, config, strategy.channel(grid))
+    recorder = Recorder(folder, config, channel)
     start = to_record({name: t.numpy() for name, t in experiment.model.state_dict().items()})
     with RunProgress(console, config.strategy, config.num_server_rounds) as progress:
 
         def on_round(event: RoundEnded) -> bool:
             progress.show(recorder.record(event))
-            return recorder.totals.time_to_target_s is not None
+            return recorder.totals.time_to_target_s is not None or bool(
+                event.evaluation and out_of_time()
+            )
 
         result = strategy.start(
             grid,

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import socket
 import subprocess
 import sysconfig
@@ -24,12 +25,27 @@ def free_port() -> int:
         return int(probe.getsockname()[1])
 
 
+def stop_flower(home: Path) -> None:
+    """Stop what was started. Flower detaches it, so it is known only by its `FLWR_HOME`."""
+    started = [
+        process
+        for process in psutil.process_iter(["environ"])
+        if (process.info["environ"] or {}).get("FLWR_HOME") == str(home)
+    ]
+    for process in started:
+        with suppress(psutil.NoSuchProcess):
+            process.terminate()
+    for process in psutil.wait_procs(started, timeout=5)[1]:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+
+
 class PrivateFlower:
     """A Flower home of its own, so that the user's SuperLink and connections are left alone."""
 
-    def __init__(self) -> None:
-        self._scratch = tempfile.TemporaryDirectory(prefix="dtfl-", ignore_cleanup_errors=True)
-        self.home = Path(self._scratch.name)
+    def __init__(self, home: Path | None = None) -> None:
+        self.home = home or Path(tempfile.mkdtemp(prefix="dtfl-"))
+        self.home.mkdir(mode=0o700, exist_ok=home is None)
         self.environment = {
             "FLWR_TELEMETRY_ENABLED": "0",
             "FLWR_DISABLE_UPDATE_CHECK": "1",
@@ -44,19 +60,8 @@ class PrivateFlower:
         return self
 
     def __exit__(self, *_: object) -> None:
-        """Stop what was started. Flower detaches it, so it is known only by our `FLWR_HOME`."""
-        started = [
-            process
-            for process in psutil.process_iter(["environ"])
-            if (process.info["environ"] or {}).get("FLWR_HOME") == str(self.home)
-        ]
-        for process in started:
-            with suppress(psutil.NoSuchProcess):
-                process.terminate()
-        for process in psutil.wait_procs(started, timeout=5)[1]:
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
-        self._scratch.cleanup()
+        stop_flower(self.home)
+        shutil.rmtree(self.home, ignore_errors=True)
 
     def flwr(self, *arguments: str) -> str:
         """Run the `flwr` command and return all that it printed."""
@@ -83,13 +88,25 @@ class PrivateFlower:
         self, app: Path, values: Mapping[str, Any], supernodes: int = 0, connection: str = ""
     ) -> str:
         """Run `app` to its end, in simulation unless a `connection` is named. Return its log."""
+        log = self.stream(app, values, supernodes, connection)
+        self.require_success(log, *([connection] if connection else []))
+        return log
+
+    def stream(
+        self,
+        app: Path,
+        values: Mapping[str, Any],
+        supernodes: int = 0,
+        connection: str = "",
+        cores: int = 0,
+    ) -> str:
+        """Return the log of `app`, however it ends. Ray takes `cores`, or all of them if 0."""
         with tempfile.NamedTemporaryFile(suffix=".toml", dir=self.home, delete=False) as file:
             tomli_w.dump(values, file)
         target = [connection] if connection else []
         options = ["--stream", "--run-config", file.name]
         if supernodes:
             federation = f"num-supernodes={supernodes} client-resources-num-cpus=1"
+            federation += f" init-args-num-cpus={cores}" if cores else ""
             options += ["--federation-config", federation]
-        log = self.flwr("run", str(app), *target, *options)
-        self.require_success(log, *target)
-        return log
+        return self.flwr("run", str(app), *target, *options)

@@ -2,7 +2,7 @@
 
 import heapq
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -104,9 +104,10 @@ class FleetGrid(LocalGrid):
         assert flight.reply is not None
         return Reply(flight.device, flight.reply, flight.arrival_s - flight.sent_s)
 
-    def close_round(self) -> None:
-        self._landed += self._flights
-        self._flights = []
+    def abandon(self, devices: Collection[int] | None = None) -> None:
+        self._landed += [f for f in self._flights if devices is None or f.device in devices]
+        kept = (f for f in self._flights if devices is not None and f.device not in devices)
+        self._flights = sorted(kept)
         self._settle()
 
     def take_settlements(self) -> list[Settlement]:
@@ -144,7 +145,7 @@ class FleetGrid(LocalGrid):
         longest_s = max((message.metadata.ttl for message in messages), default=0.0)
         wait_s = longest_s if timeout is None else timeout
         self._collect(self.clock_s + wait_s, set(message_ids) - set(self._answers), until_all=True)
-        self.close_round()
+        self.abandon()
         return [self._answers.pop(key) for key in message_ids if key in self._answers]
 
     def _collect(self, until_s: float, missing: set[str], until_all: bool) -> None:

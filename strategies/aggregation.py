@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from flwr.app import ArrayRecord
 
-from strategies.contract import UnusableReplyError
+from strategies.contract import HELD_CLASSES, UnusableReplyError
 from strategies.layout import ModelLayout
 from strategies.magnitude import restore
 from strategies.masks import Mask
@@ -23,11 +23,15 @@ class Contribution:
     arrays: Arrays
     mask: Mask | None = None
     held: Arrays = field(default_factory=dict)
-    """After magnitude pruning, which elements of each tensor count."""
+    """For tensors of which only some elements count, which those are."""
 
 
 def read_contribution(
-    record: ArrayRecord, layout: ModelLayout, mask: Mask | None, pruned_after_training: bool = False
+    record: ArrayRecord,
+    layout: ModelLayout,
+    mask: Mask | None,
+    pruned_after_training: bool = False,
+    own_classes_only: bool = False,
 ) -> Contribution:
     """Decode a reply's arrays, or raise UnusableReplyError if they are not what was asked for."""
     try:
@@ -39,6 +43,12 @@ def read_contribution(
     if pruned_after_training:
         trainable = {name: shapes[name] for name in shapes if layout.tensors[name].trainable}
         arrays, held = restore(arrays, trainable)
+    if own_classes_only:
+        classes = arrays.pop(HELD_CLASSES, np.zeros(0))
+        for name in layout.classifier:
+            if classes.dtype != bool or classes.shape != shapes[name][:1]:
+                raise UnusableReplyError("it does not say which classes it holds")
+            held[name] = classes.reshape(-1, *[1] * (len(shapes[name]) - 1))
     if arrays.keys() != shapes.keys():
         raise UnusableReplyError("its tensors are not the model's")
     for name, values in arrays.items():
@@ -54,18 +64,21 @@ class MaskedMean:
 
     def __init__(self, current: Arrays) -> None:
         self._current = current
+        self.held: Arrays = {}
+        """After `result`, which parameters anybody held."""
         self._sums: dict[Mask | None, tuple[Arrays, dict[str, Any]]] = {}
 
     def add(self, update: Contribution, weight: float) -> None:
         sums, weights = self._sums.setdefault(update.mask, ({}, {}))
         for name, values in update.arrays.items():
             precision = np.promote_types(self._current[name].dtype, np.float32)
-            term = np.multiply(values, weight, dtype=precision)
+            counted = weight * update.held.get(name, 1.0)
+            term = np.multiply(values, counted, dtype=precision)
             if name in sums:
                 sums[name] += term
             else:
                 sums[name] = term
-            weights[name] = weights.get(name, 0.0) + weight * update.held.get(name, 1.0)
+            weights[name] = weights.get(name, 0.0) + counted
 
     def result(self) -> Arrays:
         """Return the mean. A parameter that nobody held keeps its value."""
@@ -77,7 +90,8 @@ class MaskedMean:
                 index = mask.index(name) if mask else ...
                 total[index] += sums[name]
                 weight[index] += weights[name]
-            values = np.divide(total, weight, out=current.astype(total.dtype), where=weight > 0)
+            held = self.held[name] = weight > 0
+            values = np.divide(total, weight, out=current.astype(total.dtype), where=held)
             rounded = values if current.dtype.kind == "f" else values.round()
             mean[name] = np.asarray(rounded, current.dtype)
         return mean

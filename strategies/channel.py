@@ -3,7 +3,7 @@
 A device is a small integer that stays the same for the whole run; Flower's node ids do not.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
@@ -48,5 +48,5 @@ class Channel(FleetView, Protocol):
         `wanted` says how many more will be read, so that a simulation can skip the rest.
         """
 
-    def close_round(self) -> None:
-        """Give up on the work in flight. Its replies never come out of `next_reply`."""
+    def abandon(self, devices: Collection[int] | None = None) -> None:
+        """Give up on these devices' work, or on all. Its replies never come out of `next_reply`."""

@@ -14,6 +14,8 @@ from flwr.app import ArrayRecord, ConfigRecord, MetricRecord, RecordDict
 ARRAYS, CONFIG, METRICS, REPORT = "arrays", "config", "metrics", "report"
 KEPT_WEIGHTS = "kept-weights"
 """In a reply pruned after training: the array of packed bits that says which weights are sent."""
+HELD_CLASSES = "held-classes"
+"""In a reply trained on its own classes only: the array that says which those are."""
 MAX_EXAMPLES = 10**8
 LARGEST_REPORT = 1e12
 
@@ -50,6 +52,7 @@ class Instruction(_Scalars):
     time_budget_s: float | None = None
     """Stop computing in time to reply within this long of the invitation."""
     proximal_mu: float | None = None
+    own_classes_only: bool | None = None
 
 
 @dataclass(frozen=True)

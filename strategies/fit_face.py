@@ -13,12 +13,12 @@ from flwr.server.strategy import Strategy as FitStrategy
 from flwr.serverapp import Grid
 
 from strategies.channel import FleetView
-from strategies.contract import KEPT_WEIGHTS, Report, UnusableReplyError, Update
+from strategies.contract import HELD_CLASSES, KEPT_WEIGHTS, Report, UnusableReplyError, Update
 from strategies.directory import NodeDirectory
 from strategies.flower_internals import fit_ins_content, fit_res_of, node_proxy
 from strategies.live import FIRST_CONTACT_S
-from strategies.loop import RoundStrategy
-from strategies.planned import EXPIRY_GRACE_S, PlannedStrategy
+from strategies.loop import EXPIRY_GRACE_S, RoundStrategy
+from strategies.planned import PlannedStrategy
 from strategies.wire import NUMPY_STYPE
 from twins.state import Ints, Telemetry
 
@@ -96,7 +96,8 @@ class FitFace(PlannedStrategy, FitStrategy):
         """Evaluate nothing. Override this to evaluate centrally under Flower's `Server`."""
 
     def _update_of(self, result: FitRes) -> Update:
-        names = [*self.policy.layout.tensors, KEPT_WEIGHTS]
+        extra = HELD_CLASSES if self.state.plan.own_classes_only else KEPT_WEIGHTS
+        names = [*self.policy.layout.tensors, extra]
         if result.status.code != Code.OK or len(result.parameters.tensors) > len(names):
             raise UnusableReplyError("it is not a successful fit of this model")
         arrays = to_named_record(result.parameters, names)
@@ -143,7 +144,7 @@ class FitLoop(RoundStrategy):
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
-        if self.state.plan.skip_reason:
+        if not len(self.state.plan.devices):
             return None, None
         results = [
             (node_proxy(reply.metadata.src_node_id, self._grid), fit_res_of(reply.content))

@@ -1,103 +1,20 @@
-"""Joins the twins to the predictor: polls, answers "what if", and learns from each round."""
+"""Joins the twins to the predictor: answers "what if", and learns from each round."""
 
-from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from predictor.features import encode
 from predictor.online import OnlineLearner
 from predictor.pretraining import Task, starting_predictor
 from predictor.settings import PredictorSettings
-from strategies.channel import FleetView
-from strategies.fedavg import uniform_sample
-from strategies.plan import Finished, RoundState
-from strategies.submodels import SubModelPolicy
-from twins.calibration import Measurements, calibrate
-from twins.forecast import Forecast, Outlook, outlook_of
-from twins.radio import Uplink
+from strategies.estimator import Estimator
+from strategies.plan import RoundState
+from twins.forecast import Forecast
 from twins.settings import HardwareSettings
-from twins.state import TELEMETRY_INTERVAL_S, Floats, Ints
-from twins.store import TwinStore
-from twins.streams import stream
-from twins.work import Work, steps_per_epoch
-
-UNKNOWN_SAMPLES = 256.0
-
-
-@dataclass
-class Estimator:
-    """The twins of a run, and the cost of any plan by their formulas."""
-
-    policy: SubModelPolicy
-    local_epochs: int = 1
-    uplink: Uplink = field(default_factory=Uplink)
-    window: int = 8
-
-    def __post_init__(self) -> None:
-        self.twins = TwinStore(self.window)
-        self.widths = self.policy.widths
-        self.costs = [asdict(self.policy.cost(width)) for width in self.widths]
-        self._cost_columns = {key: np.array([c[key] for c in self.costs]) for key in self.costs[0]}
-
-    def poll(self, server_round: int, fleet: FleetView, count: int) -> Outlook:
-        """Refresh the twins of up to `count` available devices; return those that hold data."""
-        rng = stream(self.policy.seed, "poll", server_round)
-        devices = uniform_sample(fleet.available(), count, rng)
-        self.twins.make_room(devices)
-        age_s = fleet.now_s() - self.twins.table["time_s"][devices, -1]
-        if not (age_s < TELEMETRY_INTERVAL_S).all():  # A poll takes time, so ask only for news.
-            self.twins.observe(fleet.poll(devices, self.window))
-        return outlook_of(self.twins, devices[self.samples(devices) > 0], fleet.now_s())
-
-    def samples(self, devices: Ints) -> Floats:
-        return self.twins.estimate("samples", devices, UNKNOWN_SAMPLES).round()
-
-    def nominal_steps(self, devices: Ints) -> Ints:
-        """Return the steps in `local-epochs`, as a column."""
-        per_epoch = steps_per_epoch(self.samples(devices), self.policy.batch_size)
-        return self.local_epochs * per_epoch[:, None]
-
-    def forecast(
-        self,
-        outlook: Outlook,
-        level: ArrayLike,
-        steps: ArrayLike,
-        share: ArrayLike,
-        deadline_s: float,
-        stop_in_time: bool = False,
-    ) -> Forecast:
-        """Cost plans that broadcast to [device, plan]; `level` indexes `widths`."""
-        work = Work.of(
-            **{name: column[np.asarray(level)] for name, column in self._cost_columns.items()},
-            samples=self.samples(outlook.devices)[:, None],
-            batch_size=self.policy.batch_size,
-            steps=steps,
-            share=share,
-            budget_s=deadline_s if stop_in_time else np.inf,
-        )
-        return Forecast.of(outlook, work, self.uplink, deadline_s)
-
-    def calibrate(self, sent: Forecast, state: RoundState) -> None:
-        replies = [state.finished.get(device) for device in sent.outlook.devices.tolist()]
-
-        def column(read: Callable[[Finished], float | None]) -> Floats:
-            return np.array([reply and read(reply) for reply in replies], float)
-
-        elapsed_s = column(lambda reply: reply.elapsed_s)
-        planned_steps = sent.work.steps[:, 0]
-        measured = Measurements(
-            elapsed_s,
-            np.minimum(column(lambda reply: reply.report.compute_s), elapsed_s),
-            np.fmin(column(lambda reply: reply.report.local_steps), planned_steps),
-            column(lambda reply: reply.report.energy_j),
-        )
-        calibrate(self.twins, sent, measured)
-        for device, reply in state.finished.items():
-            self.twins.table["samples"][device] = reply.num_examples
+from twins.state import Floats
 
 
 @dataclass
@@ -118,12 +35,15 @@ class Foresight:
         predictor = starting_predictor(self.settings, self.cache_dir, self.task)
         return OnlineLearner(predictor, self.estimator.policy.seed)
 
-    def probability(self, forecast: Forecast) -> Floats:
+    def outcome(self, forecast: Forecast) -> tuple[Floats, Floats]:
+        """Return each plan's chance of finishing, and the steps that it would then have taken."""
         if self.needs_fixed_deadline and self.task is None:
             self.task = self._task_like(forecast)
-        return self.learner.predictor.probabilities(
-            encode(forecast, self.settings.features, self.hardware)
-        )
+        inputs = encode(forecast, self.settings.features, self.hardware)
+        return self.learner.predictor.probabilities(inputs), forecast.expected_steps
+
+    def probability(self, forecast: Forecast) -> Floats:
+        return self.outcome(forecast)[0]
 
     def learn(self, server_round: int, sent: Forecast, state: RoundState) -> None:
         """Calibrate the twins and fine-tune the predictor on the plans that were sent."""

@@ -46,6 +46,8 @@ class ModelLayout:
 
     tensors: dict[str, TensorLayout]
     group_sizes: tuple[int, ...] = ()
+    classifier: tuple[str, ...] = ()
+    """The tensors of the last layer, which have a row for each class."""
 
     @cached_property
     def shapes(self) -> dict[str, Shape]:

@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 from flwr.app import Message, MessageType, RecordDict
@@ -63,10 +63,12 @@ class LiveChannel(NodeDirectory):
             self._pull()
         return self._arrived.popleft() if self._arrived else None
 
-    def close_round(self) -> None:
-        self._arrived.clear()
+    def abandon(self, devices: Collection[int] | None = None) -> None:
+        self._arrived = deque(
+            r for r in self._arrived if devices is not None and r.device not in devices
+        )
         for sent in self._sent.values():
-            sent.awaited = False
+            sent.awaited &= devices is not None and self.device_of(sent.node_id) not in devices
 
     def _idle_nodes(self) -> list[int]:
         busy = {sent.node_id for sent in self._sent.values()}

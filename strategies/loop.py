@@ -9,10 +9,13 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
-from strategies.channel import Channel
+from strategies.channel import Channel, Reply
 from strategies.live import LiveChannel
 from strategies.plan import RoundState
 from twins.state import TELEMETRY_INTERVAL_S
+
+EXPIRY_GRACE_S = 15.0
+"""How long after its deadline a message is still delivered."""
 
 EvaluateFn = Callable[[int, ArrayRecord], MetricRecord | None]
 
@@ -81,7 +84,7 @@ class RoundStrategy(Strategy):
         for server_round in range(first_round, num_rounds + 1):
             config = ConfigRecord(dict(train_config or {}))
             messages = self.configure_train(server_round, result.arrays, config, grid)
-            replies, errors = self._exchange(channel, messages, timeout)
+            replies, errors = self.exchange(channel, messages, timeout)
             arrays, metrics = self.aggregate_train(server_round, replies)
             if arrays is not None:
                 result.arrays = arrays
@@ -103,32 +106,44 @@ class RoundStrategy(Strategy):
                 break
         return result
 
-    def _exchange(
+    def exchange(
         self, channel: Channel, messages: list[Message], timeout_s: float
     ) -> tuple[list[Message], dict[int, str]]:
         """Send the invitations and wait. Return the replies, and the errors by device."""
-        state, plan = self.state, self.state.plan
+        plan = self.state.plan
         wait_s = min(plan.deadline_s, timeout_s)
-        if not messages:  # Nothing can change before the next readings.
-            channel.next_reply(channel.now_s() + max(wait_s, TELEMETRY_INTERVAL_S))
+        if not messages:
+            self.idle(channel, wait_s)
             return [], {}
         channel.push(messages)
-        until_s = channel.now_s() + wait_s
+        until_s, quorum = channel.now_s() + wait_s, plan.quorum or len(messages)
         replies: list[Message] = []
         errors: dict[int, str] = {}
-        while (wanted := min(len(messages) - len(errors), plan.quorum or len(messages))) > len(
-            replies
-        ):
-            reply = channel.next_reply(until_s, wanted - len(replies))
-            if reply is None:
+        while wanted := min(len(messages) - len(errors), quorum) - len(replies):
+            if (reply := channel.next_reply(until_s, wanted)) is None:
                 break
-            if reply.message.has_error():
-                errors[reply.device] = reply.message.error.reason or "no reason given"
-            else:
-                state.arrivals_s[reply.device] = reply.elapsed_s
+            if self.note_reply(reply, errors):
                 replies.append(reply.message)
-        channel.close_round()
+        channel.abandon()
         return replies, errors
+
+    def note_reply(self, reply: Reply, errors: dict[int, str]) -> bool:
+        """Record an arrival or an error, and say whether the reply has content."""
+        if reply.message.has_error():
+            errors[reply.device] = reply.message.error.reason or "no reason given"
+            return False
+        self.state.arrivals_s[reply.device] = reply.elapsed_s
+        return True
+
+    def idle(self, channel: Channel, wait_s: float) -> None:
+        """Let a round with no work pass. Nothing can change before the next readings."""
+        channel.next_reply(channel.now_s() + max(wait_s, TELEMETRY_INTERVAL_S))
+
+
+def training_metrics(state: RoundState) -> MetricRecord:
+    replies = state.finished.values()
+    loss = sum(reply.num_examples * (reply.report.loss or 0.0) for reply in replies)
+    return MetricRecord({"train_loss": loss / sum(reply.num_examples for reply in replies)})
 
 
 def _outcomes(state: RoundState, errors: dict[int, str]) -> dict[int, str]:
@@ -143,8 +158,8 @@ def _outcomes(state: RoundState, errors: dict[int, str]) -> dict[int, str]:
 
 def _notes(state: RoundState, errors: dict[int, str], channel: Channel) -> Iterable[str]:
     plan = state.plan
-    if plan.skip_reason:
-        yield f"Skipped: {plan.skip_reason}."
+    if not len(plan.devices):
+        yield f"Skipped: {plan.skip_reason or 'no device was free to take part'}."
     elif not state.finished:
         yield (
             f"None of the {len(plan.devices)} invited devices delivered an update within the "

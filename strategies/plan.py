@@ -1,15 +1,14 @@
 """What a planner decides for a round, and what it is told afterwards."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from typing import Protocol
 
 import numpy as np
+from flwr.app import ArrayRecord
 
 from strategies.channel import FleetView
 from strategies.contract import Report
 from twins.state import Bools, Floats, Ints
-
-NOBODY_ONLINE = "no device is online"
 
 
 @dataclass(frozen=True)
@@ -36,6 +35,10 @@ class RoundPlan:
     stop_in_time: bool = False
     quorum: int | None = None
     """Close the round once this many devices have replied."""
+    equal_weights: bool = False
+    """Average the updates equally rather than by their numbers of examples."""
+    own_classes_only: bool = False
+    """Devices train, and are averaged into, only the outputs of the classes that they hold."""
     probability: Floats | None = None
     explored: Bools | None = None
     candidates: Candidates | None = None
@@ -67,12 +70,23 @@ class RoundState:
     arrivals_s: dict[int, float] = field(default_factory=dict)
     finished: dict[int, Finished] = field(default_factory=dict)
     rejected: dict[int, str] = field(default_factory=dict)
+    waited_s: float = 0.0
+    sent_s: dict[int, float] = field(default_factory=dict)
+    """For devices that were not invited at `started_s`, when they were."""
 
 
-class Planner(Protocol):
+class Planner(ABC):
     """Chooses who trains what. A selector needs only `plan`."""
 
+    prunes = False
+    """Set this if plans give widths; they are then cut by the `pruning` settings."""
+
+    @abstractmethod
     def plan(self, server_round: int, fleet: FleetView) -> RoundPlan: ...
+
+    def see_model(self, arrays: ArrayRecord) -> None:
+        """Take note of the global model, just before `plan`."""
+        return
 
     def learn(self, server_round: int, state: RoundState) -> None:
         """Take note of how the round went."""

@@ -11,19 +11,23 @@ from flwr.serverapp import Grid
 from strategies.aggregation import MaskedMean, read_contribution
 from strategies.channel import FleetView
 from strategies.contract import ARRAYS, CONFIG, Instruction, UnusableReplyError, Update
-from strategies.loop import RoundStrategy
+from strategies.loop import EXPIRY_GRACE_S, RoundStrategy, training_metrics
 from strategies.plan import Finished, Planner, RoundState
+from strategies.server_optimiser import ServerOptimiser
+from strategies.settings import ServerSettings
 from strategies.submodels import SubModel, SubModelPolicy
 from strategies.wire import from_record, to_record
-
-EXPIRY_GRACE_S = 15.0
 
 
 class PlannedStrategy(RoundStrategy):
     """`open_round` and `close_round` hold the logic; Flower's hooks only translate messages."""
 
-    def __init__(self, planner: Planner, policy: SubModelPolicy) -> None:
+    def __init__(
+        self, planner: Planner, policy: SubModelPolicy, server: ServerSettings | None = None
+    ) -> None:
         self.planner, self.policy = planner, policy
+        self.sw = getattr(getattr(planner, "settings", None), "step_weighting", 0)
+        self.optimiser = ServerOptimiser(policy.layout, server)
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
@@ -53,6 +57,7 @@ class PlannedStrategy(RoundStrategy):
         self, server_round: int, arrays: ArrayRecord, fleet: FleetView
     ) -> list[tuple[int, ArrayRecord, dict[str, Any]]]:
         """Plan the round. Return each invited node with its arrays and its instruction."""
+        self.planner.see_model(arrays)
         plan = self.planner.plan(server_round, fleet)
         widths = np.ones(len(plan.devices)) if plan.widths is None else plan.widths
         submodels = self.policy.cut(server_round, arrays, plan.devices, widths)
@@ -72,6 +77,7 @@ class PlannedStrategy(RoundStrategy):
                 pruning_ratio=submodel.ratio_after_training or None,
                 bandwidth_share=None if plan.shares is None else float(plan.shares[row]),
                 time_budget_s=float(plan.deadline_s) if plan.stop_in_time else None,
+                own_classes_only=plan.own_classes_only or None,
             )
             node_id = fleet.node_id(device)
             self._invited[node_id] = device, submodel
@@ -82,8 +88,9 @@ class PlannedStrategy(RoundStrategy):
         self, server_round: int, readers: Mapping[int, Callable[[], Update]]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
         """Aggregate the sound updates, given by node id, and let the planner learn."""
-        state, mean = self.state, MaskedMean(from_record(self._arrays))
-        waited_s = self._fleet.now_s() - state.started_s
+        state, current = self.state, from_record(self._arrays)
+        mean = MaskedMean(current)
+        state.waited_s = self._fleet.now_s() - state.started_s
         # In the order of invitation, so that the sum does not depend on the order of replies.
         for node_id, (device, submodel) in self._invited.items():
             if node_id not in readers:
@@ -95,17 +102,26 @@ class PlannedStrategy(RoundStrategy):
                     self.policy.layout,
                     submodel.mask,
                     bool(submodel.ratio_after_training),
+                    state.plan.own_classes_only,
                 )
             except UnusableReplyError as error:
                 state.rejected[device] = str(error)
                 continue
-            mean.add(contribution, update.num_examples)
-            elapsed_s = state.arrivals_s.get(device, waited_s)
+            weight = (
+                min(update.num_examples, 1) if state.plan.equal_weights else update.num_examples
+            )
+            weight = (
+                weight ** (1 - self.sw) * (update.report.local_steps or 0) ** self.sw
+                if self.sw
+                else weight
+            )
+            mean.add(contribution, weight)
+            elapsed_s = state.arrivals_s.get(device, state.waited_s)
             state.finished[device] = Finished(elapsed_s, update.num_examples, update.report)
         self.planner.learn(server_round, state)
 
-        examples = sum(reply.num_examples for reply in state.finished.values())
-        if not examples:
+        if not any(reply.num_examples for reply in state.finished.values()):
             return None, None
-        loss = sum(r.num_examples * (r.report.loss or 0.0) for r in state.finished.values())
-        return to_record(mean.result()), MetricRecord({"train_loss": loss / examples})
+        return to_record(self.optimiser.step(current, mean.result(), mean.held)), training_metrics(
+            state
+        )

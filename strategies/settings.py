@@ -17,6 +17,31 @@ class RoundSettings(Settings):
     seed: int = Field(0, ge=0, lt=2**31)
     """Fixes the fleet, the data split, the starting weights and every random choice."""
 
+    @property
+    def wait_s(self) -> float:
+        """The deadline of a strategy that does not choose its own."""
+        return self.deadline_s or DEFAULT_DEADLINE_S
+
+    def places(self, factor: float) -> int:
+        return int(round(self.cohort_size * factor, 6))
+
+
+class ServerSettings(Settings):
+    optimiser: Literal["sgd", "momentum", "adam", "yogi"] = "sgd"
+    """How a round's change enters the model. Flower's own strategy classes do not use it."""
+    learning_rate: float = Field(0.0, ge=0)
+    """0 is 1 for `sgd` and `momentum`, and 0.01 for `adam` and `yogi`."""
+    beta1: float = Field(0.9, ge=0, lt=1)
+    """Decay of the momentum, or of the first moment."""
+    beta2: float = Field(0.99, ge=0, lt=1)
+    """Decay of the second moment."""
+    epsilon: float = Field(1e-3, gt=0)
+    """Added to the root of the second moment."""
+
+    @property
+    def rate(self) -> float:
+        return self.learning_rate or (0.01 if self.optimiser in ("adam", "yogi") else 1.0)
+
 
 class PruningSettings(Settings):
     mode: Literal["structured", "after-training"] = "structured"
@@ -47,13 +72,21 @@ class TwinSettings(Settings):
     """Choose each device's bandwidth share; `false` splits the band equally."""
     steps: bool = True
     """Choose each device's local steps; `false` asks everyone for `local-epochs`."""
+    min_work: float = Field(0.25, gt=0)
+    """The fewest steps worth an invitation, as a multiple of the average device's local epochs."""
     max_work: float = Field(2.0, gt=0)
-    """The most steps asked of a device, as a multiple of those in `local-epochs`."""
+    """The most steps asked of a device, in the same unit."""
     stop_in_time: bool = True
     """Let a device stop computing in time to upload."""
     deadline_quantile: float = Field(0.3, gt=0, le=1)
     """With no deadline set, the share of the polled devices that should be able to finish an
     average job on the whole model."""
+    deadline_factor: float = Field(1.0, gt=0)
+    """The deadline as a multiple of that job's time."""
+    speed_priority: float = Field(0.0, ge=0)
+    """Exponent of a device's speed in the ranking of the eligible; 0 ranks by loss and absence."""
+    step_weighting: float = Field(0.0, ge=0)
+    """x"""
     width_value: float = Field(1.0, ge=0)
     """Exponent of the width in the value of a plan."""
     step_value: float = Field(0.5, ge=0)

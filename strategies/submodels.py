@@ -29,11 +29,15 @@ class SubModelPolicy:
     settings: PruningSettings
     batch_size: int
     seed: int
+    choices: tuple[float, ...] = ()
+    """Widths to offer in place of the settings' evenly spaced ones."""
 
     @property
     def widths(self) -> Floats:
         """The widths that a planner may choose from, narrowest first."""
-        return np.unique(np.linspace(self.settings.min_width, 1, self.settings.levels))
+        return np.unique(
+            self.choices or np.linspace(self.settings.min_width, 1, self.settings.levels)
+        )
 
     def cost(self, width: float) -> Cost:
         return self.layout.cost(self._mask(width), self.batch_size, self._ratio(width))

@@ -3,10 +3,11 @@
 from pathlib import Path
 
 from predictor.settings import PredictorSettings
+from strategies.estimator import Estimator
 from strategies.fit_face import FitFace
-from strategies.foresight import Estimator, Foresight
+from strategies.foresight import Foresight
 from strategies.layout import ModelLayout
-from strategies.settings import PruningSettings, RoundSettings, TwinSettings
+from strategies.settings import PruningSettings, RoundSettings, ServerSettings, TwinSettings
 from strategies.submodels import SubModelPolicy
 from strategies.twin_planner import PaperPlanner, TwinPlanner
 from twins.radio import Uplink
@@ -27,7 +28,7 @@ class TwinStrategy(FitFace):
         How devices train, which the twins need to estimate time.
     uplink
         How a bandwidth share becomes a rate.
-    rounds, twin, pruning, predictor, hardware
+    rounds, twin, pruning, predictor, hardware, server
         The config keys of those topics; each has defaults.
     cache_dir
         Where the pre-trained predictor is kept. With None it is trained for every run.
@@ -45,6 +46,7 @@ class TwinStrategy(FitFace):
         pruning: PruningSettings | None = None,
         predictor: PredictorSettings | None = None,
         hardware: HardwareSettings | None = None,
+        server: ServerSettings | None = None,
         cache_dir: Path | None = None,
     ) -> None:
         rounds, twin = rounds or RoundSettings(), twin or TwinSettings()
@@ -56,4 +58,4 @@ class TwinStrategy(FitFace):
         self.twins = estimator.twins
         self.foresight = Foresight(estimator, predictor, hardware or HardwareSettings(), cache_dir)
         planner = PaperPlanner if twin.allocation == "least-pruning" else TwinPlanner
-        super().__init__(planner(self.foresight, rounds, twin), policy)
+        super().__init__(planner(self.foresight, rounds, twin), policy, server)

@@ -1,5 +1,6 @@
 """The twin planner: who is invited, with what width, steps and share, and by when."""
 
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -9,6 +10,7 @@ from strategies.channel import FleetView
 from strategies.foresight import Foresight
 from strategies.plan import Candidates, Planner, RoundPlan, RoundState
 from strategies.ranking import Ranking
+from strategies.sampling import weighted_sample
 from strategies.settings import DEFAULT_DEADLINE_S, RoundSettings, TwinSettings
 from twins.forecast import Forecast, Outlook
 from twins.state import Bools, Floats, Ints
@@ -20,7 +22,6 @@ SHARE_UNITS = np.array([1, 2, 3, 4, 6, 8, 12, 16, 24, 40])
 STEP_FILLS = np.array([0.45, 0.7, 1.0, 1.6])
 """Step counts to try, as multiples of the steps that would just fill the deadline."""
 SCREENING_SHARES = 1.5
-LIGHTEST_WORK = 0.25
 IDLE_ROUNDS_BEFORE_EXPLORING = 2
 LARGEST_BACK_OFF = 64.0
 PAPER_TIME_SHARE = 0.8
@@ -101,14 +102,18 @@ class TwinPlanner(Planner):
     def _places(self, outlook: Outlook) -> int:
         return min(self.rounds.cohort_size, len(outlook.devices))
 
+    def _average_steps(self, outlook: Outlook, multiple: float = 1.0) -> int:
+        return math.ceil(multiple * self.estimator.nominal_steps(outlook.devices).mean())
+
     def _deadline_s(self, outlook: Outlook) -> float:
         """Leave time for the quicker devices to train the whole model on an average share."""
         if self.fixed_deadline_s:
             return self.fixed_deadline_s
-        steps = round(float(self.estimator.nominal_steps(outlook.devices).mean()))
+        steps = self._average_steps(outlook)
         job = self.estimator.forecast(outlook, -1, steps, 1 / self._places(outlook), np.inf)
         needed_s = job.download_s + job.compute_s + reserve_s(job.step_s, job.upload_s)
         deadline_s = float(np.quantile(needed_s, self.settings.deadline_quantile))
+        deadline_s *= self.settings.deadline_factor
         if self.foresight.needs_fixed_deadline:
             self.fixed_deadline_s = float(f"{deadline_s * self.fixed_deadline_margin:.1g}")
             return self.fixed_deadline_s
@@ -121,7 +126,8 @@ class TwinPlanner(Planner):
         """The least work worth inviting a device for, on a generous share."""
         steps = self.estimator.nominal_steps(outlook.devices)
         if self.settings.steps:
-            steps = np.ceil(steps * min(LIGHTEST_WORK, self.settings.max_work)).astype(np.int64)
+            fewest = min(self.settings.min_work, self.settings.max_work)
+            steps = np.full_like(steps, self._average_steps(outlook, fewest))
         share = min(1, (SCREENING_SHARES if self.settings.shares else 1) / self._places(outlook))
         return self.estimator.forecast(
             outlook, 0, steps, share, deadline_s, self.settings.stop_in_time
@@ -143,7 +149,12 @@ class TwinPlanner(Planner):
         outlook, places = lightest.outlook, self._places(lightest.outlook)
         rng = stream(self.rounds.seed, "selection", server_round)
         explorers = self._explorers(probability, eligible, places, rng)
-        order = self.ranking.order(server_round, outlook.devices, rng)
+        order = self.ranking.order(
+            server_round,
+            outlook.devices,
+            lightest.total_s[:, 0] ** -self.settings.speed_priority,
+            rng,
+        )
         rows = np.sort(order[eligible[order]][: places - len(explorers)])
         trial = Choice(
             explorers,
@@ -166,8 +177,7 @@ class TwinPlanner(Planner):
             overdue = self.idle_rounds >= IDLE_ROUNDS_BEFORE_EXPLORING
             count = int(np.ceil(self.settings.exploration * places)) if overdue else 0
         doubtful = np.flatnonzero(~eligible)
-        keys = rng.exponential(size=len(doubtful)) / (probability[doubtful] + 0.02)
-        return doubtful[np.argsort(keys)[:count]]
+        return weighted_sample(doubtful, probability[doubtful] + 0.02, count, rng)
 
     def _allocate(self, lightest: Forecast, rows: Ints, band: float) -> Choice:
         """Maximise the sum of p x value over plans with p above the threshold, within the band."""
@@ -185,15 +195,15 @@ class TwinPlanner(Planner):
         if settings.steps:
             nominal = self.estimator.forecast(outlook, levels, steps, shares, deadline_s)
             filling = (deadline_s - nominal.transfer_s) / np.maximum(nominal.step_s, 1e-12)
-            fewest, most = lightest.work.steps[rows], np.ceil(steps * settings.max_work)
+            fewest = lightest.work.steps[rows]
+            most = self._average_steps(lightest.outlook, settings.max_work)
             steps = (filling * fill).clip(fewest, most).astype(np.int64)
         options = self.estimator.forecast(
             outlook, levels, steps, shares, deadline_s, settings.stop_in_time
         )
-        probability = self.foresight.probability(options)
+        probability, steps_taken = self.foresight.outcome(options)
         value = (
-            self.estimator.widths[levels] ** settings.width_value
-            * options.expected_steps**settings.step_value
+            self.estimator.widths[levels] ** settings.width_value * steps_taken**settings.step_value
         )
         worth = np.where(probability > settings.threshold, probability * value, -np.inf)
 

@@ -38,6 +38,7 @@ class Uplink:
             return link
         if self.band_mhz is None:
             return link * part
-        # The same transmit power on a narrower band meets less noise.
-        snr = np.expm1(link / self.band_mhz * np.log(2))
-        return part * self.band_mhz * np.log2(1 + snr / part)
+        # b log2(1 + snr / share), rearranged so that no link rate can overflow it. The same
+        # transmit power on a narrower band meets less noise, which is the second term.
+        signal_share = -np.expm1(-link / self.band_mhz * np.log(2))
+        return part * (link + self.band_mhz * np.log1p(signal_share * (1 / part - 1)) / np.log(2))

@@ -89,7 +89,9 @@ def play_rounds(
         now_s += rng.exponential(20) if rng.random() < 0.15 else 0.2  # Readings can be stale.
         forecast = sample_plans(rng, outlook_of(twins, devices, now_s), uplink)
         deadline_s = forecast.deadline_s[:, 0]
-        run = execute(process, devices, now_s, forecast.work[:, 0], deadline_s, uplink, hardware)
+        run = execute(
+            process, devices, now_s, forecast.work[:, 0], deadline_s, forecast.uplink, hardware
+        )
         finished = run.fate == Fate.COMPLETED
         yield Trial(forecast, finished)
         seen = replace(run, downloaded_s=np.where(finished, run.downloaded_s, np.nan))

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
+import numpy as np
 from flwr.app import ArrayRecord
 from torch import nn
 
@@ -14,10 +15,11 @@ from dtfl_flower.learning.partitions import Partition
 from dtfl_flower.learning.settings import TrainingSettings
 from dtfl_flower.learning.shrinking import shapes_of
 from dtfl_flower.learning.training import Job, Trained, Trainer
-from strategies.contract import LARGEST_REPORT, Instruction, Report, Update
+from strategies.contract import HELD_CLASSES, LARGEST_REPORT, Instruction, Report, Update
 from strategies.magnitude import keep_largest
 from strategies.masks import Mask
 from strategies.wire import from_record, to_record
+from twins.state import Bools, Ints
 from twins.storage import Arrays
 from twins.streams import stream
 
@@ -69,7 +71,7 @@ class Clients:
 
     @cached_property
     def evaluator(self) -> Evaluator:
-        return Evaluator(self.model)
+        return Evaluator(self.model, self._settings.device)
 
     def _job(self, invitation: Invitation, start: Arrays) -> Job:
         instruction = invitation.instruction
@@ -90,12 +92,18 @@ class Clients:
             mask,
             instruction.activation_scaling or 0.0,
             instruction.proximal_mu or 0.0,
+            self._classes(examples) if instruction.own_classes_only else None,
         )
+
+    def _classes(self, examples: Ints) -> Bools:
+        return np.bincount(self.data.y_train[examples], minlength=self.data.num_classes) > 0
 
     def _update(self, instruction: Instruction, job: Job, trained: Trained) -> Update:
         arrays = trained.arrays
         if instruction.pruning_ratio:
             arrays = keep_largest(arrays, self._weight_names, instruction.pruning_ratio)
+        if job.classes is not None:
+            arrays = {**arrays, HELD_CLASSES: job.classes}
         # Training that has diverged reports no loss; the server then judges the arrays.
         losses = (
             (trained.loss, trained.squared_loss)

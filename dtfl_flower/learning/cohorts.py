@@ -36,39 +36,51 @@ def add_gradient(target: Tensor, gradient: Gradient, factor: float) -> None:
         target.add_(gradient, alpha=factor)
 
 
+@dataclass(frozen=True)
+class Batch:
+    """One step's examples, [device, example], for the first devices of a cohort."""
+
+    x: Tensor
+    y: Tensor
+    shares: Tensor
+    """Each example's weight in its device's loss; 0 for padding."""
+    classes: Tensor | None = None
+    """[device, 1, class]: the logits that count. The others become 0."""
+
+    def losses(self, logits: Tensor) -> Tensor:
+        kept = logits if self.classes is None else logits * self.classes
+        flat = functional.cross_entropy(kept.flatten(0, 1), self.y.flatten(), reduction="none")
+        return flat.view_as(self.y)
+
+
 class Cohort(Protocol):
     weights: list[Tensor]
     """Each with devices on its first axis."""
 
-    def gradients(self, x: Tensor, y: Tensor, shares: Tensor) -> tuple[Tensor, Sequence[Gradient]]:
-        """For the first len(x) devices and batches [device, example], return each example's
-        loss, and the gradients of the losses weighted by `shares`."""
+    def gradients(self, batch: Batch) -> tuple[Tensor, Sequence[Gradient]]:
+        """Return each example's loss, and the gradients of the devices' mean losses."""
 
     def arrays(self) -> list[Arrays]:
         """Return each device's state."""
 
 
-def _losses(logits: Tensor, y: Tensor) -> Tensor:
-    return functional.cross_entropy(logits.flatten(0, -2), y.flatten(), reduction="none").view_as(y)
-
-
 class SingleDevice:
-    def __init__(self, model: nn.Module, start: Arrays) -> None:
+    def __init__(self, model: nn.Module, start: Arrays, processor: torch.device) -> None:
         model.load_state_dict({name: torch.tensor(values) for name, values in start.items()})
-        self._model = model.train()
+        self._model = model.to(processor).train()
         self._parameters = [p for p in model.parameters() if p.requires_grad]
         self._norms = [layer for layer in model.modules() if isinstance(layer, BATCH_NORMS)]
         self.weights = [parameter.detach()[None] for parameter in self._parameters]
 
-    def gradients(self, x: Tensor, y: Tensor, shares: Tensor) -> tuple[Tensor, Sequence[Gradient]]:
+    def gradients(self, batch: Batch) -> tuple[Tensor, Sequence[Gradient]]:
         for norm in self._norms:  # One example has no batch statistics.
-            norm.training = y.numel() > 1
-        losses = _losses(self._model(x[0]), y)
-        found = torch.autograd.grad(losses, self._parameters, shares, materialize_grads=True)
+            norm.training = batch.y.numel() > 1
+        losses = batch.losses(self._model(batch.x[0])[None])
+        found = torch.autograd.grad(losses, self._parameters, batch.shares, materialize_grads=True)
         return losses.detach(), [gradient[None] for gradient in found]
 
     def arrays(self) -> list[Arrays]:
-        return [{name: tensor.numpy() for name, tensor in self._model.state_dict().items()}]
+        return [{name: tensor.cpu().numpy() for name, tensor in self._model.state_dict().items()}]
 
 
 def can_stack(model: nn.Module) -> bool:
@@ -94,18 +106,22 @@ def can_stack(model: nn.Module) -> bool:
 class StackedCohort:
     """Dense layers are one batched product, and convolutions one grouped, channels-last call."""
 
-    def __init__(self, model: nn.Module, starts: Sequence[Arrays], scaling: float) -> None:
+    def __init__(
+        self, model: nn.Module, starts: Sequence[Arrays], scaling: float, processor: torch.device
+    ) -> None:
         self._names = list(starts[0])
         self._layers = _pooling_first(list(model.children()))
-        self.weights = [_stack([start[name] for start in starts]) for name in self._names]
+        self.weights = [
+            _stack([start[name] for start in starts], processor) for name in self._names
+        ]
         self._gains = [
             input_gain(whole.shape, stacked.shape[1:], scaling)
             for whole, stacked in zip(model.parameters(), self.weights, strict=True)
             if whole.ndim > 1
         ]
 
-    def gradients(self, x: Tensor, y: Tensor, shares: Tensor) -> tuple[Tensor, Sequence[Gradient]]:
-        devices, batch = y.shape
+    def gradients(self, batch: Batch) -> tuple[Tensor, Sequence[Gradient]]:
+        x, (devices, examples) = batch.x, batch.y.shape
         learning = iter(zip(self.weights[::2], self.weights[1::2], self._gains, strict=True))
         side_by_side = False  # Whether x is [example, device x channel, height, width].
         leaves: list[Tensor] = []
@@ -132,12 +148,12 @@ class StackedCohort:
             elif isinstance(layer, nn.Flatten):
                 if side_by_side:
                     x = x.unflatten(1, (devices, -1)).transpose(0, 1)
-                x, side_by_side = x.reshape(devices, batch, -1), False
+                x, side_by_side = x.reshape(devices, examples, -1), False
             else:
                 x = x.relu() if isinstance(layer, nn.ReLU) else layer(x)
-        losses = _losses(x, y)
+        losses = batch.losses(x)
 
-        found = torch.autograd.grad(losses, leaves, shares)
+        found = torch.autograd.grad(losses, leaves, batch.shares)
         first_dense = len(leaves) - len(dense_inputs)
         gradients: list[Gradient] = [g.unflatten(0, (devices, -1)) for g in found[:first_dense]]
         for at_output, (inputs, gain) in zip(found[first_dense:], dense_inputs, strict=True):
@@ -145,17 +161,18 @@ class StackedCohort:
         return losses.detach(), gradients
 
     def arrays(self) -> list[Arrays]:
-        stacked = [weight.numpy() for weight in self.weights]
+        stacked = [weight.cpu().numpy() for weight in self.weights]
         return [dict(zip(self._names, own, strict=True)) for own in zip(*stacked, strict=True)]
 
 
-def _stack(parts: list[np.ndarray]) -> Tensor:
-    stacked = torch.from_numpy(np.stack(parts))
-    return stacked.contiguous() if stacked.ndim < 5 else _channels_last(stacked)
-
-
-def _channels_last(kernels: Tensor) -> Tensor:
-    return kernels.movedim(2, -1).contiguous().movedim(-1, 2)
+def _stack(parts: list[np.ndarray], processor: torch.device) -> Tensor:
+    """Stack on the processor. Devices mostly start from the same array, which crosses once."""
+    distinct = {id(part): part for part in parts}
+    tensors = {key: torch.tensor(part, device=processor) for key, part in distinct.items()}
+    if parts[0].ndim < 4:
+        return torch.stack([tensors[id(part)] for part in parts])
+    channels_last = {key: tensor.movedim(1, -1).contiguous() for key, tensor in tensors.items()}
+    return torch.stack([channels_last[id(part)] for part in parts]).movedim(-1, 2)
 
 
 def _pooling_first(layers: list[nn.Module]) -> list[nn.Module]:

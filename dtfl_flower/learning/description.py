@@ -41,6 +41,9 @@ def describe_model(
             for name, t in model.state_dict().items()
         }
     )
+    if isinstance(last_layer, nn.Linear):
+        own = set(last_layer.parameters())
+        whole = replace(whole, classifier=tuple(n for n, p in model.named_parameters() if p in own))
     if not prunable:
         return whole
     groups = list(_coupled_groups(model, example, last_layer))
@@ -117,6 +120,7 @@ def _with_groups(whole: ModelLayout, groups: list[_Group]) -> ModelLayout:
     return ModelLayout(
         {name: replace(tensor, units=units[name]) for name, tensor in whole.tensors.items()},
         tuple(group.size for group in groups),
+        whole.classifier,
     )
 
 

@@ -8,9 +8,10 @@ import torch
 from torch import nn
 
 from dtfl_flower.learning.cohorts import can_stack
+from dtfl_flower.learning.processors import full_precision, processor_named
 from twins.storage import Arrays
 
-BATCH_SIZE = 250
+BATCH_SIZES = {"cpu": 250, "cuda": 2500}
 
 
 @dataclass(frozen=True)
@@ -21,15 +22,18 @@ class Evaluation:
 
 
 class Evaluator:
-    def __init__(self, model: nn.Module) -> None:
-        self._model = copy.deepcopy(model).eval()
+    def __init__(self, model: nn.Module, device: str = "cpu") -> None:
+        self._processor = processor_named(device)
+        self._model = copy.deepcopy(model).to(self._processor).eval()
         if can_stack(model):  # A user's own forward pass may need the default layout.
             self._model.to(memory_format=torch.channels_last)
 
+    @full_precision()
     @torch.inference_mode()
     def __call__(self, arrays: Arrays, x: np.ndarray, y: np.ndarray) -> Evaluation:
         self._model.load_state_dict({name: torch.tensor(values) for name, values in arrays.items()})
-        logits = torch.cat([self._model(batch) for batch in torch.from_numpy(x).split(BATCH_SIZE)])
+        batches = torch.from_numpy(x).to(self._processor).split(BATCH_SIZES[self._processor.type])
+        logits = torch.cat([self._model(batch) for batch in batches]).cpu()
         correct = logits.argmax(1).numpy() == y
         counts = np.bincount(y)
         by_class = np.bincount(y, correct)[counts > 0] / counts[counts > 0]

@@ -46,3 +46,5 @@ class TrainingSettings(Settings):
     """Momentum of local SGD, which starts from zero each round."""
     weight_decay: float = Field(0.0, ge=0)
     """L2 penalty of local SGD."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """Where training and evaluation run; `auto` takes a GPU if there is one."""

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from dtfl_flower.learning.cohorts import (
+    Batch,
     Cohort,
     Gradient,
     SingleDevice,
@@ -16,15 +17,19 @@ from dtfl_flower.learning.cohorts import (
     add_gradient,
     can_stack,
 )
+from dtfl_flower.learning.processors import full_precision, processor_named, seeded
 from dtfl_flower.learning.settings import TrainingSettings
 from dtfl_flower.learning.shrinking import shrink
 from strategies.masks import Mask
-from twins.state import Floats, Ints
+from twins.state import Bools, Floats, Ints
 from twins.storage import Arrays
 
 STACK_BYTES = 6 * 2**20
 """How much of weights, optimiser state and inputs one stack holds: about a processor's cache."""
 MOST_CONVOLVED = 16
+GPU_STACK_BYTES = 2 * 2**30
+GPU_ACTIVATION_FACTOR = 32
+"""About how many times the size of their input a convolutional net's activations take."""
 OORT_BATCH_WEIGHT = 0.2
 
 
@@ -40,6 +45,8 @@ class Job:
     mask: Mask | None = None
     scaling: float = 0.0
     proximal_mu: float = 0.0
+    classes: Bools | None = None
+    """If set, the loss sees only these classes' logits."""
 
 
 @dataclass(frozen=True)
@@ -97,9 +104,13 @@ class Trainer:
         self, model: nn.Module, x: np.ndarray, y: np.ndarray, settings: TrainingSettings
     ) -> None:
         self.model, self.settings = model, settings
-        self._x, self._y = torch.from_numpy(x), torch.from_numpy(y)
+        self._processor = processor_named(settings.device)
+        self._x, self._y = self._tensor(x), self._tensor(y)
         self._stacks = can_stack(model)
         self._convolves = any(isinstance(layer, nn.Conv2d) for layer in model.modules())
+
+    def _tensor(self, values: np.ndarray) -> Tensor:
+        return torch.from_numpy(values).to(self._processor)
 
     def train(
         self, jobs: Sequence[Job], stop: Callable[[int], bool] | None = None
@@ -109,7 +120,7 @@ class Trainer:
         for position, job in enumerate(jobs):
             if job.steps and len(job.examples):
                 shapes = tuple(values.shape for values in job.start.values())
-                alike[shapes, job.scaling, job.proximal_mu].append(position)
+                alike[shapes, job.scaling, job.proximal_mu, job.classes is None].append(position)
             else:
                 yield position, Trained(job.start, 0, 0.0, 0.0)
         for positions in alike.values():
@@ -126,9 +137,16 @@ class Trainer:
         copies = 1 + bool(self.settings.momentum) + bool(job.proximal_mu)
         batch_bytes = min(self.settings.batch_size, len(job.examples)) * self._x[0].nbytes
         size_bytes = copies * sum(values.nbytes for values in job.start.values()) + batch_bytes
+        if self._processor.type == "cuda":
+            return max(
+                1,
+                GPU_STACK_BYTES
+                // (size_bytes + self._convolves * GPU_ACTIVATION_FACTOR * batch_bytes),
+            )
         size = max(2, STACK_BYTES // size_bytes)
         return min(size, MOST_CONVOLVED) if self._convolves else size
 
+    @full_precision()
     def _train_piece(self, jobs: list[Job], stop: Callable[[int], bool] | None) -> list[Trained]:
         batches = [batches_of(job, self.settings.batch_size) for job in jobs]
         rows = np.full((jobs[0].steps, len(jobs), max(b.shape[1] for b in batches)), -1)
@@ -136,33 +154,42 @@ class Trainer:
             rows[: len(own), device, : own.shape[1]] = own
         first = jobs[0]
         if self._stacks:
-            cohort = StackedCohort(self.model, [job.start for job in jobs], first.scaling)
+            cohort = StackedCohort(
+                self.model, [job.start for job in jobs], first.scaling, self._processor
+            )
             return self._descend(cohort, rows, jobs, stop)
-        with torch.random.fork_rng(devices=[]):  # Dropout draws from the global generator.
-            torch.default_generator.manual_seed(int(first.rng.integers(2**63)))
+        with seeded(self._processor, int(first.rng.integers(2**63))):
             model = shrink(self.model, first.mask, first.scaling)
-            return self._descend(SingleDevice(model, first.start), rows, jobs, stop)
+            return self._descend(
+                SingleDevice(model, first.start, self._processor), rows, jobs, stop
+            )
 
     def _descend(
         self, cohort: Cohort, rows: Ints, jobs: list[Job], stop: Callable[[int], bool] | None
     ) -> list[Trained]:
         real = rows >= 0
         counts = real.sum(2)
-        shares = torch.from_numpy((real / np.maximum(counts, 1)[..., None]).astype(np.float32))
-        indices = torch.from_numpy(rows.clip(0))
+        shares = self._tensor((real / np.maximum(counts, 1)[..., None]).astype(np.float32))
+        indices = self._tensor(rows.clip(0))
         labels = self._y[indices]
-        losses = torch.zeros(rows.shape)
+        losses = torch.zeros_like(shares)
+        held = [job.classes for job in jobs if job.classes is not None]
+        classes = self._tensor(np.array(held)[:, None]) if held else None
         optimiser = Sgd(cohort.weights, self.settings, jobs[0].proximal_mu)
         extents = zip((counts > 0).sum(1).tolist(), counts.max(1).tolist(), strict=True)
         for step, (devices, width) in enumerate(extents):
             batch = step, slice(devices), slice(width)
             x = self._x.index_select(0, indices[batch].flatten()).unflatten(0, (devices, width))
-            losses[batch], gradients = cohort.gradients(x, labels[batch], shares[batch])
+            losses[batch], gradients = cohort.gradients(
+                Batch(
+                    x, labels[batch], shares[batch], None if classes is None else classes[:devices]
+                )
+            )
             optimiser.step(gradients, devices)
             if stop and stop(step + 1):
                 counts[step + 1 :] = 0
                 break
-        per_example = losses.double().numpy() * real
+        per_example = losses.cpu().double().numpy() * real
         mean_losses = per_example.sum((0, 2)) / counts.sum(0)
         squares = _first_epoch_squares(per_example, counts, [len(job.examples) for job in jobs])
         columns = (

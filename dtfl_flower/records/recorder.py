@@ -107,8 +107,10 @@ class Recorder:
             append_rows(folder / name, [row._fields])  # type: ignore[attr-defined]
 
     def record(self, event: RoundEnded) -> RoundRow:
-        clients = list(self._client_rows(event))
-        energies_j = [client.energy_j for client in clients if client.energy_j is not None]
+        truths = self._channel.take_settlements() if isinstance(self._channel, FleetGrid) else []
+        clients = list(self._client_rows(event, {truth.device: truth for truth in truths}))
+        work = truths or clients  # The fleet also knows of work besides training, such as polls.
+        energies_j = [each.energy_j for each in work if each.energy_j is not None]
         scores: dict[str, Any] = dict(event.evaluation or {})
         row = RoundRow(
             round=event.server_round,
@@ -118,9 +120,9 @@ class Recorder:
             completed=sum(client.outcome == "completed" for client in clients),
             accuracy=scores.get("accuracy"),
             loss=scores.get("loss"),
-            bytes_up=sum(client.bytes_up for client in clients),
+            bytes_up=sum(each.bytes_up for each in work),
             energy_j=math.fsum(energies_j) if energies_j or not clients else None,
-            bytes_down=sum(client.bytes_down for client in clients),
+            bytes_down=sum(each.bytes_down for each in work),
             worst_class_accuracy=scores.get("worst_class_accuracy"),
             deadline_s=event.state.plan.deadline_s,
             note=" ".join(event.notes),
@@ -139,11 +141,8 @@ class Recorder:
         with replacing(self.folder / "summary.json") as scratch:
             scratch.write_text(json.dumps(self.totals.summary(population), indent=2) + "\n")
 
-    def _client_rows(self, event: RoundEnded) -> Iterator[ClientRow]:
+    def _client_rows(self, event: RoundEnded, truths: dict[int, Settlement]) -> Iterator[ClientRow]:
         state, plan = event.state, event.state.plan
-        truths: dict[int, Settlement] = {}
-        if isinstance(self._channel, FleetGrid):
-            truths = {truth.device: truth for truth in self._channel.take_settlements()}
         for index, device in enumerate(plan.devices.tolist()):
             reply = state.finished.get(device)
             row = ClientRow(
@@ -156,7 +155,7 @@ class Recorder:
                 outcome=event.outcomes[device],
                 duration_s=state.arrivals_s.get(device),
                 energy_j=reply.report.energy_j if reply else None,
-                started_s=state.started_s,
+                started_s=state.sent_s.get(device, state.started_s),
                 bytes_up=0,
                 bytes_down=0,
                 explored=int(plan.explored is not None and plan.explored[index]),

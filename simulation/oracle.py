@@ -1,0 +1,45 @@
+"""A bound, not a strategy that could be deployed: the twin planner with the future revealed."""
+
+from dataclasses import fields
+
+import numpy as np
+
+from simulation.fleet_grid import FleetGrid
+from strategies.channel import FleetView
+from strategies.foresight import Foresight
+from strategies.plan import RoundPlan, RoundState
+from strategies.twin_planner import TwinPlanner
+from twins.errors import InputError
+from twins.forecast import Forecast
+from twins.integrator import Fate
+from twins.state import Floats
+from twins.work import Work
+
+
+class Hindsight(Foresight):
+    """Answers each "what if" by running it on the hidden fleet."""
+
+    grid: FleetGrid
+
+    def outcome(self, forecast: Forecast) -> tuple[Floats, Floats]:
+        shape = forecast.work.steps.shape
+        work = Work(*(getattr(forecast.work, field.name).ravel() for field in fields(Work)))
+        devices = np.repeat(forecast.outlook.devices, shape[1])
+        run = self.grid.world.execute(devices, self.grid.clock_s, work, forecast.deadline_s.ravel())
+        finishes = run.fate == Fate.COMPLETED
+        return finishes.reshape(shape).astype(float), run.steps.reshape(shape).astype(float)
+
+    def learn(self, server_round: int, sent: Forecast, state: RoundState) -> None:
+        self.estimator.calibrate(sent, state)
+
+
+class OraclePlanner(TwinPlanner):
+    foresight: Hindsight
+
+    def plan(self, server_round: int, fleet: FleetView) -> RoundPlan:
+        if not isinstance(fleet, FleetGrid):
+            raise InputError(
+                "strategy: oracle reads a simulated fleet's future; a real one has none"
+            )
+        self.foresight.grid = fleet
+        return super().plan(server_round, fleet)

@@ -1,0 +1,1 @@
+"""The peer algorithms, one to a file."""

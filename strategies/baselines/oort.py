@@ -1,0 +1,119 @@
+"""Oort (Lai et al., 2021): prefer devices with high loss, and penalise the slow.
+
+Durations are those that the server has observed, so an untried device has no speed penalty.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from strategies.baselines.settings import OortSettings
+from strategies.channel import FleetView
+from strategies.plan import Planner, RoundPlan, RoundState
+from strategies.sampling import MOST_POLLED, DataSizes, uniform_sample, weighted_sample
+from strategies.settings import RoundSettings
+from twins.state import Floats, Ints
+from twins.streams import stream
+
+PACER_WINDOW = 20
+PACER_STEP = 5.0
+EXPLORATION_POOL = 5
+UNSEEN_DURATION_FACTOR = 2.0
+"""A reply that never came is taken to need this many times the wait."""
+
+
+@dataclass(frozen=True)
+class Preset:
+    decay: float
+    least_exploration: float
+    percentile: float
+    clip_quantile: float
+    cutoff: float
+    over_selection: float
+    pool_per_place: int
+
+
+PRESETS = {
+    "oort": Preset(0.95, 0.2, 10, 0.98, 0.7, 1.1, 0),
+    "fedscale": Preset(0.98, 0.3, 30, 0.9, 0.05, 1.3, 10),
+}
+
+
+class OortPlanner(Planner):
+    def __init__(self, rounds: RoundSettings, settings: OortSettings) -> None:
+        self._rounds, self._preset = rounds, PRESETS[settings.preset]
+        self.percentile = settings.percentile or self._preset.percentile
+        self.exploration = 0.9
+        self.sizes = DataSizes()
+        self.tried: dict[int, list[float]] = {}
+        """Each device's reward, last round and duration."""
+        self.exploited_rewards: list[float] = []
+        self._exploited: list[int] = []
+
+    def scores(self, server_round: int, devices: Ints) -> Floats:
+        reward, last_round, duration_s = np.array([self.tried[d] for d in devices.tolist()]).T
+        positive = reward[reward > 0] if reward.any() else reward
+        low, clip = 0.999 * positive.min(), _quantile(positive, self._preset.clip_quantile)
+        utility = (reward.clip(low, clip) - low) / max(positive.max() - low, 1e-4)
+        score = utility + np.sqrt(0.1 * np.log(server_round) / last_round)
+        if self.percentile >= 100:
+            return np.asarray(score)
+        everyone_s = np.array([entry[2] for entry in self.tried.values()])
+        preferred_s = _quantile(everyone_s, self.percentile / 100)
+        return np.asarray(score * np.minimum(1, preferred_s / np.maximum(duration_s, 1e-9)) ** 2)
+
+    def plan(self, server_round: int, fleet: FleetView) -> RoundPlan:
+        preset, rng = self._preset, stream(self._rounds.seed, "selection", server_round)
+        places, available = self._rounds.places(preset.over_selection), fleet.available()
+        is_tried = np.isin(available, list(self.tried))
+        tried, untried = available[is_tried], available[~is_tried]
+        self.exploration = max(self.exploration * preset.decay, preset.least_exploration)
+        count = min(len(tried), int(places * (1 - (self.exploration if len(untried) else 0))))
+
+        exploited = tried[:0]
+        if count:
+            score = self.scores(server_round, tried)
+            ranked = np.sort(score)[::-1]
+            bar = preset.cutoff * ranked[min(count, len(ranked) - 1)]
+            bar = min(bar, ranked[: max(count, preset.pool_per_place * count)][-1])
+            exploited = weighted_sample(tried[score >= bar], score[score >= bar], count, rng)
+        self._exploited = exploited.tolist()
+
+        untried = uniform_sample(untried, MOST_POLLED, rng)
+        sizes = self.sizes.of(untried, fleet)
+        pool = np.lexsort((rng.random(len(sizes)), -sizes))[: EXPLORATION_POOL * (places - count)]
+        chosen = np.append(
+            exploited, weighted_sample(untried[pool], sizes[pool], places - count, rng)
+        )
+        rest = uniform_sample(np.setdiff1d(available, chosen), places - len(chosen), rng)
+        devices = np.sort(np.append(chosen, rest))
+        return RoundPlan(devices, self._rounds.wait_s, quorum=self._rounds.cohort_size)
+
+    def learn(self, server_round: int, state: RoundState) -> None:
+        rewards = {
+            device: reply.num_examples * (reply.report.squared_loss or 0.0) ** 0.5
+            for device, reply in state.finished.items()
+        }
+        average = float(np.mean(list(rewards.values()))) if rewards else 0.0
+        unseen_s = UNSEEN_DURATION_FACTOR * state.waited_s
+        for device in state.plan.devices.tolist():
+            duration_s = state.arrivals_s.get(device, unseen_s)
+            self.tried[device] = [rewards.get(device, average), server_round, duration_s]
+        exploited = [rewards[device] for device in self._exploited if device in rewards]
+        self.exploited_rewards.append(float(np.mean(exploited)) if exploited else 0.0)
+        if len(self.exploited_rewards) == 2 * PACER_WINDOW:
+            self._pace()
+
+    def _pace(self) -> None:
+        """Wait for slower devices when utility has stalled, and less long when it has leapt."""
+        before = sum(self.exploited_rewards[:PACER_WINDOW])
+        self.exploited_rewards = self.exploited_rewards[PACER_WINDOW:]
+        change = abs(sum(self.exploited_rewards) - before)
+        if change <= 0.1 * before:
+            self.percentile = min(100.0, self.percentile + PACER_STEP)
+        elif change >= 5 * before:
+            self.percentile = max(PACER_STEP, self.percentile - PACER_STEP)
+
+
+def _quantile(values: Floats, share: float) -> float:
+    return float(np.sort(values)[min(int(len(values) * share), len(values) - 1)])

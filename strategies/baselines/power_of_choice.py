@@ -1,0 +1,58 @@
+"""Power-of-Choice (Cho, Wang and Joshi, 2020): of some candidates, those with the highest loss."""
+
+import math
+
+import numpy as np
+from flwr.app import ArrayRecord, Message, MessageType, RecordDict
+
+from strategies.baselines.settings import PowerOfChoiceSettings
+from strategies.channel import Channel, FleetView
+from strategies.contract import ARRAYS, METRICS
+from strategies.plan import Planner, RoundPlan, RoundState
+from strategies.sampling import MOST_POLLED, DataSizes, uniform_sample, weighted_sample
+from strategies.settings import RoundSettings
+from twins.state import Ints
+from twins.streams import stream
+from twins.work import TRAINING_PASSES
+
+
+class PowerOfChoicePlanner(Planner):
+    def __init__(self, rounds: RoundSettings, settings: PowerOfChoiceSettings) -> None:
+        self._rounds, self._settings = rounds, settings
+        self.sizes = DataSizes()
+        self.reported: dict[int, float] = {}
+
+    def see_model(self, arrays: ArrayRecord) -> None:
+        self._arrays = arrays
+
+    def plan(self, server_round: int, fleet: FleetView) -> RoundPlan:
+        rng = stream(self._rounds.seed, "selection", server_round)
+        count = self._rounds.places(self._settings.factor)
+        pool = uniform_sample(fleet.available(), max(count, MOST_POLLED), rng)
+        candidates = weighted_sample(pool, self.sizes.of(pool, fleet), count, rng)
+        if self._settings.losses == "polled" and isinstance(fleet, Channel):
+            losses, unknown = self._poll_losses(candidates, fleet), -math.inf
+        else:
+            losses, unknown = self.reported, math.inf
+        loss = np.array([losses.get(device, unknown) for device in candidates.tolist()])
+        best = candidates[np.argsort(-loss, kind="stable")[: self._rounds.cohort_size]]
+        return RoundPlan(np.sort(best), self._rounds.wait_s, equal_weights=True)
+
+    def learn(self, server_round: int, state: RoundState) -> None:
+        self.reported.update({d: reply.report.loss or 0.0 for d, reply in state.finished.items()})
+
+    def _poll_losses(self, candidates: Ints, channel: Channel) -> dict[int, float]:
+        """Send the model out for one forward pass, and wait that pass's share of the deadline."""
+        wait_s, content = self._rounds.wait_s / TRAINING_PASSES, RecordDict({ARRAYS: self._arrays})
+        nodes = map(channel.node_id, candidates.tolist())
+        channel.push([Message(content, node, MessageType.EVALUATE, ttl=wait_s) for node in nodes])
+        until_s, losses = channel.now_s() + wait_s, {}
+        for _ in candidates:
+            if (reply := channel.next_reply(until_s)) is None:
+                break
+            if reply.message.has_content() and (metrics := reply.message.content.get(METRICS)):
+                loss = metrics.get("loss")
+                if isinstance(loss, float) and math.isfinite(loss):
+                    losses[reply.device] = loss
+        channel.abandon()
+        return losses

@@ -1,0 +1,93 @@
+"""REFL (Abdelmoniem et al., 2023): prefer devices about to leave, and use late updates too."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from flwr.app import ArrayRecord, ConfigRecord, Message
+from flwr.serverapp import Grid
+
+from strategies.baselines.settings import ReflSettings
+from strategies.channel import Channel
+from strategies.layout import ModelLayout
+from strategies.server_optimiser import ServerOptimiser
+from strategies.settings import RoundSettings
+from strategies.stale import Delta, StaleStrategy
+from twins.state import Floats, Ints
+from twins.streams import stream
+
+BARRED_ROUNDS = 5
+BOOST = 0.35
+
+
+class Refl(StaleStrategy):
+    def __init__(
+        self,
+        layout: ModelLayout,
+        rounds: RoundSettings,
+        optimiser: ServerOptimiser,
+        settings: ReflSettings,
+    ) -> None:
+        super().__init__(layout, rounds, optimiser)
+        self._settings = settings
+        self.history = np.zeros((0, 4))
+        """For each device: rounds seen online, departures seen, online last round, barred until."""
+
+    def weights(self, deltas: Sequence[Delta]) -> Floats:
+        """Damp a late update by its staleness, and boost it by how far it moves the fresh mean."""
+        staleness = np.array([delta.staleness for delta in deltas])
+        fresh, boost = staleness == 0, np.zeros(len(deltas))
+        if fresh.any() and not fresh.all():
+            flat = np.array(
+                [np.concatenate([a.ravel() for a in d.change.values()]) for d in deltas]
+            )
+            # |f - (d + n f) / (n + 1)|^2 / |f|^2, less the factors that V / Vmax cancels.
+            deviation = np.square(flat - flat[fresh].mean(0)).sum(1, dtype=float)
+            boost = 1 - np.exp(-deviation / max(deviation[~fresh].max(), 1e-300))
+        weights = np.where(fresh, 1.0, (1 - BOOST) / (staleness + 1) + BOOST * boost)
+        return np.asarray(weights / weights.sum())
+
+    def configure_train(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> list[Message]:
+        channel = self.channel(grid)
+        self.open_round(server_round, arrays, channel)
+        devices = self.select(server_round, channel.available())
+        band = 1 - math.fsum(dispatch.share or 0 for dispatch in self.in_flight.values())
+        ttl_s = self.rounds.wait_s * (self._settings.max_staleness + 1)
+        if band < 1e-6:  # Late work holds the whole band.
+            return []
+        return [self.invite(device, ttl_s, band / len(devices)) for device in devices.tolist()]
+
+    def select(self, server_round: int, available: Ints) -> Ints:
+        """Take the devices least likely to stay, judging by how often they have left before."""
+        missing = max(0, int(available.max(initial=-1)) + 1 - len(self.history))
+        self.history = np.pad(self.history, ((0, missing), (0, 0)))
+        seen, departures, was_online, barred_until = self.history.T
+        online = np.isin(np.arange(len(seen)), [*available, *self.in_flight])
+        departures += was_online * ~online
+        seen += online
+        was_online[:] = online
+
+        idle = np.setdiff1d(available, list(self.in_flight), assume_unique=True)
+        free = idle[barred_until[idle] < server_round]
+        pool = free if len(free) else idle
+        ties = stream(self.rounds.seed, "selection", server_round).random(len(pool))
+        order = np.lexsort((ties, -departures[pool] / seen[pool]))
+        devices = np.sort(pool[order[: self.rounds.places(self._settings.factor)]])
+        barred_until[devices] = server_round + BARRED_ROUNDS
+        return devices
+
+    def exchange(
+        self, channel: Channel, messages: list[Message], timeout_s: float
+    ) -> tuple[list[Message], dict[int, str]]:
+        channel.push(messages)
+        wait_s = min(self.rounds.wait_s, timeout_s)
+        until_s = channel.now_s() + wait_s
+        wanted = math.ceil(self._settings.target_ratio * len(messages)) or 1
+        while wanted and (reply := channel.next_reply(until_s)):
+            wanted -= not messages or self.in_flight[reply.device].server_round == self.server_round
+            self.receive(reply)
+        oldest = self.server_round - self._settings.max_staleness
+        self.give_up([d for d, sent in self.in_flight.items() if sent.server_round <= oldest])
+        return self.ended_work(wait_s)

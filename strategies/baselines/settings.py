@@ -1,0 +1,71 @@
+"""Settings of the baselines."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from twins.settings import Settings
+
+
+class OverSelectionSettings(Settings):
+    factor: float = Field(1.3, ge=1)
+    """Devices invited for each update wanted."""
+
+
+class OortSettings(Settings):
+    preset: Literal["oort", "fedscale"] = "oort"
+    """Whose defaults to use: those of Oort's own repository, or FedScale's."""
+    percentile: float = Field(0.0, ge=0, le=100)
+    """The starting percentile of durations above which a device is penalised; 0 is the preset's."""
+
+
+class FedCsSettings(Settings):
+    fraction: float = Field(0.1, gt=0, le=1)
+    """Share of the online devices asked for their resources; at least `cohort-size` are."""
+    time_share: float = Field(1.0, gt=0, le=1)
+    """Share of the deadline that a device's estimated time must fit in."""
+    stop_in_time: bool = False
+    """Let a device stop computing in time to upload, as under `twin`."""
+
+
+class PowerOfChoiceSettings(Settings):
+    factor: float = Field(2.0, ge=1)
+    """Candidates drawn for each place (d / K)."""
+    losses: Literal["polled", "reported"] = "polled"
+    """Ask candidates for their loss (pow-d), or reuse the one last reported (rpow-d)."""
+
+
+class ReflSettings(Settings):
+    factor: float = Field(1.3, ge=1)
+    """Devices invited, as a multiple of `cohort-size`."""
+    target_ratio: float = Field(0.8, gt=0, le=1)
+    """The round closes when this share of the invited devices has replied."""
+    max_staleness: int = Field(5, ge=0)
+    """Rounds for which a late update is still awaited."""
+
+
+class HeteroFlSettings(Settings):
+    """These also apply to `fedrolex`."""
+
+    assignment: Literal["fitted", "fixed", "redrawn"] = "fitted"
+    """Give each device the widest rate that should fit the deadline, or a random rate that it
+    keeps, or a new random rate each round."""
+    rates: int = Field(5, ge=1, le=10)
+    """How many of the rates 1, 1/2, 1/4 ... are used."""
+    masked_loss: bool = True
+    """Zero the logits of classes that a device lacks, and ignore its weights for them."""
+
+
+class DropoutSettings(Settings):
+    keep: float = Field(0.75, gt=0, le=1)
+    """Share of each layer's units that a device trains."""
+
+
+class FedBuffSettings(Settings):
+    buffer: int = Field(10, ge=1)
+    """Updates in each server step. `cohort-size` devices train at once."""
+
+
+class FlowerSettings(Settings):
+    arguments: str = ""
+    """Arguments of a Flower strategy class, as in a TOML inline table: `proximal_mu=0.1`."""

@@ -1,0 +1,116 @@
+"""Runs one of Flower's own strategies, unchanged, in our round loop."""
+
+import gc
+import logging
+import random
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
+from flwr.serverapp import Grid
+from flwr.serverapp.strategy import FedAvg, Strategy
+
+from strategies.aggregation import read_contribution
+from strategies.contract import UnusableReplyError, Update
+from strategies.layout import ModelLayout
+from strategies.loop import EXPIRY_GRACE_S, RoundStrategy
+from strategies.plan import Finished, RoundPlan, RoundState
+from strategies.settings import RoundSettings
+from strategies.wire import to_record
+from twins.streams import stream
+
+
+class _IdleNodes:
+    """The grid, listing only the nodes that can take work, in an order that never varies."""
+
+    def __init__(self, grid: Grid, node_ids: list[int]) -> None:
+        self._grid, self._node_ids = grid, node_ids
+
+    def get_node_ids(self) -> list[int]:
+        return self._node_ids
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._grid, name)
+
+
+class FlowerAdapter(RoundStrategy):
+    def __init__(self, strategy: Strategy, layout: ModelLayout, rounds: RoundSettings) -> None:
+        self.strategy, self._layout, self._rounds = strategy, layout, rounds
+
+    def configure_train(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> list[Message]:
+        channel = self.channel(grid)
+        self._devices = {channel.node_id(d): d for d in channel.available().tolist()}
+        messages: list[Message] = []
+        if self._devices:
+            self._set_cohort_size(min(self._rounds.cohort_size, len(self._devices)))
+            idle: Any = _IdleNodes(grid, list(self._devices))
+            with self._seeded_and_quiet("selection", server_round):
+                messages = list(self.strategy.configure_train(server_round, arrays, config, idle))
+        for message in messages:
+            message.metadata.ttl = self._rounds.wait_s + EXPIRY_GRACE_S
+        devices = np.array(sorted(self._devices[m.metadata.dst_node_id] for m in messages), int)
+        plan = RoundPlan(devices, self._rounds.wait_s)
+        self.state = RoundState(plan, channel.now_s(), np.zeros(len(devices)))
+        return messages
+
+    def aggregate_train(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
+        """Pass on only sound replies: Flower's strategies raise on a bad one, or average it in."""
+        state, sound = self.state, []
+        for reply in sorted(replies, key=lambda reply: self._devices[reply.metadata.src_node_id]):
+            device = self._devices[reply.metadata.src_node_id]
+            try:
+                update = Update.from_content(reply.content)
+                read_contribution(update.arrays, self._layout, None)
+            except UnusableReplyError as error:
+                state.rejected[device] = str(error)
+                continue
+            state.finished[device] = Finished(
+                state.arrivals_s[device], update.num_examples, update.report
+            )
+            if update.num_examples:
+                reply.content = update.to_content()
+                sound.append(reply)
+        if not sound:
+            return None, None
+        with self._seeded_and_quiet("aggregation", server_round):
+            arrays, metrics = self.strategy.aggregate_train(server_round, sound)
+        if arrays is None:
+            return None, metrics
+        # Some return float64, which would double what the next round downloads.
+        tensors = self._layout.tensors
+        return to_record(
+            {n: arrays[n].numpy().astype(t.dtype) for n, t in tensors.items()}
+        ), metrics
+
+    def _set_cohort_size(self, count: int) -> None:
+        sampler: Any = self.strategy
+        while not isinstance(sampler, FedAvg) and hasattr(sampler, "strategy"):
+            sampler = sampler.strategy  # Flower's privacy strategies wrap another.
+        if isinstance(sampler, FedAvg):
+            # It samples the larger of a fraction, which must not be zero, and a minimum.
+            sampler.fraction_train, sampler.min_train_nodes = 1e-12, count
+            sampler.min_available_nodes = count
+
+    @contextmanager
+    def _seeded_and_quiet(self, purpose: str, server_round: int) -> Iterator[None]:
+        """Flower's strategies draw from the global generators, and log several lines a round."""
+        logger = logging.getLogger("flwr")
+        saved = random.getstate(), np.random.get_state(), logger.level
+        seed = int(stream(self._rounds.seed, purpose, server_round).integers(2**32))
+        random.seed(seed)
+        np.random.seed(seed)
+        logger.setLevel(logging.WARNING)
+        gc.freeze()  # Some also collect garbage for each reply, which is slow with torch loaded.
+        try:
+            yield
+        finally:
+            gc.unfreeze()
+            random.setstate(saved[0])
+            np.random.set_state(saved[1])
+            logger.setLevel(saved[2])

@@ -1,0 +1,122 @@
+"""What strategies share whose devices may still be working when a round ends."""
+
+from abc import abstractmethod
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord, RecordDict
+
+from strategies.aggregation import read_contribution
+from strategies.channel import Channel, Reply
+from strategies.contract import ARRAYS, CONFIG, Instruction, UnusableReplyError, Update
+from strategies.layout import ModelLayout
+from strategies.loop import RoundStrategy, training_metrics
+from strategies.plan import Finished, RoundPlan, RoundState
+from strategies.server_optimiser import ServerOptimiser
+from strategies.settings import RoundSettings
+from strategies.wire import from_record, to_record
+from twins.state import Floats
+from twins.storage import Arrays
+
+
+class Dispatch(NamedTuple):
+    server_round: int
+    sent_s: float
+    ttl_s: float
+    share: float | None
+
+
+class Delta(NamedTuple):
+    """An update less the model that it started from."""
+
+    change: Arrays
+    staleness: int
+
+
+class StaleStrategy(RoundStrategy):
+    """Devices train the whole model. A round's `state` lists the work that ended in that round."""
+
+    def __init__(
+        self, layout: ModelLayout, rounds: RoundSettings, optimiser: ServerOptimiser
+    ) -> None:
+        self.layout, self.rounds, self.optimiser = layout, rounds, optimiser
+        self.in_flight: dict[int, Dispatch] = {}
+        self.models: dict[int, Arrays] = {}
+        """The global model of each round that some work in flight started from."""
+
+    @abstractmethod
+    def weights(self, deltas: Sequence[Delta]) -> Floats:
+        """Return the factor by which each delta enters the model."""
+
+    def open_round(self, server_round: int, arrays: ArrayRecord, channel: Channel) -> None:
+        self.server_round, self._arrays, self._channel = server_round, arrays, channel
+        self.models[server_round] = from_record(arrays)
+        self.ended: dict[int, Dispatch] = {}
+        self.replies: dict[int, Reply] = {}
+        self._started_s = channel.now_s()
+
+    def invite(self, device: int, ttl_s: float, share: float | None) -> Message:
+        self.in_flight[device] = Dispatch(self.server_round, self._channel.now_s(), ttl_s, share)
+        return self._message(device, self._arrays, self._channel)
+
+    def _message(self, device: int, arrays: ArrayRecord, channel: Channel) -> Message:
+        dispatch = self.in_flight[device]
+        instruction = Instruction(dispatch.server_round, bandwidth_share=dispatch.share)
+        content = RecordDict({ARRAYS: arrays, CONFIG: ConfigRecord(instruction.to_scalars())})
+        return Message(content, channel.node_id(device), MessageType.TRAIN, ttl=dispatch.ttl_s)
+
+    def receive(self, reply: Reply) -> None:
+        self.ended[reply.device] = self.in_flight.pop(reply.device)
+        self.replies[reply.device] = reply
+
+    def give_up(self, devices: list[int]) -> None:
+        self._channel.abandon(devices)
+        self.ended.update({device: self.in_flight.pop(device) for device in devices})
+
+    def ended_work(self, deadline_s: float) -> tuple[list[Message], dict[int, str]]:
+        """Set `state`, and return what `exchange` returns."""
+        devices = np.array(sorted(self.ended), np.int64)
+        plan = RoundPlan(devices, deadline_s)
+        self.state = RoundState(plan, self._started_s, np.zeros(len(devices)))
+        self.state.sent_s = {device: dispatch.sent_s for device, dispatch in self.ended.items()}
+        errors: dict[int, str] = {}
+        for reply in self.replies.values():
+            self.note_reply(reply, errors)
+        return [self.replies[device].message for device in self.state.arrivals_s], errors
+
+    def aggregate_train(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
+        state, deltas = self.state, []
+        for device in sorted(state.arrivals_s):
+            try:
+                update = Update.from_content(self.replies[device].message.content)
+                trained = read_contribution(update.arrays, self.layout, None).arrays
+            except UnusableReplyError as error:
+                state.rejected[device] = str(error)
+                continue
+            state.finished[device] = Finished(
+                state.arrivals_s[device], update.num_examples, update.report
+            )
+            first_round = self.ended[device].server_round
+            start = self.models[first_round]
+            if update.num_examples:
+                change = {
+                    name: np.subtract(trained[name], start[name], dtype=np.float32)
+                    for name in start
+                }
+                deltas.append(Delta(change, server_round - first_round))
+        current = self.models[server_round]
+        needed = {dispatch.server_round for dispatch in self.in_flight.values()}
+        self.models = {key: model for key, model in self.models.items() if key in needed}
+        if not deltas:
+            return None, None
+        weights = self.weights(deltas).astype(np.float32)
+        target = {}
+        for name, values in current.items():
+            moved = values + sum(w * d.change[name] for w, d in zip(weights, deltas, strict=True))
+            if name.endswith("running_var"):  # Stale changes can take a variance below zero.
+                moved = np.maximum(moved, values / 10)
+            target[name] = np.asarray(moved, values.dtype)
+        return to_record(self.optimiser.step(current, target)), training_metrics(state)
