@@ -1,0 +1,157 @@
+"""Turns a sweep into checked cells. A cell is one run: one setting on one seed."""
+
+import hashlib
+import itertools
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Literal
+
+from dtfl_flower.config import (
+    DEFAULT_NUM_CLIENTS,
+    DEFAULTS,
+    NAMED_FLEETS,
+    Config,
+    Values,
+    anchored,
+    make_config,
+    require_files,
+    suggestion,
+)
+from dtfl_flower.learning.settings import BUILT_IN_DATASETS, BUILT_IN_MODELS
+from dtfl_flower.references import is_reference, load_callable
+from dtfl_flower.registry import require_strategy
+from dtfl_flower.sweep.inputs import input_digests
+from dtfl_flower.sweep.spec import Axes, Sweep
+from twins.errors import InputError
+
+Phase = Literal["tune", "report"]
+
+
+@dataclass(frozen=True, eq=False)
+class Cell:
+    phase: Phase
+    swept: Values
+    """Its place in the grids, as the sweep file spells it."""
+    values: Values
+    """Every config key."""
+    digests: dict[str, str]
+    """Of the files it reads, by key."""
+
+    @cached_property
+    def name(self) -> str:
+        """The same for the same run, wherever it stands in a sweep. Keys at their defaults are
+        left out, so that a key added to the schema renames nothing."""
+        own, defaults = spelt_out(self.values), spelt_out(DEFAULTS)
+        changed = {key: value for key, value in own.items() if value != defaults[key]}
+        digest = hashlib.sha256(json.dumps([changed, self.digests], sort_keys=True).encode())
+        strategy = re.sub(r"[^A-Za-z0-9]+", "-", self.values["strategy"])[:40].strip("-")
+        return f"{strategy}-seed{self.values['seed']}-{digest.hexdigest()[:12]}"
+
+    @property
+    def label(self) -> str:
+        return describe(self.values["strategy"], {**self.swept, "seed": self.values["seed"]})
+
+
+@dataclass(frozen=True, eq=False)
+class Setting:
+    """One point of a strategy's own grid."""
+
+    own: Values
+    tune: list[Cell]
+    report: list[Cell]
+
+
+@dataclass(frozen=True, eq=False)
+class Entrant:
+    """One strategy at one combination of [grid]."""
+
+    label: str
+    axes: Axes
+    settings: list[Setting]
+
+    @property
+    def is_tuned(self) -> bool:
+        return bool(self.settings[0].tune)
+
+
+def describe(strategy: str, values: Values) -> str:
+    return " ".join([strategy, *(f"{key}={value}" for key, value in values.items())]).strip()
+
+
+def spelt_out(values: Values) -> Values:
+    """Return what decides a simulated run, with each `auto` replaced by what it stands for."""
+    values = {key: value for key, value in values.items() if key != "out-dir"}
+    for key, meaning in (("fleet", "synthetic"), ("uplink", "shared")):
+        if values[key] == "auto":
+            values[key] = meaning
+    if values["fleet"] in NAMED_FLEETS:
+        values["num-clients"] = values["num-clients"] or DEFAULT_NUM_CLIENTS
+    return values
+
+
+def plan(sweep: Sweep) -> list[Entrant]:
+    """Check every config that the sweep could run."""
+    return [
+        Entrant(
+            describe(strategy, point),
+            axes,
+            [_setting(sweep, strategy, point, own) for own in _combinations(axes)],
+        )
+        for point in _combinations(sweep.grid)
+        for strategy, axes in sweep.strategies.items()
+    ]
+
+
+def _combinations(axes: Axes) -> Iterator[Values]:
+    return (dict(zip(axes, each, strict=True)) for each in itertools.product(*axes.values()))
+
+
+def _setting(sweep: Sweep, strategy: str, point: Values, own: Values) -> Setting:
+    swept = point | own
+    given = {**sweep.shared, **anchored(swept, sweep.folder), "strategy": strategy}
+    tuning = sweep.tuning if sweep.is_tuned(strategy) else None
+    tuning_seeds = tuning.seeds if tuning else []
+    try:
+        config = make_config({**given, "seed": max(sweep.seeds + tuning_seeds)})
+        _require_runnable(config)
+        if tuning and tuning.metric == "time_to_target_s" and not config.target_accuracy:
+            raise InputError(
+                'tuning on time_to_target_s needs a target-accuracy; or use "final_accuracy" '
+                "as tuning.metric"
+            )
+    except InputError as error:
+        raise InputError(f"{error}\n  in the cells of {describe(strategy, swept)}") from None
+    values = config.values()
+    digests = input_digests(values)
+    return Setting(
+        own,
+        [Cell("tune", swept, {**values, "seed": seed}, digests) for seed in tuning_seeds],
+        [Cell("report", swept, {**values, "seed": seed}, digests) for seed in sweep.seeds],
+    )
+
+
+def _require_runnable(config: Config) -> None:
+    require_files(config)
+    if config.fleet == "real":
+        raise InputError('fleet: a sweep simulates its fleet, so it cannot be "real"')
+    for key in ("strategy", "model", "dataset"):
+        if is_reference(name := getattr(config, key)):
+            if name.startswith("__main__:"):
+                raise InputError(f"{key}: workers cannot import {name!r}; move it to a module")
+            load_callable(key, name)
+    require_strategy(config.strategy)
+    if config.model not in BUILT_IN_MODELS and not is_reference(config.model):
+        hint = suggestion(config.model, BUILT_IN_MODELS)
+        raise InputError(f"model: unknown name {config.model!r}{hint}")
+    dataset = config.dataset
+    is_bare_name = Path(dataset).name == dataset and not is_reference(dataset)
+    if is_bare_name and dataset not in BUILT_IN_DATASETS:
+        hint = suggestion(dataset, BUILT_IN_DATASETS)
+        raise InputError(
+            f"dataset: unknown name {dataset!r}{hint or '.'} Write a Hugging Face name as "
+            "owner/name, and a folder as ./name"
+        )

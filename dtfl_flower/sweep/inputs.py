@@ -1,0 +1,44 @@
+"""The files that a cell reads, and digests that notice when they change."""
+
+import hashlib
+from functools import lru_cache
+from pathlib import Path
+
+from dtfl_flower.config import Values
+
+INPUT_KEYS = ("fleet", "dataset", "data-dir", "predictor.file")
+DATA_FILE_PATTERNS = {"mnist": "*ubyte*", "fashion-mnist": "*ubyte*", "cifar10": "*.bin"}
+"""Other files in a `data-dir` come and go without changing these data sets."""
+
+
+def input_paths(values: Values) -> dict[str, Path]:
+    """Return the files and folders that a checked config names; its paths are absolute."""
+    return {key: path for key in INPUT_KEYS if (path := Path(values[key])).is_absolute()}
+
+
+def input_digests(values: Values) -> dict[str, str]:
+    pattern = DATA_FILE_PATTERNS.get(values["dataset"], "*")
+    paths = input_paths(values)
+    if values["dataset"] == "digits" or "dataset" in paths:
+        paths.pop("data-dir", None)  # These never read it.
+    return {
+        key: _folder_digest(path, pattern) if path.is_dir() else _file_digest(path)
+        for key, path in paths.items()
+    }
+
+
+def _folder_digest(folder: Path, pattern: str) -> str:
+    files = sorted(path for path in folder.rglob(pattern) if path.is_file())
+    listing = [(path.relative_to(folder).as_posix(), _file_digest(path)) for path in files]
+    return hashlib.sha256(ascii(listing).encode()).hexdigest()
+
+
+def _file_digest(path: Path) -> str:
+    status = path.stat()
+    return _contents_digest(path, status.st_size, status.st_ctime_ns)
+
+
+@lru_cache(maxsize=100_000)
+def _contents_digest(path: Path, size: int, changed_ns: int) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
