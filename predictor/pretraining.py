@@ -21,7 +21,7 @@ from twins.storage import cached_arrays
 from twins.streams import stream
 from twins.work import Work
 
-RECIPE = 2  # Part of the cache key: raise it when rollouts, features or training change.
+RECIPE = 3  # Part of the cache key: raise it when rollouts, features or training change.
 WORLDS = 32
 STEPS = 700
 BATCH_SIZE = 256

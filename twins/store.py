@@ -49,13 +49,15 @@ class TwinStore:
         devices = telemetry.devices
         self.make_room(devices)
         rows = self.table[devices]
-        repeated = (rows["time_s"][:, :, None] == telemetry.time_s[:, None, :]).any(-1)
+        same_time = rows["time_s"][:, :, None] == telemetry.time_s[:, None, :]
+        repeated = same_time.any(-1)
         time_s = np.hstack([telemetry.time_s, rows["time_s"]])
         age_order = np.hstack([telemetry.time_s, np.where(repeated, np.nan, rows["time_s"])])
         newest = np.argsort(np.nan_to_num(age_order, nan=-np.inf), axis=1, kind="stable")
         keep = np.arange(len(devices))[:, None], newest[:, -self.window :]
         empty = np.isnan(age_order[keep])
-        in_force = np.broadcast_to(rows["pruning_ratio"][:, None], telemetry.time_s.shape)
+        recorded = (same_time * rows["pruning_history"][:, :, None]).sum(1)
+        in_force = np.where(same_time.any(1), recorded, rows["pruning_ratio"][:, None])
         rows["time_s"] = np.where(empty, np.nan, time_s[keep])
         sensors = np.concatenate([telemetry.sensors, rows["sensors"]], axis=1)[keep]
         rows["sensors"] = np.where(empty[..., None], np.nan, sensors)
