@@ -2,6 +2,7 @@
 
 import heapq
 import math
+import sys
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
@@ -92,11 +93,12 @@ class FleetGrid(LocalGrid):
         self.push_messages(messages)
 
     def next_reply(self, until_s: float, wanted: int | None = None) -> Reply | None:
-        if not self._flights or not self._flights[0].arrival_s <= until_s:
+        latest_s = min(until_s, sys.float_info.max)  # A failed device "arrives" at infinity.
+        if not self._flights or not self._flights[0].arrival_s <= latest_s:
             self.clock_s = max(self.clock_s, until_s)
             return None
         if self._flights[0].reply is None:
-            due = sorted(flight for flight in self._flights if flight.arrival_s <= until_s)
+            due = sorted(flight for flight in self._flights if flight.arrival_s <= latest_s)
             self._run_clients([flight for flight in due[:wanted] if flight.reply is None])
         flight = heapq.heappop(self._flights)
         self.clock_s = max(self.clock_s, flight.arrival_s)
