@@ -35,6 +35,11 @@ def to_named_record(parameters: Parameters, names: Sequence[str]) -> ArrayRecord
     return ArrayRecord({name: Array("", (), NUMPY_STYPE, data) for name, data in pairs})
 
 
+def _node_of(proxy: ClientProxy) -> int:
+    """A client's id is its node's number on a SuperLink, but any text under `start_server`."""
+    return int(proxy.cid) if proxy.cid.isdecimal() else int.from_bytes(proxy.cid.encode())
+
+
 class ProxyFleet(NodeDirectory):
     """The clients of Flower's own `Server`, polled through `get_properties`."""
 
@@ -50,8 +55,8 @@ class ProxyFleet(NodeDirectory):
             asked = {p: pool.submit(p.get_properties, ask, FIRST_CONTACT_S, 0) for p in proxies}
         answered = [proxy for proxy, answer in asked.items() if answer.exception() is None]
         for proxy in answered:
-            self.hear(int(proxy.cid), asked[proxy].result().properties)
-        return self.devices_of(int(proxy.cid) for proxy in answered)
+            self.hear(_node_of(proxy), asked[proxy].result().properties)
+        return self.devices_of(map(_node_of, answered))
 
     def poll(self, devices: Ints, window: int) -> Telemetry:
         return self.readings(devices)
@@ -74,11 +79,11 @@ class FitFace(PlannedStrategy, FitStrategy):
         invitations = self.open_round(server_round, arrays, self._fleet_of(client_manager))
         if not invitations:  # Flower's Server would not call `aggregate_fit`.
             self.close_round(server_round, {})
-        proxies = client_manager.all()
+        proxies = {_node_of(proxy): proxy for proxy in client_manager.all().values()}
         return [
-            (proxies[str(node_id)], FitIns(to_parameters(sent), scalars))
+            (proxies[node_id], FitIns(to_parameters(sent), scalars))
             for node_id, sent, scalars in invitations
-            if str(node_id) in proxies
+            if node_id in proxies
         ]
 
     def aggregate_fit(
@@ -87,7 +92,7 @@ class FitFace(PlannedStrategy, FitStrategy):
         results: FitResults,
         failures: list[tuple[ClientProxy, FitRes] | BaseException],
     ) -> tuple[Parameters | None, dict[str, Scalar]]:
-        readers = {int(proxy.cid): partial(self._update_of, result) for proxy, result in results}
+        readers = {_node_of(proxy): partial(self._update_of, result) for proxy, result in results}
         arrays, metrics = self.close_round(server_round, readers)
         scalars: dict[str, Any] = dict(metrics or {})
         return None if arrays is None else to_parameters(arrays), scalars
