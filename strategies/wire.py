@@ -51,6 +51,8 @@ def decode(data: bytes) -> NDArray[Any]:
     shape, fortran_order, dtype = _parse(data[:offset])
     if dtype.kind not in "biuf" or len(data) - offset != math.prod(shape) * dtype.itemsize:
         raise ValueError("an array's bytes do not match its header")
+    if any(type(length) is not int for length in shape):  # NumPy's own check lets True through.
+        raise ValueError("an array's shape is not made of numbers")
     values = np.frombuffer(data, dtype, offset=offset)
     return values.reshape(shape, order="F" if fortran_order else "C")
 
