@@ -75,6 +75,9 @@ class Predictor:
     @classmethod
     def load(cls, path: Path) -> "Predictor":
         arrays, details = read_arrays(path, "predictor", FORMAT_VERSION)
+        # Only the replayed inputs may hold NaN, which marks a missing reading.
+        if not all(np.isfinite(a).all() for key, a in arrays.items() if key != "replay_sequences"):
+            raise InputError(f"{path}: the predictor holds NaN or infinite weights")
         try:
             return cls.from_arrays(arrays, details["feature_set"], details["window"])
         except (KeyError, TypeError, RuntimeError) as error:
