@@ -100,6 +100,10 @@ def _coupled_groups(
             layer = item.dep.target.module
             if not isinstance(layer, (nn.Linear, *CONVOLUTIONS, *BATCH_NORMS)):
                 continue  # Whether other layers can follow is found by trial.
+            if isinstance(layer, CONVOLUTIONS) and not (
+                layer.groups == 1 or layer.groups == layer.in_channels == layer.out_channels
+            ):
+                continue  # Losing channels would move others into the wrong group.
             loses_outputs = graph.is_out_channel_pruning_fn(item.dep.handler)
             for name, tensor in layer.state_dict().items():
                 if tensor.ndim > (axis := 0 if loses_outputs else 1):
