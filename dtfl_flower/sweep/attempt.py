@@ -1,6 +1,5 @@
 """One try at a cell, in whichever process runs it."""
 
-import gc
 import shutil
 import traceback
 from dataclasses import dataclass
@@ -61,8 +60,6 @@ def run_attempt(values: Values, attempt: Attempt, cores: int = 1) -> str:
     except (Exception, SystemExit) as error:
         attempt.note(traceback.format_exc())
         return str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
-    finally:
-        gc.collect()  # Few objects hold much memory, which the collector's counts do not see.
     return ""
 
 

@@ -13,7 +13,6 @@ from dtfl_flower.superlink import PrivateFlower
 from dtfl_flower.sweep.attempt import Attempt, pretrain_in_turn
 
 APP_MODULE = """\
-from dtfl_flower.client_app import app as client_app
 from dtfl_flower.sweep.flower_cells import server_app_into
 
 server_app = server_app_into({folder!a})
@@ -47,7 +46,10 @@ def _write_app(attempt: Attempt) -> Path:
     folder, module = attempt.folder / "app", APP_MODULE.format(folder=str(attempt.run_folder))
     app = {
         "publisher": "dtfl",
-        "components": {"serverapp": "cell_app:server_app", "clientapp": "cell_app:client_app"},
+        "components": {
+            "serverapp": "cell_app:server_app",
+            "clientapp": "dtfl_flower.client_app:app",
+        },
         "config": make_config(FLOWER_DEFAULTS).model_dump(),
     }
     project = {"name": "dtfl-cell", "version": "1.0.0", "description": "One cell of a sweep"}

@@ -1,5 +1,7 @@
 """A worker process: reads a cell from each line of its input, and answers with a line."""
 
+import gc
+import itertools
 import json
 import os
 import queue
@@ -42,13 +44,16 @@ def main() -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     requests: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(incoming, requests), daemon=True).start()
-    while True:
+    for done in itertools.count(1):
         request = requests.get()
         attempt = Attempt(Path(request["folder"]))
         _send_output_to(attempt.log)
         error = run_attempt(request["values"], attempt, request["cores"])
         with suppress(BrokenPipeError):  # The sweep is gone, and the listener is tidying up.
             print(json.dumps(error), file=answers)
+        gc.collect()  # A run's cycles are few but large, which the collector's counts do not see.
+        if done == 1:
+            gc.freeze()  # Later collections skip the imported libraries, and take no time.
 
 
 if __name__ == "__main__":
