@@ -27,17 +27,17 @@ def free_port() -> int:
 
 def stop_flower(home: Path) -> None:
     """Stop what was started. Flower detaches it, so it is known only by its `FLWR_HOME`."""
-    started = [
-        process
-        for process in psutil.process_iter(["environ"])
-        if (process.info["environ"] or {}).get("FLWR_HOME") == str(home)
-    ]
-    for process in started:
-        with suppress(psutil.NoSuchProcess):
-            process.terminate()
-    for process in psutil.wait_procs(started, timeout=5)[1]:
-        with suppress(psutil.NoSuchProcess):
-            process.kill()
+    for stop in (psutil.Process.terminate, psutil.Process.kill):
+        # Look again before the kill: a process may have started another as it was stopped.
+        started = [
+            process
+            for process in psutil.process_iter(["environ"])
+            if (process.info["environ"] or {}).get("FLWR_HOME") == str(home)
+        ]
+        for process in started:
+            with suppress(psutil.NoSuchProcess):
+                stop(process)
+        psutil.wait_procs(started, timeout=5)
 
 
 class PrivateFlower:

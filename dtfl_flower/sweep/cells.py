@@ -124,7 +124,7 @@ def _setting(sweep: Sweep, strategy: str, point: Values, own: Values) -> Setting
                 "as tuning.metric"
             )
     except InputError as error:
-        raise InputError(f"{error}\n  in the cells of {describe(strategy, swept)}") from None
+        raise InputError(f"{error} (in the cells of {describe(strategy, swept)})") from None
     values = config.values()
     digests = input_digests(values)
     return Setting(

@@ -92,8 +92,8 @@ def _run_phases(
     with ExitStack() as stack:
         pool = stack.enter_context(closing(open_pool(possible, workers, ray_address)))
         console.print(
-            f"{sweep.count_cells():,} cells in {store.folder}: {len(first) + later:,} to run, "
-            f"{pool.size} at a time."
+            f"Sweeping into {store.folder}: {len(first) + later:,} of {sweep.count_cells():,} "
+            f"cells to run, {pool.size} at a time."
         )
         progress = stack.enter_context(SweepProgress(console, len(first) + later, pool.size))
         errors |= run_cells(first, pool, store, progress)

@@ -78,6 +78,8 @@ def read_sweep(source: SweepSource, overrides: Mapping[str, Any] | None = None) 
 
 
 def _parse(table: Mapping[str, Any], pinned: Values, name: str, folder: Path) -> Sweep:
+    if not table:
+        raise InputError("the sweep is empty; give it seeds or a [grid]")
     for key in table:
         if key not in SECTIONS:
             is_config = key in FIELDS and key != "seed"

@@ -5,31 +5,40 @@ import itertools
 import json
 import os
 import queue
+import signal
 import sys
 import threading
+import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import psutil
 
 from dtfl_flower.sweep.attempt import Attempt, run_attempt
 
+MAIN_THREAD_WAIT_S = 3.0
+
 
 def _listen(descriptor: int, requests: queue.SimpleQueue[dict[str, Any]]) -> None:
     """The input closes however the sweep ends, even by SIGKILL, and takes the worker with it."""
-    request = None
+    with os.fdopen(descriptor) as lines, suppress(json.JSONDecodeError):
+        for line in lines:
+            requests.put(json.loads(line))
+    # Tidying up is best done by the main thread, which can then start nothing new meanwhile.
+    os.kill(os.getpid(), signal.SIGTERM)
+    time.sleep(MAIN_THREAD_WAIT_S)
+
+
+def _leave(attempt: Attempt | None) -> NoReturn:
     try:
-        with os.fdopen(descriptor) as lines:
-            for line in lines:
-                requests.put(request := json.loads(line))
         for child in psutil.Process().children(recursive=True):
             with suppress(psutil.Error):
                 child.kill()
-        if request:
-            Attempt(Path(request["folder"])).discard()
+        if attempt:
+            attempt.discard()
     finally:
-        os._exit(0)
+        os._exit(1)
 
 
 def _send_output_to(log: Path) -> None:
@@ -43,7 +52,14 @@ def main() -> None:
     incoming, answers = os.dup(0), os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     requests: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
-    threading.Thread(target=_listen, args=(incoming, requests), daemon=True).start()
+    attempt: Attempt | None = None
+
+    def listen_then_leave() -> None:
+        _listen(incoming, requests)
+        _leave(attempt)  # The main thread is stuck in native code.
+
+    signal.signal(signal.SIGTERM, lambda *_: _leave(attempt))
+    threading.Thread(target=listen_then_leave, daemon=True).start()
     for done in itertools.count(1):
         request = requests.get()
         attempt = Attempt(Path(request["folder"]))

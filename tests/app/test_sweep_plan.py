@@ -78,6 +78,7 @@ def test_only_the_data_in_a_data_dir_names_a_cell(tmp_path):
 @pytest.mark.parametrize(
     ("sweep", "message"),
     [
+        ({}, "the sweep is empty"),
         ({"gird": {}}, "did you mean 'grid'"),
         ({"model": "cnn"}, r"belongs under \[config\]"),
         ({"config": {"seeds": [1]}}, "above the first table"),

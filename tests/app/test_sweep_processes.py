@@ -134,6 +134,17 @@ def test_a_sweep_runs_through_flwr_run(tmp_path, started):
     wait_for(lambda: not started(), limit_s=10)
 
 
+def test_a_killed_sweep_stops_its_superlink(tmp_path, started):
+    config = {**TINY, "engine": "flower", "num-server-rounds": 999}
+    (tmp_path / "study.toml").write_text(tomli_w.dumps({"config": config}))
+    with subprocess.Popen([*DTFL, "sweep", "study.toml"]) as driver:
+        try:
+            wait_for(lambda: any(tmp_path.glob("runs/study/.sweep/running/*/flower/apps")))
+        finally:
+            driver.send_signal(signal.SIGKILL)
+    wait_for(lambda: not started(), limit_s=20)
+
+
 def test_a_sweep_runs_on_a_ray_cluster_of_two_nodes(tmp_path, monkeypatch):
     monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # Keeps Ray on 127.0.0.1.
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
