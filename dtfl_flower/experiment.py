@@ -23,7 +23,7 @@ from twins.radio import Uplink
 
 def dataset_of(config: Config) -> Dataset:
     """Load the data once per process, and again if its file has changed."""
-    settings = DataSettings(**{name: getattr(config, name) for name in DataSettings.model_fields})
+    settings = DataSettings.part_of(config)
     source = Path(config.data_dir or config.dataset)
     return _dataset(settings, source.stat().st_mtime_ns if source.exists() else 0)
 

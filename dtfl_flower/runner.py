@@ -1,5 +1,8 @@
 """Puts a run together and sees it through."""
 
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 
@@ -54,7 +57,10 @@ def run_config(
     console.print(f"Running {config.strategy} into {folder}")
     recorder = Recorder(folder, config, channel)
     start = to_record({name: t.numpy() for name, t in experiment.model.state_dict().items()})
-    with RunProgress(console, config.strategy, config.num_server_rounds) as progress:
+    with (
+        RunProgress(console, config.strategy, config.num_server_rounds) as progress,
+        _quick_collections(),
+    ):
 
         def on_round(event: RoundEnded) -> bool:
             progress.show(recorder.record(event))
@@ -80,6 +86,16 @@ def run_config(
         write_run_report(run)
     console.print(_closing_lines(run))
     return run
+
+
+@contextmanager
+def _quick_collections() -> Iterator[None]:
+    """Hide what exists now from the garbage collector, which would keep walking all of torch."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
 
 
 def _connect(config: Config, flower_grid: Grid | None) -> tuple[Experiment, Grid]:

@@ -1,6 +1,5 @@
 """Runs one of Flower's own strategies, unchanged, in our round loop."""
 
-import gc
 import logging
 import random
 from collections.abc import Iterable, Iterator
@@ -106,11 +105,9 @@ class FlowerAdapter(RoundStrategy):
         random.seed(seed)
         np.random.seed(seed)
         logger.setLevel(logging.WARNING)
-        gc.freeze()  # Some also collect garbage for each reply, which is slow with torch loaded.
         try:
             yield
         finally:
-            gc.unfreeze()
             random.setstate(saved[0])
             np.random.set_state(saved[1])
             logger.setLevel(saved[2])

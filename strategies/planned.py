@@ -26,7 +26,6 @@ class PlannedStrategy(RoundStrategy):
         self, planner: Planner, policy: SubModelPolicy, server: ServerSettings | None = None
     ) -> None:
         self.planner, self.policy = planner, policy
-        self.sw = getattr(getattr(planner, "settings", None), "step_weighting", 0)
         self.optimiser = ServerOptimiser(policy.layout, server)
 
     def configure_train(
@@ -109,11 +108,6 @@ class PlannedStrategy(RoundStrategy):
                 continue
             weight = (
                 min(update.num_examples, 1) if state.plan.equal_weights else update.num_examples
-            )
-            weight = (
-                weight ** (1 - self.sw) * (update.report.local_steps or 0) ** self.sw
-                if self.sw
-                else weight
             )
             mean.add(contribution, weight)
             elapsed_s = state.arrivals_s.get(device, state.waited_s)

@@ -50,7 +50,7 @@ class PruningSettings(Settings):
     min_width: float = Field(0.5, gt=0, le=1)
     """The narrowest sub-model, as a share of each layer's units; 1 turns pruning off. After
     training, a width w keeps the share w squared of the weights."""
-    levels: int = Field(5, ge=2, le=32)
+    levels: int = Field(3, ge=2, le=32)
     """How many widths there are, from the narrowest to the whole model."""
     units: Literal["magnitude", "prefix", "rolling", "random"] = "magnitude"
     """Which units a sub-model keeps."""
@@ -72,21 +72,17 @@ class TwinSettings(Settings):
     """Choose each device's bandwidth share; `false` splits the band equally."""
     steps: bool = True
     """Choose each device's local steps; `false` asks everyone for `local-epochs`."""
-    min_work: float = Field(0.25, gt=0)
+    min_work: float = Field(0.5, gt=0)
     """The fewest steps worth an invitation, as a multiple of the average device's local epochs."""
-    max_work: float = Field(2.0, gt=0)
+    max_work: float = Field(4.0, gt=0)
     """The most steps asked of a device, in the same unit."""
     stop_in_time: bool = True
     """Let a device stop computing in time to upload."""
-    deadline_quantile: float = Field(0.3, gt=0, le=1)
+    deadline_quantile: float = Field(0.15, gt=0, le=1)
     """With no deadline set, the share of the polled devices that should be able to finish an
     average job on the whole model."""
-    deadline_factor: float = Field(1.0, gt=0)
-    """The deadline as a multiple of that job's time."""
-    speed_priority: float = Field(0.0, ge=0)
+    speed_priority: float = Field(1.0, ge=0)
     """Exponent of a device's speed in the ranking of the eligible; 0 ranks by loss and absence."""
-    step_weighting: float = Field(0.0, ge=0)
-    """x"""
     width_value: float = Field(1.0, ge=0)
     """Exponent of the width in the value of a plan."""
     step_value: float = Field(0.5, ge=0)

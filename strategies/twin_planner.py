@@ -113,7 +113,6 @@ class TwinPlanner(Planner):
         job = self.estimator.forecast(outlook, -1, steps, 1 / self._places(outlook), np.inf)
         needed_s = job.download_s + job.compute_s + reserve_s(job.step_s, job.upload_s)
         deadline_s = float(np.quantile(needed_s, self.settings.deadline_quantile))
-        deadline_s *= self.settings.deadline_factor
         if self.foresight.needs_fixed_deadline:
             self.fixed_deadline_s = float(f"{deadline_s * self.fixed_deadline_margin:.1g}")
             return self.fixed_deadline_s

@@ -1,5 +1,7 @@
 """Settings of devices and of the synthetic state process."""
 
+from typing import Self
+
 from pydantic import BaseModel, ConfigDict, Field
 
 
@@ -17,6 +19,11 @@ class Settings(BaseModel):
         use_attribute_docstrings=True,
         defer_build=True,
     )
+
+    @classmethod
+    def part_of(cls, wider: "Settings") -> Self:
+        """Take this group's keys out of a config that has more, as a cache key must."""
+        return cls(**{name: getattr(wider, name) for name in cls.model_fields})
 
 
 class HardwareSettings(Settings):

@@ -59,7 +59,7 @@ def partition(labels: Ints, settings: PartitionSettings, num_clients: int, seed:
         return _SampledPartition(np.full(num_clients, cap, np.int64), len(labels), seed)
     key = {
         "labels": hashlib.sha256(np.ascontiguousarray(labels, np.int64).data).hexdigest(),
-        "settings": settings.model_dump(exclude={"samples_per_client"}),
+        "settings": PartitionSettings.part_of(settings).model_dump(exclude={"samples_per_client"}),
         "num_clients": num_clients,
         "seed": seed,
         # A server and its clients must agree, whichever of them has a cache from before an upgrade.

@@ -24,7 +24,7 @@ from strategies.masks import Mask
 from twins.state import Bools, Floats, Ints
 from twins.storage import Arrays
 
-STACK_BYTES = 6 * 2**20
+STACK_BYTES = 16 * 2**20
 """How much of weights, optimiser state and inputs one stack holds: about a processor's cache."""
 MOST_CONVOLVED = 16
 GPU_STACK_BYTES = 2 * 2**30
