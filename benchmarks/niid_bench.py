@@ -1,4 +1,4 @@
-"""Reproduces NIID-Bench's FedAvg on Fashion-MNIST, split by Dirichlet 0.5. It resumes if stopped."""
+"""Reproduces NIID-Bench's FedAvg on Fashion-MNIST under Dirichlet 0.5. It resumes if stopped."""
 
 import argparse
 import statistics

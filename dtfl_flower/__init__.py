@@ -17,7 +17,7 @@ _EXPORTS = {
     "RoundPlan": "strategies.plan",
     "RoundSettings": "strategies.settings",
     "Run": "dtfl_flower.records.folder",
-    "TwinClient": "dtfl_flower.node",
+    "TwinClient": "dtfl_flower.node.work",
     "TwinSettings": "strategies.settings",
     "TwinStrategy": "strategies.twin",
     "Uplink": "twins.radio",

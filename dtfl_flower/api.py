@@ -8,7 +8,9 @@ from typing import Any
 from dtfl_flower.config import Config, flatten, make_config, read_values, require_files
 from dtfl_flower.console import messages_to, plain_console
 from dtfl_flower.records.folder import Run, require_unused
+from dtfl_flower.records.resuming import saved_values
 from dtfl_flower.registry import require_strategy
+from twins.errors import InputError
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | None
 
@@ -27,13 +29,25 @@ def run(
     overrides: Mapping[str, Any] | None = None,
     *,
     out: str | os.PathLike[str] | None = None,
+    resume: bool = False,
     quiet: bool = False,
     report: bool = True,
 ) -> Run:
-    """Run a config on the batched engine and return its records. Bad input raises InputError."""
+    """Run a config on the batched engine and return its records. Bad input raises InputError.
+
+    With `resume`, continue the run in `out`. Its own settings apply unless `source` is given.
+    """
+    folder, overrides = None if out is None else Path(out), flatten(overrides or {})
+    if resume and folder is None:
+        raise InputError("--resume needs --out, the folder of the run to continue")
+    if resume:
+        overrides["resume"] = str(folder)
+    if source is None and (resumed := overrides.get("resume")):
+        source = saved_values(Path(resumed))
+        if not source and len(overrides) == 1:
+            raise InputError(f"{resumed} holds no run to resume")
     config = load_config(source, overrides)
-    folder = None if out is None else Path(out)
-    if folder:
+    if folder and not config.resume:
         require_unused(folder)
     from dtfl_flower.runner import run_config
 

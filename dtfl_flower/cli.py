@@ -40,11 +40,12 @@ def run(
     config: ConfigFile = None,
     assignments: Assignments = None,
     out: Annotated[Path | None, typer.Option(help="The run's folder; new or empty.")] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Continue the run in --out.")] = False,
 ) -> None:
     """Train on the batched engine and write a run's folder."""
     from dtfl_flower import api
 
-    api.run(config, _overrides(assignments), out=out)
+    api.run(config, _overrides(assignments), out=out, resume=resume)
 
 
 @app.command()
@@ -120,6 +121,18 @@ def generate_fleet(
     from dtfl_flower.fleet_tools import generate
 
     generate(settings, duration_s, out, plain_console())
+
+
+@fleet_app.command("export")
+def export_fleet(
+    run_folder: Annotated[Path, typer.Argument(help="A run on real nodes.")],
+    out: Annotated[Path, typer.Option(help="The file to write: .csv or .csv.gz.")],
+) -> None:
+    """Write a deployment's telemetry as a fleet file, to replay it in simulation."""
+    _require_new(out)
+    from dtfl_flower.fleet_tools import export
+
+    export(run_folder, out, plain_console())
 
 
 @fleet_app.command("check")

@@ -3,7 +3,7 @@
 from flwr.app import ConfigRecord, Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 
-from dtfl_flower.identity import describe_node, partition_of
+from dtfl_flower.node.identity import describe_node, partition_of
 from strategies.contract import REPORT
 
 app = ClientApp()
@@ -23,13 +23,13 @@ def roll_call(message: Message, context: Context) -> Message:
 
 @app.train()
 def train(message: Message, context: Context) -> Message:
-    from dtfl_flower.node import answer_training
+    from dtfl_flower.node.work import answer_training
 
     return answer_training(message, context)
 
 
 @app.evaluate()
 def evaluate(message: Message, context: Context) -> Message:
-    from dtfl_flower.node import answer_evaluation
+    from dtfl_flower.node.work import answer_evaluation
 
     return answer_evaluation(message, context)

@@ -3,16 +3,28 @@
 import difflib
 import tomllib
 from collections.abc import Iterable, Iterator, Mapping
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import Field, ValidationError
 from pydantic.fields import FieldInfo
 
-from dtfl_flower.learning.settings import DataSettings, PartitionSettings, TrainingSettings
+from dtfl_flower.learning.settings import (
+    DataSettings,
+    PartitionSettings,
+    TaskSettings,
+    TrainingSettings,
+)
 from predictor.settings import PredictorSettings
 from strategies.baselines import settings as baselines
-from strategies.settings import PruningSettings, RoundSettings, ServerSettings, TwinSettings
+from strategies.settings import (
+    NodeSettings,
+    PruningSettings,
+    RoundSettings,
+    ServerSettings,
+    TwinSettings,
+)
 from twins.errors import InputError
 from twins.settings import HardwareSettings, Settings, SyntheticSettings
 
@@ -50,7 +62,8 @@ class RunSettings(Settings):
     uplink: Literal["auto", "shared", "independent"] = "auto"
     """Whether devices split one band. `auto` is `independent` on a real fleet, else `shared`."""
     num_clients: int = Field(0, ge=0, le=MAX_CLIENTS)
-    """Devices in the fleet. 0 is Flower's number of nodes, or a fleet file's, or else 50."""
+    """Devices in the fleet. 0 is Flower's number of nodes, or a fleet file's, or else 50. On a real
+    fleet, the nodes to wait for before the first round."""
     num_server_rounds: int = Field(30, ge=1)
     """The most rounds to run."""
     target_accuracy: float = Field(0.0, ge=0, le=1)
@@ -61,13 +74,22 @@ class RunSettings(Settings):
     """Rounds between central evaluations. The last round is always evaluated."""
     out_dir: str = "runs"
     """Each run makes its own folder in this one, unless `--out` names it."""
+    resume: str = ""
+    """A run's folder to continue, as `dtfl run --resume --out` does."""
+    checkpoint_every_s: float = Field(10.0, ge=0)
+    """Wall time between checkpoints, which are written as rounds end; 0 is every round."""
+    tensorboard: bool = False
+    """Also log each round to `tensorboard/` in the run's folder. Needs the `tensorboard` extra."""
 
 
-class Config(TrainingSettings, PartitionSettings, DataSettings, RoundSettings, RunSettings):
+class Config(
+    TrainingSettings, PartitionSettings, TaskSettings, DataSettings, RoundSettings, RunSettings
+):
     twin: TwinSettings = Field(default_factory=TwinSettings)
     pruning: PruningSettings = Field(default_factory=PruningSettings)
     predictor: PredictorSettings = Field(default_factory=PredictorSettings)
     server: ServerSettings = Field(default_factory=ServerSettings)
+    nodes: NodeSettings = Field(default_factory=NodeSettings)
     hardware: HardwareSettings = Field(default_factory=HardwareSettings)
     synthetic: SyntheticSettings = Field(default_factory=SyntheticSettings)
     over_selection: baselines.OverSelectionSettings = Field(
@@ -113,7 +135,7 @@ def flatten(table: Mapping[str, Any], prefix: str = "") -> Values:
 def suggestion(word: str, choices: Iterable[str]) -> str:
     """Return "; did you mean ...?" if a choice is close to `word`, or ends in it."""
     word, choices = word.lower().replace("_", "-"), list(choices)
-    close = [choice for choice in choices if choice.lower().endswith(f".{word}")]
+    close = [choice for choice in choices if f".{choice.lower()}".endswith(f".{word}")]
     close = close or difflib.get_close_matches(word, choices, n=1)
     return f"; did you mean {close[0]!r}?" if close else ""
 
@@ -123,20 +145,20 @@ def _require_known(key: str) -> None:
         raise InputError(f"unknown key {key!r}{suggestion(key, FIELDS)}")
 
 
-def _is_path(key: str, value: Any) -> bool:
+def is_path(key: str, value: Any) -> bool:
     if not isinstance(value, str) or not value:
         return False
     if key == "fleet":
         return value not in NAMED_FLEETS
     if key == "dataset":
         return value.lower().endswith(".npz") or value.startswith((".", "/", "~"))
-    return key in ("data-dir", "out-dir", "predictor.file")
+    return key in ("data-dir", "out-dir", "resume", "predictor.file")
 
 
 def anchored(values: Mapping[str, Any], folder: Path) -> Values:
     """Make the paths among `values` absolute, relative to `folder`."""
     return {
-        key: str((folder / Path(value).expanduser()).resolve()) if _is_path(key, value) else value
+        key: str((folder / Path(value).expanduser()).resolve()) if is_path(key, value) else value
         for key, value in values.items()
     }
 
@@ -183,12 +205,14 @@ def make_config(values: Mapping[str, Any]) -> Config:
     for key, value in values.items():
         topic, dot, name = key.rpartition(".")
         (nested.setdefault(topic, {}) if dot else nested)[name] = value
+    if bool(values.get("input-shape")) != bool(values.get("classes")):
+        raise InputError("input-shape and classes go together: set both or neither")
     try:
         return Config.model_validate(nested)
     except ValidationError as error:
         problems = (
             f"{'.'.join(map(str, each['loc']))} = {each['input']!r}: "
-            + each["msg"].replace("Input should", "it should")
+            + each["msg"].replace("Input should", "it should").removeprefix("Value error, ")
             for each in error.errors()
         )
         raise InputError("\n".join(problems)) from None
@@ -204,7 +228,9 @@ def config_from_flower(run_config: Mapping[str, Any]) -> Config:
 
 def require_files(config: Config) -> None:
     """Fail before anything slow is imported if the config names a file that is not there."""
+    if config.tensorboard and not find_spec("tensorboard"):
+        raise InputError('tensorboard: not installed; run pip install ".[tensorboard]"')
     for key, value in config.values().items():
-        if key != "out-dir" and _is_path(key, value) and not Path(value).exists():
+        if key not in ("out-dir", "resume") and is_path(key, value) and not Path(value).exists():
             hint = suggestion(Path(value).name, NAMED_FLEETS) if key == "fleet" else ""
             raise InputError(f"{key}: {value} does not exist{hint}")

@@ -6,15 +6,43 @@ from collections.abc import Sequence
 from flwr.app import Message, MessageType, RecordDict
 from flwr.serverapp import Grid
 
+from dtfl_flower.config import Config
 from dtfl_flower.experiment import Experiment
 from dtfl_flower.replies import evaluation_content, invitation_of
 from simulation.batch_grid import FIRST_NODE_ID, BatchGrid
 from simulation.fleet_grid import FleetGrid
 from simulation.world import Workload, World
-from strategies.live import FIRST_CONTACT_S, PULL_INTERVAL_S
+from strategies.flower_internals import is_simulation
+from strategies.live import PULL_INTERVAL_S
 from twins.errors import InputError
 
 ROLL_CALL = f"{MessageType.QUERY}.partition"
+
+
+def connect(config: Config, flower_grid: Grid | None) -> tuple[Experiment, Grid]:
+    """Choose the engine and the fleet. Real nodes get a simulated fleet only if one is named."""
+    simulated = flower_grid is None or config.engine == "batched" or is_simulation(flower_grid)
+    if config.nodes_hold_data and (config.fleet not in ("auto", "real") or simulated):
+        raise InputError("input-shape and classes are for SuperNodes that hold their own data")
+    if config.engine == "batched":
+        if config.fleet == "real":
+            raise InputError('fleet: "real" needs SuperNodes; start it with flwr run')
+        experiment = Experiment(config)
+        return experiment, batched_grid(experiment)
+    if flower_grid is None:
+        raise InputError(
+            'engine: "flower" runs under flwr run; to run it here, add --set engine=batched'
+        )
+    if config.fleet == "real" or (config.fleet == "auto" and not is_simulation(flower_grid)):
+        return Experiment(config.model_copy(update={"fleet": "real"})), flower_grid
+    node_ids = nodes_by_partition(flower_grid, config.nodes.wait_s)
+    if config.num_clients not in (0, len(node_ids)):
+        raise InputError(
+            f"num-clients is {config.num_clients}, but Flower has {len(node_ids)} nodes; "
+            f"add --federation-config 'num-supernodes={config.num_clients}'"
+        )
+    experiment = Experiment(config.model_copy(update={"num_clients": len(node_ids)}))
+    return experiment, fleet_grid(experiment, flower_grid, node_ids)
 
 
 def fleet_grid(experiment: Experiment, inner: Grid, node_ids: Sequence[int]) -> FleetGrid:
@@ -47,10 +75,10 @@ def batched_grid(experiment: Experiment) -> FleetGrid:
     return fleet_grid(experiment, inner, inner.get_node_ids())
 
 
-def nodes_by_partition(grid: Grid) -> list[int]:
+def nodes_by_partition(grid: Grid, wait_s: float) -> list[int]:
     """Wait for Flower's nodes, which register after the ServerApp starts, and ask who is who."""
     partitions: dict[int, int] = {}
-    expected, give_up_s = 1, time.monotonic() + FIRST_CONTACT_S
+    expected, give_up_s = 1, time.monotonic() + wait_s
     while len(partitions) < expected:
         strangers = [node for node in grid.get_node_ids() if node not in partitions]
         if not strangers:
@@ -62,7 +90,8 @@ def nodes_by_partition(grid: Grid) -> list[int]:
         for reply in grid.send_and_receive(questions):
             if reply.has_error():
                 raise InputError(f"a node could not start: {reply.error.reason}")
-            own, total = (int(str(value)) for value in reply.content["partition"].values())
+            answer = reply.content["partition"]
+            own, total = (int(str(answer[key])) for key in ("partition-id", "num-partitions"))
             partitions[reply.metadata.src_node_id], expected = own, total
     if sorted(partitions.values()) != list(range(expected)):
         raise InputError(f"a simulated fleet needs one node for each partition-id below {expected}")

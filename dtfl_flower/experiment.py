@@ -1,36 +1,25 @@
 """The parts of a run that follow from its config: data, model, clients and fleet."""
 
+import zlib
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property, reduce
 from pathlib import Path
+from typing import Any
 
 from torch import nn
 
-from dtfl_flower.config import DEFAULT_NUM_CLIENTS, Config
+from dtfl_flower.config import DEFAULT_NUM_CLIENTS, Config, is_path
 from dtfl_flower.learning.clients import Clients
-from dtfl_flower.learning.datasets import Dataset, load_dataset
+from dtfl_flower.learning.datasets import Dataset, shared_dataset
 from dtfl_flower.learning.description import describe_model
 from dtfl_flower.learning.models import build_model
 from dtfl_flower.learning.partitions import partition
-from dtfl_flower.learning.settings import DataSettings
 from simulation.fleets import Fleet, ideal_fleet, synthetic_fleet, trace_fleet
 from strategies.estimator import Estimator
 from strategies.layout import ModelLayout
 from strategies.settings import PruningSettings
 from strategies.submodels import SubModelPolicy
 from twins.radio import Uplink
-
-
-def dataset_of(config: Config) -> Dataset:
-    """Load the data once per process, and again if its file has changed."""
-    settings = DataSettings.part_of(config)
-    source = Path(config.data_dir or config.dataset)
-    return _dataset(settings, source.stat().st_mtime_ns if source.exists() else 0)
-
-
-@lru_cache(maxsize=1)
-def _dataset(settings: DataSettings, modified_ns: int) -> Dataset:
-    return load_dataset(settings)
 
 
 @dataclass
@@ -41,23 +30,27 @@ class Experiment:
 
     @cached_property
     def data(self) -> Dataset:
-        return dataset_of(self.config)
+        return shared_dataset(self.config)
 
     @cached_property
     def model(self) -> nn.Module:
         """The model with its starting weights."""
-        return build_model(
-            self.config.model, self.data.input_shape, self.data.num_classes, self.config.seed
-        )
+        config = self.config
+        classes = len(config.class_names) if config.nodes_hold_data else self.data.num_classes
+        return build_model(config.model, self.input_shape, classes, config.seed)
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        return self.config.shape or self.data.input_shape
 
     @cached_property
     def layout(self) -> ModelLayout:
-        return describe_model(self.model, self.data.input_shape, prunable=False)
+        return describe_model(self.model, self.input_shape, prunable=False)
 
     def layout_for(self, pruning: PruningSettings) -> ModelLayout:
         """Return a layout that has coupled units, if these settings will cut any."""
         cuts = pruning.mode == "structured" and pruning.min_width < 1
-        return describe_model(self.model, self.data.input_shape) if cuts else self.layout
+        return describe_model(self.model, self.input_shape) if cuts else self.layout
 
     def policy(
         self, pruning: PruningSettings | None = None, choices: tuple[float, ...] = ()
@@ -104,7 +97,26 @@ class Experiment:
         return self.config.model_copy(
             update={
                 "fleet": "synthetic" if self.config.fleet == "auto" else self.config.fleet,
+                "resume": "",
                 "uplink": "shared" if self.uplink.shared else "independent",
                 "num_clients": self.config.num_clients if real else self.num_clients,
             }
         )
+
+    def fingerprints(self) -> dict[str, str]:
+        """Describe what lies outside the config and must not change when a run resumes."""
+        config, layout = self.config, self.layout
+        found = {
+            "model": f"{layout.weight_count:,} weights {_checksum(repr(layout.shapes).encode())}"
+        }
+        if not config.nodes_hold_data:
+            data = self.data
+            arrays = data.x_train, data.y_train, data.x_test, data.y_test
+            found["data set"] = f"{len(data.y_train):,} examples {_checksum(*arrays)}"
+        if is_path("fleet", config.fleet):
+            found["fleet file"] = _checksum(Path(config.fleet).read_bytes())
+        return found
+
+
+def _checksum(*parts: Any) -> str:
+    return f"(checksum {reduce(lambda total, part: zlib.crc32(part, total), parts, 0):08x})"

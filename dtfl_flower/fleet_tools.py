@@ -1,4 +1,4 @@
-"""`dtfl fleet generate` and `dtfl fleet check`."""
+"""`dtfl fleet generate`, `export` and `check`."""
 
 from pathlib import Path
 
@@ -7,6 +7,8 @@ import pandas as pd
 from rich.console import Console
 
 from dtfl_flower.config import DEFAULT_NUM_CLIENTS, Config
+from dtfl_flower.records.folder import Run
+from dtfl_flower.records.tables import as_text
 from simulation.fleets import TraceProcess, synthetic_fleet
 from simulation.table_file import MAX_ROWS
 from simulation.trace_file import read_trace
@@ -31,9 +33,35 @@ def generate(config: Config, duration_s: float, out: Path, console: Console) -> 
             "gflops": states.gflops.ravel(),
         }
     )
+    _write(table, out, console)
+
+
+def export(run_folder: Path, out: Path, console: Console) -> None:
+    """Use the rates achieved. A device is offline from a missed invitation until it answers."""
+    run = Run(run_folder)
+    if run.config.get("fleet") != "real":
+        raise InputError(f"{run_folder} did not run on real nodes, so it recorded no telemetry")
+    missed = run.clients[run.clients.outcome.isin(["late", "error"])]
+    absences = pd.DataFrame({"device": missed.device, "time_s": missed.started_s, "online": 0})
+    table = pd.concat([run.telemetry.assign(online=1), absences], ignore_index=True)
+    table = table.sort_values(["device", "time_s"], ignore_index=True)
+    table["link_mbps"], table["gflops"] = table.measured_mbps, table.measured_gflops
+    readings = [*SENSORS, "gflops"]
+    for fill in ("ffill", "bfill"):
+        table[readings] = table.groupby("device")[readings].transform(fill)
+    table.loc[table.link_mbps.isna(), "online"] = 0  # The device never finished a round.
+    if not table.online.any():
+        raise InputError(f"{run_folder}: no device finished a round, so no link was measured")
+    table["device"] = table.device.map(as_text)
+    _write(table[["device", "time_s", "online", *readings]].dropna(axis=1, how="all"), out, console)
+
+
+def _write(table: pd.DataFrame, out: Path, console: Console) -> None:
     with replacing(out) as scratch:
-        table.to_csv(scratch, index=False, float_format="%.5g")
-    console.print(f"Wrote {count} devices and {len(table):,} rows to {out.resolve()}")
+        table.to_csv(scratch, index=False, float_format="%.7g")
+    console.print(
+        f"Wrote {table.device.nunique()} devices and {len(table):,} rows to {out.resolve()}"
+    )
 
 
 def check(config: Config, path: Path, console: Console) -> None:

@@ -7,6 +7,7 @@ from typing import Self
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from dtfl_flower.records.folder import Run
 from dtfl_flower.records.rows import RoundRow
 
 PIPED_LINES = 10
@@ -52,3 +53,19 @@ class RunProgress:
         if not self._console.is_terminal and (milestone or overdue):
             self._console.print(f"round {row.round}/{self._rounds}  {status}")
             self._printed_s = time.monotonic()
+
+
+def closing_lines(run: Run) -> str:
+    summary, target = run.summary, run.config["target-accuracy"]
+    clock = "wall" if run.config["fleet"] == "real" else "simulated"
+    accuracy = (
+        "unknown" if summary["final_accuracy"] is None else f"{summary['final_accuracy']:.1%}"
+    )
+    lines = [
+        f"Accuracy {accuracy} after {summary['rounds']} rounds and "
+        f"{summary['clock_s']:,.1f} {clock} seconds; {summary['lost_share']:.1%} of updates lost."
+    ]
+    if target:
+        verdict = "missed" if summary["time_to_target_s"] is None else "reached"
+        lines.append(f"The target of {target:.1%} was {verdict}.")
+    return "\n".join([*lines, f"Results: {run.folder}"])

@@ -12,7 +12,7 @@ def invitation_of(message: Message, device: int) -> Invitation:
 
 
 def evaluation_content(clients: Clients, invitation: Invitation) -> RecordDict:
-    scores, count = clients.evaluate(invitation.device, invitation.arrays)
+    scores, count = clients.evaluate(invitation)
     metrics = MetricRecord(
         {"num-examples": count, "loss": scores.loss, "accuracy": scores.accuracy}
     )

@@ -1,9 +1,9 @@
 """Puts a run together and sees it through."""
 
 import gc
+import math
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import asdict
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from flwr.app import ArrayRecord, MetricRecord
@@ -11,20 +11,21 @@ from flwr.serverapp import Grid
 from rich.console import Console
 
 from dtfl_flower.config import Config, require_files
-from dtfl_flower.engines import batched_grid, fleet_grid, nodes_by_partition
-from dtfl_flower.experiment import Experiment
+from dtfl_flower.engines import connect
+from dtfl_flower.evaluators import Scorer, scorer_for
 from dtfl_flower.factories import build_strategy
-from dtfl_flower.learning.evaluation import Evaluator
-from dtfl_flower.progress import RunProgress
-from dtfl_flower.records.folder import Run, claim_folder
+from dtfl_flower.progress import RunProgress, closing_lines
+from dtfl_flower.records.checkpoint import Checkpoint
+from dtfl_flower.records.folder import Run, claim_folder, locked
 from dtfl_flower.records.recorder import Recorder
+from dtfl_flower.records.resuming import require_same_run
+from dtfl_flower.records.tensorboard import TensorBoardLog
 from dtfl_flower.registry import require_strategy
-from strategies.flower_internals import is_simulation
-from strategies.loop import RoundEnded
-from strategies.wire import from_record, to_record
+from strategies.live import LiveChannel
+from strategies.loop import RoundEnded, RoundStrategy
+from strategies.twin import TwinStrategy
+from strategies.wire import to_record
 from twins.errors import InputError
-
-LONGEST_ROUND_S = float("inf")
 
 
 def run_config(
@@ -34,58 +35,104 @@ def run_config(
     out: Path | None = None,
     flower_grid: Grid | None = None,
     report: bool = True,
+    checkpoints: bool = True,
 ) -> Run:
     """Run on the batched engine, or on `flower_grid` if the config asks for Flower's nodes."""
     require_files(config)
     require_strategy(config.strategy)
-    experiment, grid = _connect(config, flower_grid)
-    config, strategy = experiment.resolved_config(), build_strategy(experiment)
-    data, evaluator = experiment.data, Evaluator(experiment.model, config.device)
-
+    experiment, grid = connect(config, flower_grid)
+    resume, config = config.resume, experiment.resolved_config()
+    strategy = build_strategy(experiment)
+    if config.fleet == "real":
+        shared = experiment.uplink.shared
+        strategy.live = LiveChannel(grid, config.nodes, config.num_clients, shared)
     channel = strategy.channel(grid)
+    score = scorer_for(experiment, channel)
+    if resume:
+        require_same_run(config, Path(resume))
+    folder = Path(resume) if resume else claim_folder(config, out)
 
-    def out_of_time() -> bool:
-        return 0 < config.max_clock_s <= channel.now_s()
-
-    def evaluate(server_round: int, arrays: ArrayRecord) -> MetricRecord | None:
-        last = server_round == config.num_server_rounds or out_of_time()
-        if not (server_round and (last or server_round % config.evaluate_every == 0)):
-            return None
-        return MetricRecord(asdict(evaluator(from_record(arrays), data.x_test, data.y_test)))
-
-    folder = claim_folder(config, out)
-    console.print(f"Running {config.strategy} into {folder}")
-    recorder = Recorder(folder, config, channel)
-    start = to_record({name: t.numpy() for name, t in experiment.model.state_dict().items()})
-    with (
-        RunProgress(console, config.strategy, config.num_server_rounds) as progress,
-        _quick_collections(),
-    ):
-
-        def on_round(event: RoundEnded) -> bool:
-            progress.show(recorder.record(event))
-            return recorder.totals.time_to_target_s is not None or bool(
-                event.evaluation and out_of_time()
-            )
-
-        result = strategy.start(
-            grid,
-            start,
-            config.num_server_rounds,
-            LONGEST_ROUND_S,
-            evaluate_fn=evaluate,
-            on_round=on_round,
-        )
-    if foresight := getattr(getattr(strategy, "strategy", strategy), "foresight", None):
-        foresight.save_predictor(folder / "predictor.safetensors")
-    recorder.finish(result.arrays)
+    with locked(folder):
+        recorder = Recorder(folder, config, channel, experiment.layout)
+        checkpoint = Checkpoint(strategy, channel, recorder, experiment.fingerprints)
+        model = checkpoint.load() if resume else None
+        if model is None and (folder / "summary.json").exists():
+            raise InputError(f"{folder} is a finished run with no checkpoint to resume from")
+        recorder.open()
+        done = f" after round {recorder.totals.rounds}" if model else ""
+        console.print(f"{'Resuming' if model else 'Running'} {config.strategy} in {folder}{done}")
+        model = model or to_record({n: t.numpy() for n, t in experiment.model.state_dict().items()})
+        try:
+            model = _train(strategy, grid, model, score, checkpoint, checkpoints, console)
+        except KeyboardInterrupt:
+            console.print(f"Stopped. To go on: dtfl run --resume --out {folder}")
+            raise
+        twin = getattr(strategy, "strategy", strategy)
+        if isinstance(twin, TwinStrategy):
+            twin.foresight.save_predictor(folder / "predictor.safetensors")
+            recorder.write_twins(twin.twins)
+        recorder.finish(model)
     run = Run(folder)
     if report:
         from dtfl_flower.report.page import write_run_report
 
         write_run_report(run)
-    console.print(_closing_lines(run))
+    console.print(closing_lines(run))
     return run
+
+
+def _train(
+    strategy: RoundStrategy,
+    grid: Grid,
+    model: ArrayRecord,
+    score: Scorer,
+    checkpoint: Checkpoint,
+    saves: bool,
+    console: Console,
+) -> ArrayRecord:
+    recorder = checkpoint.recorder
+    config, totals = recorder.config, recorder.totals
+    first_round = totals.rounds + 1
+
+    def evaluate(server_round: int, arrays: ArrayRecord) -> MetricRecord | None:
+        out_of_time = 0 < config.max_clock_s <= checkpoint.channel.now_s()
+        last = server_round == config.num_server_rounds or out_of_time
+        due = server_round and (last or server_round % config.evaluate_every == 0)
+        return score(arrays) if due else None
+
+    def finished() -> bool:
+        return totals.time_to_target_s is not None or 0 < config.max_clock_s <= totals.clock_s
+
+    with ExitStack() as stack:
+        progress = stack.enter_context(
+            RunProgress(console, config.strategy, config.num_server_rounds)
+        )
+        stack.enter_context(_quick_collections())
+        board = TensorBoardLog(recorder.folder, first_round) if config.tensorboard else None
+        if board:
+            stack.callback(board.close)
+
+        def on_round(event: RoundEnded) -> bool:
+            progress.show(row := recorder.record(event))
+            if board:
+                board.add(row)
+            if saves:
+                checkpoint.save_if_due(event.arrays, config.checkpoint_every_s)
+            return finished()
+
+        if not finished():
+            model = strategy.start(
+                grid,
+                model,
+                config.num_server_rounds,
+                timeout=math.inf,
+                evaluate_fn=evaluate,
+                on_round=on_round,
+                first_round=first_round,
+            ).arrays
+    if saves:
+        checkpoint.save(model)
+    return model
 
 
 @contextmanager
@@ -96,38 +143,3 @@ def _quick_collections() -> Iterator[None]:
         yield
     finally:
         gc.unfreeze()
-
-
-def _connect(config: Config, flower_grid: Grid | None) -> tuple[Experiment, Grid]:
-    if config.engine == "batched":
-        if config.fleet == "real":
-            raise InputError('fleet: "real" needs SuperNodes; start it with flwr run')
-        experiment = Experiment(config)
-        return experiment, batched_grid(experiment)
-    if flower_grid is None:
-        raise InputError(
-            'engine: "flower" runs under flwr run; to run it here, add --set engine=batched'
-        )
-    if config.fleet == "real" or (config.fleet == "auto" and not is_simulation(flower_grid)):
-        return Experiment(config.model_copy(update={"fleet": "real"})), flower_grid
-    node_ids = nodes_by_partition(flower_grid)
-    if config.num_clients not in (0, len(node_ids)):
-        raise InputError(
-            f"num-clients is {config.num_clients}, but Flower has {len(node_ids)} nodes; "
-            f"add --federation-config 'num-supernodes={config.num_clients}'"
-        )
-    experiment = Experiment(config.model_copy(update={"num_clients": len(node_ids)}))
-    return experiment, fleet_grid(experiment, flower_grid, node_ids)
-
-
-def _closing_lines(run: Run) -> str:
-    summary, target = run.summary, run.config["target-accuracy"]
-    clock = "wall" if run.config["fleet"] == "real" else "simulated"
-    lines = [
-        f"Accuracy {summary['final_accuracy']:.1%} after {summary['rounds']} rounds and "
-        f"{summary['clock_s']:,.1f} {clock} seconds; {summary['lost_share']:.1%} of updates lost."
-    ]
-    if target:
-        verdict = "missed" if summary["time_to_target_s"] is None else "reached"
-        lines.append(f"The target of {target:.1%} was {verdict}.")
-    return "\n".join([*lines, f"Results: {run.folder}"])

@@ -1,4 +1,4 @@
-"""Compares `twin` with `fedavg` on the embedded digits, over a fleet that is slow and unreliable."""
+"""Compares `twin` with `fedavg` on the embedded digits, over a slow and unreliable fleet."""
 
 import time
 from pathlib import Path

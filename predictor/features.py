@@ -84,7 +84,7 @@ def _log_ratio(part: Floats, whole: Floats, limit: float = 4.0) -> Floats:
 
 
 def _estimates(forecast: Forecast, hardware: HardwareSettings) -> list[Floats]:
-    outlook, deadline_s = forecast.outlook, forecast.deadline_s
+    outlook, deadline_s = forecast.outlook, forecast.working_s
     now = outlook.sensors[:, -1:]
     on_mains = np.isnan(now[..., BATTERY]) | (now[..., CHARGING] == 1)
     battery_j = np.where(on_mains, np.inf, now[..., BATTERY] * hardware.battery_j)

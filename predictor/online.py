@@ -22,19 +22,19 @@ class OnlineLearner:
     that are never tried.
     """
 
+    STATE = ("sequences", "finished", "optimiser")
+
     def __init__(self, predictor: Predictor, seed: int) -> None:
         self.predictor, self._seed = predictor, seed
         self.optimiser = Adam(predictor.network)
-        self.sequences = np.zeros((CAPACITY, *predictor.replay_sequences.shape[1:]), np.float32)
-        self.finished = np.zeros(CAPACITY, np.float32)
-        self.seen = 0
+        self.sequences = predictor.replay_sequences[:0]
+        self.finished = predictor.replay_finished[:0]
 
     def learn(self, server_round: int, sequences: Floats32, finished: Bools) -> None:
-        slots = (self.seen + np.arange(len(finished))) % CAPACITY
-        self.sequences[slots], self.finished[slots] = sequences, finished
-        self.seen += len(finished)
+        self.sequences = np.concatenate([self.sequences, sequences])[-CAPACITY:]
+        self.finished = np.concatenate([self.finished, finished], dtype=np.float32)[-CAPACITY:]
 
-        predictor, stored = self.predictor, min(self.seen, CAPACITY)
+        predictor, stored = self.predictor, len(self.finished)
         replayable = len(predictor.replay_finished)
         # A handful of outcomes must not fill the batch, or the network would learn them by heart.
         real_count = int(min(BATCH_SIZE * LARGEST_REAL_SHARE, stored / 4 + 1))

@@ -13,9 +13,8 @@ from flwr.serverapp import Grid
 from simulation.batch_grid import FIRST_NODE_ID, LocalGrid
 from simulation.world import Workload, World
 from strategies.channel import Reply
-from strategies.contract import Instruction, Report
-from strategies.directory import introduction
-from strategies.flower_internals import config_key, report_of
+from strategies.contract import REPORT, Instruction, Introduction, Report
+from strategies.flower_internals import config_key, config_of, report_of
 from twins.integrator import Execution, Fate
 from twins.state import SENSORS, TELEMETRY_INTERVAL_S, Floats, Ints, Telemetry
 
@@ -56,6 +55,8 @@ class FleetGrid(LocalGrid):
     `inner_ids` gives the inner grid's node for each device. It is also the strategies' `Channel`.
     """
 
+    STATE = ("clock_s", "world")
+
     def __init__(
         self, inner: Grid, inner_ids: Sequence[int], world: World, workload: Workload
     ) -> None:
@@ -89,8 +90,17 @@ class FleetGrid(LocalGrid):
         self.clock_s = asked_s + POLL_S
         return self.world.telemetry(devices, asked_s, window, self.workload.samples[devices])
 
+    def take_late_replies(self) -> list[Reply]:
+        """A simulated device abandons its work when its round closes."""
+        return []
+
     def push(self, messages: Sequence[Message]) -> None:
         self.push_messages(messages)
+
+    def recall(self, message: Message, sent_s: float) -> None:
+        now_s, self.clock_s = self.clock_s, sent_s
+        self.push_messages([message])
+        self.clock_s = now_s
 
     def next_reply(self, until_s: float, wanted: int | None = None) -> Reply | None:
         latest_s = min(until_s, sys.float_info.max)  # A failed device "arrives" at infinity.
@@ -168,19 +178,27 @@ class FleetGrid(LocalGrid):
         online = np.isin(devices, self.world.online(self.clock_s))
         telemetry = self.poll(devices, 1)
         for row in np.flatnonzero(online):
-            readings = dict(zip(SENSORS, telemetry.sensors[row, 0].tolist(), strict=True))
-            content = RecordDict()
-            report_of(content).update(
-                introduction(self.name(devices[row]), readings, int(telemetry.samples[row]))
+            pairs = zip(SENSORS, telemetry.sensors[row, 0].tolist(), strict=True)
+            readings = {name: value for name, value in pairs if not math.isnan(value)}
+            said = Introduction(
+                self.name(devices[row]), None, int(telemetry.samples[row]), **readings
             )
+            content = RecordDict({REPORT: ConfigRecord(said.to_scalars())})
             self._answers[queries[row].metadata.message_id] = Message(
                 content, reply_to=queries[row]
             )
 
     def _launch(self, messages: list[Message]) -> None:
-        self._settle()
+        expired = (
+            f
+            for f in self._flights
+            if f.sent_s + f.message.metadata.ttl < self.clock_s < f.arrival_s
+        )
+        self.abandon({flight.device for flight in expired})
         devices = np.array([self._device(message) for message in messages])
-        instructions = [Instruction.from_scalars(_scalars(message)) for message in messages]
+        instructions = [
+            Instruction.from_scalars(config_of(message.content)) for message in messages
+        ]
         shares = self._shares(instructions)
         trains = [m.metadata.message_type.startswith(MessageType.TRAIN) for m in messages]
         work = self.workload.work(devices, instructions, shares, trains)
@@ -232,11 +250,10 @@ class FleetGrid(LocalGrid):
     def _readdressed(self, flight: _Flight) -> Message:
         """Pass on the steps that the stopping rule left, in place of the time budget."""
         about, content = flight.message.metadata, flight.message.content
-        scalars = _scalars(flight.message)
-        if "time-budget-s" in scalars:
-            config = ConfigRecord({**scalars, "local-steps": int(flight.run.steps)})
-            del config["time-budget-s"]
-            content = RecordDict({**content, config_key(content): config})
+        config = ConfigRecord({**config_of(content), "simulated": True})
+        if config.pop("time-budget-s", None):
+            config["local-steps"] = int(flight.run.steps)
+        content = RecordDict({**content, config_key(content): config})
         node_id = self._inner_ids[flight.device]
         return Message(content, node_id, about.message_type, group_id=about.group_id)
 
@@ -265,8 +282,3 @@ class FleetGrid(LocalGrid):
                     flight.size_bytes[1] if ended and fate == Fate.COMPLETED else 0,
                 )
             )
-
-
-def _scalars(message: Message) -> ConfigRecord:
-    scalars = message.content.get(config_key(message.content))
-    return scalars if isinstance(scalars, ConfigRecord) else ConfigRecord()

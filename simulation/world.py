@@ -62,6 +62,8 @@ class Workload:
 
 
 class World:
+    STATE = ("drain_j", "drained_at_s", "flat")
+
     def __init__(self, fleet: Fleet, uplink: Uplink, hardware: HardwareSettings) -> None:
         self.fleet, self.uplink, self.hardware = fleet, uplink, hardware
         self.drain_j = np.zeros(len(fleet.names))

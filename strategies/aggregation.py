@@ -13,7 +13,8 @@ from strategies.masks import Mask
 from strategies.wire import from_record
 from twins.storage import Arrays
 
-LARGEST_VALUE = 1e15  # Far above any sound model, and far below what would overflow a sum.
+LARGEST_WEIGHT = 1e6
+LARGEST_BUFFER = 1e15  # The variance of unscaled inputs can be large, but no sum may overflow.
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,8 @@ def read_contribution(
     for name, values in arrays.items():
         if values.shape != shapes[name]:
             raise UnusableReplyError(f"{name} has shape {values.shape}, not {shapes[name]}")
-        if values.size and not -LARGEST_VALUE < values.min() <= values.max() < LARGEST_VALUE:
+        limit = LARGEST_WEIGHT if layout.tensors[name].trainable else LARGEST_BUFFER
+        if values.size and not -limit < values.min() <= values.max() < limit:
             raise UnusableReplyError(f"{name} holds NaN, infinite or huge values")
     return Contribution(arrays, mask, held)
 

@@ -12,6 +12,16 @@ from flwr.app import Message
 from twins.state import Ints, Telemetry
 
 
+@dataclass(frozen=True)
+class Reply:
+    device: int
+    message: Message
+    elapsed_s: float
+    """From invitation to arrival, on the server's clock."""
+    rejection: str | None = None
+    """Why the channel found it unsound, if it did."""
+
+
 class FleetView(Protocol):
     """All that a planner may know."""
 
@@ -23,17 +33,12 @@ class FleetView(Protocol):
     def poll(self, devices: Ints, window: int) -> Telemetry:
         """Return up to `window` recent readings of each device."""
 
+    def take_late_replies(self) -> list[Reply]:
+        """Return the replies that have come after their rounds closed. They only teach twins."""
+
     def node_id(self, device: int) -> int: ...
 
     def name(self, device: int) -> str: ...
-
-
-@dataclass(frozen=True)
-class Reply:
-    device: int
-    message: Message
-    elapsed_s: float
-    """From invitation to arrival, on the server's clock."""
 
 
 @runtime_checkable
@@ -41,6 +46,9 @@ class Channel(FleetView, Protocol):
     """What the round loop waits through."""
 
     def push(self, messages: Sequence[Message]) -> None: ...
+
+    def recall(self, message: Message, sent_s: float) -> None:
+        """On resuming, take back work that was in flight, if its reply can still come."""
 
     def next_reply(self, until_s: float, wanted: int | None = None) -> Reply | None:
         """Wait for the next reply; return None at `until_s` if there is none.

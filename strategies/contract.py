@@ -11,6 +11,8 @@ from typing import Any, Self
 
 from flwr.app import ArrayRecord, ConfigRecord, MetricRecord, RecordDict
 
+from twins.state import SENSOR_HIGH, SENSOR_LOW, SENSORS
+
 ARRAYS, CONFIG, METRICS, REPORT = "arrays", "config", "metrics", "report"
 KEPT_WEIGHTS = "kept-weights"
 """In a reply pruned after training: the array of packed bits that says which weights are sent."""
@@ -19,11 +21,21 @@ HELD_CLASSES = "held-classes"
 MAX_EXAMPLES = 10**8
 LARGEST_REPORT = 1e12
 
-Scalar = bool | int | float | str | bytes
+LONGEST_NAME = 200
+READING_LIMITS = {
+    **dict(zip(SENSORS, zip(SENSOR_LOW.tolist(), SENSOR_HIGH.tolist(), strict=True), strict=True)),
+    "temperature_c": (-273.0, 1000.0),
+    "signal_dbm": (-200.0, 50.0),
+}
 
 
 class UnusableReplyError(Exception):
     """A reply that breaks the contract. It is recorded and left out."""
+
+
+def printable(text: str, limit: int = 300) -> str:
+    """Return the end of a node's text, on one line and without control codes."""
+    return " ".join("".join(c if c.isprintable() else " " for c in text[-limit:]).split())
 
 
 class _Scalars:
@@ -51,8 +63,16 @@ class Instruction(_Scalars):
     bandwidth_share: float | None = None
     time_budget_s: float | None = None
     """Stop computing in time to reply within this long of the invitation."""
+    lead_s: float | None = None
+    """How much of that budget goes on downloading and on Flower's own delays."""
+    upload_s: float | None = None
+    """How long past link rates say that the upload will take."""
     proximal_mu: float | None = None
     own_classes_only: bool | None = None
+    held_out: bool | None = None
+    """Evaluate on the device's held-out examples rather than on those it trains on."""
+    simulated: bool | None = None
+    """A simulated fleet supplies this device's state, so the node measures nothing."""
 
 
 @dataclass(frozen=True)
@@ -72,6 +92,40 @@ class Report(_Scalars):
                 type(value) in (int, float) and 0 <= value < LARGEST_REPORT
             ):
                 raise UnusableReplyError(f"it reports {name} = {str(value)[:40]}")
+
+
+@dataclass(frozen=True)
+class Introduction(_Scalars):
+    """What a node says of itself, in every answer. A sensor that it lacks stays None."""
+
+    name: str | None = None
+    session: str | None = None
+    """Changes when the node restarts."""
+    samples: int | None = None
+    link_mbps: float | None = None
+    snr_db: float | None = None
+    distance_m: float | None = None
+    cpu_load: float | None = None
+    memory_load: float | None = None
+    battery: float | None = None
+    charging: float | None = None
+    temperature_c: float | None = None
+    signal_dbm: float | None = None
+
+    def __post_init__(self) -> None:
+        for text in (self.name, self.session):
+            if text is not None and not (
+                isinstance(text, str) and text.isprintable() and len(text) <= LONGEST_NAME
+            ):
+                raise UnusableReplyError(
+                    f"a name is printable text of up to {LONGEST_NAME} characters"
+                )
+        for name, (low, high) in {**READING_LIMITS, "samples": (0, MAX_EXAMPLES)}.items():
+            value = getattr(self, name)
+            if value is not None and not (isinstance(value, int | float) and low <= value <= high):
+                raise UnusableReplyError(
+                    f"it reports {name} = {value!r:.40}, outside {low:g} to {high:g}"
+                )
 
 
 @dataclass(frozen=True)

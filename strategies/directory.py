@@ -1,79 +1,110 @@
 """Real nodes as devices: stable names, and the readings that they last sent."""
 
+import logging
 import time
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from strategies.contract import MAX_EXAMPLES
-from twins.state import SENSOR_HIGH, SENSOR_LOW, SENSORS, Floats, Ints, Telemetry
-
-NAME, SAMPLES = "name", "samples"
-LONGEST_NAME = 200
+from strategies.channel import Reply
+from strategies.contract import Introduction
+from twins.state import SENSORS, Ints, Telemetry
 
 
-def introduction(
-    name: str, readings: Mapping[str, float], samples: int | None = None
-) -> dict[str, Any]:
-    """Return what a node says of itself, in a query's answer and in every reply."""
-    known = {key.replace("_", "-"): value for key, value in readings.items() if not np.isnan(value)}
-    return {NAME: name, **known, **({} if samples is None else {SAMPLES: samples})}
+@dataclass(frozen=True)
+class Heard:
+    """What a node said of itself, and when."""
 
-
-def _reading(scalars: Mapping[str, Any], key: str, low: float, high: float) -> float:
-    """Return a number within its range; anything else counts as missing."""
-    value = scalars.get(key)
-    return float(value) if isinstance(value, int | float) and low <= value <= high else np.nan
+    device: int
+    time_s: float
+    said: Introduction
+    round_trip_s: float = np.nan
+    """Of the first query after the node started, until the twin has been told."""
 
 
 class NodeDirectory:
-    """A device is known by the name that its node gives, so it keeps its twin over restarts."""
+    """A device is known by its name, so it keeps its twin when its node id changes."""
+
+    STATE = ("names", "clock_s")
 
     def __init__(self) -> None:
-        self.devices_by_name: dict[str, int] = {}
-        self._names: list[str] = []
+        self.names: list[str] = []
         self._node_ids: dict[int, int] = {}
         self._devices_by_node: dict[int, int] = {}
-        self._latest: dict[int, tuple[float, Floats, float]] = {}
+        self._latest: dict[int, Heard] = {}
         self._origin_s = time.monotonic()
 
-    def now_s(self) -> float:
+    @property
+    def clock_s(self) -> float:
         return time.monotonic() - self._origin_s
 
+    @clock_s.setter
+    def clock_s(self, value: float) -> None:
+        self._origin_s = time.monotonic() - value
+
+    def now_s(self) -> float:
+        return self.clock_s
+
     def name(self, device: int) -> str:
-        return self._names[device]
+        return self.names[device]
 
     def node_id(self, device: int) -> int:
-        return self._node_ids[device]
+        """Return 0 for a device that has not been heard from since the run resumed."""
+        return self._node_ids.get(device, 0)
 
     def device_of(self, node_id: int) -> int | None:
         return self._devices_by_node.get(node_id)
 
     def devices_of(self, node_ids: Iterable[int]) -> Ints:
-        """Return the devices behind those nodes that have introduced themselves."""
-        found = ((node_id, self.device_of(node_id)) for node_id in node_ids)
-        return np.array(
-            sorted(d for node, d in found if d is not None and self._node_ids[d] == node), np.int64
-        )
+        """Return the devices whose current nodes these are."""
+        found = ((node, self.device_of(node)) for node in node_ids)
+        current = (d for node, d in found if d is not None and self._node_ids[d] == node)
+        return np.array(sorted(current), np.int64)
 
-    def hear(self, node_id: int, scalars: Mapping[str, Any]) -> None:
-        """Take in a node's name and readings."""
+    def hear(
+        self,
+        node_id: int,
+        scalars: Mapping[str, Any],
+        round_trip_s: float = np.nan,
+        registered_name: str = "",
+    ) -> Heard:
+        """Take in a node's introduction. Raise UnusableReplyError if it is absurd."""
+        said = Introduction.from_scalars(scalars)
         if node_id not in self._devices_by_node:
-            name = str(scalars.get(NAME, f"node-{node_id}"))[:LONGEST_NAME]
-            if name not in self.devices_by_name:
-                self.devices_by_name[name] = len(self._names)
-                self._names.append(name)
-            self._devices_by_node[node_id] = self.devices_by_name[name]
-            self._node_ids[self.devices_by_name[name]] = node_id
-        limits = zip(SENSORS, SENSOR_LOW, SENSOR_HIGH, strict=True)
-        sensors = np.array([_reading(scalars, n.replace("_", "-"), lo, hi) for n, lo, hi in limits])
-        samples = _reading(scalars, SAMPLES, 0, MAX_EXAMPLES)
-        self._latest[self._devices_by_node[node_id]] = self.now_s(), sensors, samples
+            self._enrol(node_id, registered_name or said.name or f"node-{node_id}")
+        device = self._devices_by_node[node_id]
+        heard = Heard(device, self.now_s(), said, round_trip_s)
+        if (before := self._latest.get(device)) and before.said.session == said.session:
+            heard = replace(heard, round_trip_s=before.round_trip_s)
+        self._latest[device] = heard
+        return heard
 
     def age_s(self, device: int) -> float:
-        return self.now_s() - self._latest[device][0]
+        return self.now_s() - self._latest[device].time_s
 
-    def readings(self, devices: Ints) -> Telemetry:
-        time_s, sensors, samples = map(np.array, zip(*map(self._latest.get, devices), strict=True))
-        return Telemetry(devices, time_s[:, None], sensors[:, None], samples)
+    def poll(self, devices: Ints, window: int) -> Telemetry:
+        """Return what the nodes last said, without waiting for any."""
+        heard = [self._latest[device] for device in devices.tolist()]
+        self._latest.update({each.device: replace(each, round_trip_s=np.nan) for each in heard})
+        sensors = np.array([[getattr(h.said, name) for name in SENSORS] for h in heard], float)
+        return Telemetry(
+            devices,
+            np.array([each.time_s for each in heard])[:, None],
+            sensors.reshape(-1, 1, len(SENSORS)),
+            np.array([each.said.samples for each in heard], float),
+            np.array([each.round_trip_s for each in heard]),
+        )
+
+    def take_late_replies(self) -> list[Reply]:
+        return []
+
+    def _enrol(self, node_id: int, name: str) -> None:
+        if name not in self.names:
+            self.names.append(name)
+        device = self._devices_by_node[node_id] = self.names.index(name)
+        if device in self._node_ids:
+            message = "%s has a new node: it has restarted, or two nodes share that name."
+            logging.getLogger("dtfl").info(message, name)
+        self._node_ids[device] = node_id

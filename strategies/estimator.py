@@ -1,12 +1,16 @@
 """The twins of a run: polls devices, and prices plans by the twins' formulas."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from strategies.channel import FleetView
+from strategies.contract import Report, UnusableReplyError
+from strategies.directory import NodeDirectory
+from strategies.flower_internals import report_of
 from strategies.plan import Finished, Planner, RoundState
 from strategies.sampling import uniform_sample
 from strategies.submodels import SubModelPolicy
@@ -28,8 +32,11 @@ class Estimator:
     uplink: Uplink = field(default_factory=Uplink)
     window: int = 8
 
+    STATE = ("twins",)
+
     def __post_init__(self) -> None:
         self.twins = TwinStore(self.window)
+        self._missed: dict[int, Work] = {}
         self.widths = self.policy.widths
         self.costs = [asdict(self.policy.cost(width)) for width in self.widths]
         self._cost_columns = {key: np.array([c[key] for c in self.costs]) for key in self.costs[0]}
@@ -38,9 +45,13 @@ class Estimator:
         """Refresh the twins of up to `count` available devices; return those that hold data."""
         rng = stream(self.policy.seed, "poll", server_round)
         devices = uniform_sample(fleet.available(), count, rng)
+        self._learn_from_late(fleet)
         self.twins.make_room(devices)
         age_s = fleet.now_s() - self.twins.table["time_s"][devices, -1]
-        if not (age_s < TELEMETRY_INTERVAL_S).all():  # A poll takes time, so ask only for news.
+        # A simulated poll takes time, so ask only if there is news. A real one is free.
+        if len(devices) and (
+            isinstance(fleet, NodeDirectory) or not (age_s < TELEMETRY_INTERVAL_S).all()
+        ):
             self.twins.observe(fleet.poll(devices, self.window))
         return outlook_of(self.twins, devices[self.samples(devices) > 0], fleet.now_s())
 
@@ -73,8 +84,25 @@ class Estimator:
         return Forecast.of(outlook, work, self.uplink, deadline_s)
 
     def calibrate(self, sent: Forecast, state: RoundState) -> None:
-        replies = [state.finished.get(device) for device in sent.outlook.devices.tolist()]
+        devices = sent.outlook.devices.tolist()
+        self._measure(sent, [state.finished.get(device) for device in devices])
+        for device, reply in state.finished.items():
+            self.twins.table["samples"][device] = reply.num_examples
+        for row in np.flatnonzero(sent.outlook.overhead_s > 0):  # Only real nodes reply late.
+            if devices[row] not in state.finished:
+                self._missed[devices[row]] = sent.work[row : row + 1]
 
+    def _learn_from_late(self, fleet: FleetView) -> None:
+        """A late reply is no use to the model, but it turns a miss into a measurement."""
+        for reply in fleet.take_late_replies():
+            if (work := self._missed.pop(reply.device, None)) is not None:
+                outlook = outlook_of(self.twins, np.array([reply.device]), fleet.now_s())
+                with suppress(UnusableReplyError):
+                    report = Report.from_scalars(report_of(reply.message.content))
+                    forecast = Forecast.of(outlook, work, self.uplink, reply.elapsed_s)
+                    self._measure(forecast, [Finished(reply.elapsed_s, 0, report)], late=True)
+
+    def _measure(self, sent: Forecast, replies: list[Finished | None], late: bool = False) -> None:
         def column(read: Callable[[Finished], float | None]) -> Floats:
             return np.array([reply and read(reply) for reply in replies], float)
 
@@ -86,13 +114,13 @@ class Estimator:
             np.fmin(column(lambda reply: reply.report.local_steps), planned_steps),
             column(lambda reply: reply.report.energy_j),
         )
-        calibrate(self.twins, sent, measured)
-        for device, reply in state.finished.items():
-            self.twins.table["samples"][device] = reply.num_examples
+        calibrate(self.twins, sent, measured, late)
 
 
 class EstimatingPlanner(Planner):
     """A planner that sets `sent` to what it asked for, so that the twins learn from the round."""
+
+    STATE = ("estimator",)
 
     def __init__(self, estimator: Estimator) -> None:
         self.estimator = estimator

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -16,11 +17,11 @@ from strategies.channel import FleetView
 from strategies.contract import HELD_CLASSES, KEPT_WEIGHTS, Report, UnusableReplyError, Update
 from strategies.directory import NodeDirectory
 from strategies.flower_internals import fit_ins_content, fit_res_of, node_proxy
-from strategies.live import FIRST_CONTACT_S
 from strategies.loop import EXPIRY_GRACE_S, RoundStrategy
 from strategies.planned import PlannedStrategy
+from strategies.settings import NodeSettings
 from strategies.wire import NUMPY_STYPE
-from twins.state import Ints, Telemetry
+from twins.state import Ints
 
 FitResults = list[tuple[ClientProxy, FitRes]]
 
@@ -46,20 +47,26 @@ class ProxyFleet(NodeDirectory):
     def __init__(self, client_manager: ClientManager) -> None:
         super().__init__()
         self.client_manager = client_manager
-        client_manager.wait_for(1, int(FIRST_CONTACT_S))
+        self._wait_s = NodeSettings().wait_s
+        client_manager.wait_for(1, int(self._wait_s))
 
     def available(self) -> Ints:
-        proxies = self.client_manager.all().values()
         with ThreadPoolExecutor(32) as pool:
-            ask = GetPropertiesIns({})
-            asked = {p: pool.submit(p.get_properties, ask, FIRST_CONTACT_S, 0) for p in proxies}
-        answered = [proxy for proxy, answer in asked.items() if answer.exception() is None]
-        for proxy in answered:
-            self.hear(_node_of(proxy), asked[proxy].result().properties)
-        return self.devices_of(map(_node_of, answered))
+            answers = list(pool.map(self._ask, self.client_manager.all().values()))
+        heard = []
+        for node_id, properties, round_trip_s in filter(None, answers):
+            with suppress(UnusableReplyError):
+                self.hear(node_id, properties, round_trip_s)
+                heard.append(node_id)
+        return self.devices_of(heard)
 
-    def poll(self, devices: Ints, window: int) -> Telemetry:
-        return self.readings(devices)
+    def _ask(self, proxy: ClientProxy) -> tuple[int, dict[str, Scalar], float] | None:
+        asked_s = self.now_s()
+        try:
+            answer = proxy.get_properties(GetPropertiesIns({}), self._wait_s, 0)
+        except Exception:  # Whatever the transport raises, the client is not available.
+            return None
+        return _node_of(proxy), answer.properties, self.now_s() - asked_s
 
 
 class FitFace(PlannedStrategy, FitStrategy):
@@ -129,6 +136,8 @@ class _FleetClients(SimpleClientManager):
 
 class FitLoop(RoundStrategy):
     """Drives the `configure_fit` face in our round loop, which has deadlines and events."""
+
+    STATE = ("strategy",)
 
     def __init__(self, strategy: FitFace) -> None:
         self.strategy = strategy

@@ -17,7 +17,7 @@ from strategies.layout import ModelLayout
 from strategies.loop import EXPIRY_GRACE_S, RoundStrategy
 from strategies.plan import Finished, RoundPlan, RoundState
 from strategies.settings import RoundSettings
-from strategies.wire import to_record
+from strategies.wire import from_record, to_record
 from twins.streams import stream
 
 
@@ -34,9 +34,36 @@ class _IdleNodes:
         return getattr(self._grid, name)
 
 
+def _variables(strategy: Strategy) -> dict[str, Any]:
+    """Return a strategy's attributes as plain data, by kind. Its functions never change."""
+    found = {name: value for name, value in vars(strategy).items() if not callable(value)}
+    records = {
+        n: from_record(found.pop(n)) for n in list(found) if isinstance(found[n], ArrayRecord)
+    }
+    inner = {n: _variables(found.pop(n)) for n in list(found) if isinstance(found[n], Strategy)}
+    return {"plain": found, "records": records, "inner": inner}
+
+
+def _set_variables(strategy: Strategy, saved: dict[str, Any]) -> None:
+    vars(strategy).update(saved["plain"])
+    vars(strategy).update({name: to_record(arrays) for name, arrays in saved["records"].items()})
+    for name, inner in saved["inner"].items():
+        _set_variables(getattr(strategy, name), inner)
+
+
 class FlowerAdapter(RoundStrategy):
+    STATE = ("variables",)
+
     def __init__(self, strategy: Strategy, layout: ModelLayout, rounds: RoundSettings) -> None:
         self.strategy, self._layout, self._rounds = strategy, layout, rounds
+
+    @property
+    def variables(self) -> dict[str, Any]:
+        return _variables(self.strategy)
+
+    @variables.setter
+    def variables(self, saved: dict[str, Any]) -> None:
+        _set_variables(self.strategy, saved)
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
@@ -53,7 +80,7 @@ class FlowerAdapter(RoundStrategy):
             message.metadata.ttl = self._rounds.wait_s + EXPIRY_GRACE_S
         devices = np.array(sorted(self._devices[m.metadata.dst_node_id] for m in messages), int)
         plan = RoundPlan(devices, self._rounds.wait_s)
-        self.state = RoundState(plan, channel.now_s(), np.zeros(len(devices)))
+        self.state = RoundState(plan, channel.now_s())
         return messages
 
     def aggregate_train(

@@ -66,6 +66,23 @@ def config_key(content: RecordDict) -> str:
     return _FIT_CONFIG if is_fit_instruction(content) else CONFIG
 
 
+def config_of(content: RecordDict) -> ConfigRecord:
+    scalars = content.get(config_key(content))
+    return scalars if isinstance(scalars, ConfigRecord) else ConfigRecord()
+
+
+def claimed_examples(content: RecordDict) -> float:
+    """Return the largest number of examples that a reply of either API claims."""
+    keys = ("num-examples", "num_examples")
+    claims = (record.get(key) for record in content.metric_records.values() for key in keys)
+    return max((claim for claim in claims if isinstance(claim, int | float)), default=0)
+
+
+def connected_nodes(grid: Grid) -> dict[int, str]:
+    """Return each node's id, with the name it was registered under if it has one."""
+    return {node.node_id: node.name for node in grid.get_nodes()}
+
+
 def report_of(content: RecordDict) -> ConfigRecord:
     """Return the record in which a reply of either API reports, adding one if there is none."""
     key = _FIT_METRICS if _FIT_METRICS in content else REPORT

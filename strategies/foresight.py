@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from predictor.features import encode
+from predictor.model import Predictor
 from predictor.online import OnlineLearner
 from predictor.pretraining import Task, starting_predictor
 from predictor.settings import PredictorSettings
@@ -15,6 +16,7 @@ from strategies.plan import RoundState
 from twins.forecast import Forecast
 from twins.settings import HardwareSettings
 from twins.state import Floats
+from twins.storage import Arrays
 
 
 @dataclass
@@ -24,6 +26,27 @@ class Foresight:
     hardware: HardwareSettings = field(default_factory=HardwareSettings)
     cache_dir: Path | None = None
     task: Task | None = None
+
+    STATE = ("estimator", "predictor_arrays", "online")
+
+    @property
+    def online(self) -> OnlineLearner | None:
+        """The learner, if any round has needed it."""
+        return vars(self).get("learner")
+
+    @online.setter
+    def online(self, nothing: None) -> None:
+        """A saved learner is restored in place, once `predictor_arrays` has built it."""
+
+    @property
+    def predictor_arrays(self) -> Arrays | None:
+        return self.online.predictor.to_arrays() if self.online else None
+
+    @predictor_arrays.setter
+    def predictor_arrays(self, saved: Arrays | None) -> None:
+        if saved:
+            predictor = Predictor.from_arrays(saved, self.settings.features, self.settings.window)
+            self.learner = OnlineLearner(predictor, self.estimator.policy.seed)
 
     @property
     def needs_fixed_deadline(self) -> bool:
@@ -55,8 +78,8 @@ class Foresight:
 
     def save_predictor(self, path: Path) -> None:
         """Save the predictor as it now stands, if any round has needed it."""
-        if "learner" in vars(self):
-            self.learner.predictor.save(path)
+        if self.online:
+            self.online.predictor.save(path)
 
     def _task_like(self, forecast: Forecast) -> Task:
         """Describe the run's typical work, coarsely, so that similar runs share a cache entry."""

@@ -1,6 +1,7 @@
 """The channel to real nodes, on the wall clock."""
 
-import time
+import logging
+import math
 from collections import deque
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
@@ -9,19 +10,25 @@ from flwr.app import Message, MessageType, RecordDict
 from flwr.serverapp import Grid
 
 from strategies.channel import Reply
-from strategies.directory import NodeDirectory
-from strategies.flower_internals import report_of
-from twins.state import Ints, Telemetry
+from strategies.contract import UnusableReplyError, printable
+from strategies.directory import Heard, NodeDirectory
+from strategies.flower_internals import claimed_examples, config_of, connected_nodes, report_of
+from strategies.puller import Puller
+from strategies.settings import NodeSettings
+from twins.state import Ints
 
-PULL_INTERVAL_S = 0.2
-FIRST_CONTACT_S = 120.0
-QUERY_TTL_S = 60.0
-STALE_AFTER_S = 60.0
+PULL_INTERVAL_S = 0.3
+QUERY_TTL_S = 30.0
+RETRY_S = 10.0
+GATHERING_S = 30.0
+"""At the start, how long nodes that have answered wait for the others that are connected."""
+BACKLOG = 10_000
 
 
 @dataclass
 class _Sent:
     node_id: int
+    kind: str
     sent_s: float
     expires_s: float
     awaited: bool
@@ -29,52 +36,99 @@ class _Sent:
 
 
 class LiveChannel(NodeDirectory):
-    """Readings ride on replies. Only new nodes, and idle ones gone stale, are queried."""
+    """Readings ride on replies. Only nodes that are new, silent, or idle and stale get a query.
 
-    def __init__(self, grid: Grid) -> None:
+    A node that lets a message expire is silent: it is not invited until it answers a query.
+    """
+
+    def __init__(
+        self,
+        grid: Grid,
+        settings: NodeSettings | None = None,
+        expected_nodes: int = 0,
+        shared_uplink: bool = False,
+    ) -> None:
         super().__init__()
-        self.grid = grid
+        self.grid, self._settings = grid, settings or NodeSettings()
+        self._expected_nodes, self._shared_uplink = expected_nodes, shared_uplink
+        self._puller, self._pulled_s = Puller(grid), -math.inf
+        self._connected: dict[int, str] = {}
         self._sent: dict[str, _Sent] = {}
+        self._answering: set[int] = set()
+        self._queried_s: dict[int, float] = {}
+        self._complaints: dict[int, str] = {}
         self._arrived: deque[Reply] = deque()
+        self._late: deque[Reply] = deque(maxlen=BACKLOG)
+        self._heard: deque[Heard] = deque(maxlen=BACKLOG)
+        self._started = False
 
     def available(self) -> Ints:
-        give_up_s = self.now_s() + (0 if self.devices_by_name else FIRST_CONTACT_S)
+        """Wait, for a bounded time, until some node is free; at the start, until all are."""
+        began_s = self.now_s()
+        self._listen(began_s)
         while True:
-            self._pull()
-            idle = self._idle_nodes()
-            strangers = [node for node in idle if self.device_of(node) is None]
-            self._query(strangers)
-            introduced = self.devices_by_name and not self._sent
-            if introduced or self.now_s() >= give_up_s:
-                return self.devices_of(idle)
-            time.sleep(PULL_INTERVAL_S)
-
-    def poll(self, devices: Ints, window: int) -> Telemetry:
-        return self.readings(devices)
+            self._query_newcomers()
+            ready = self.devices_of(self._answering.intersection(self._idle_nodes()))
+            waited_s = self.now_s() - began_s
+            gathered = len(ready) >= self._expected_nodes and (
+                not self._sent or waited_s > GATHERING_S
+            )
+            working = any(sent.awaited for sent in self._sent.values())
+            if (
+                working
+                or (len(ready) and (self._started or gathered))
+                or waited_s > self._settings.wait_s
+            ):
+                self._started = True
+                return ready
+            self._listen(self.now_s() + PULL_INTERVAL_S)
 
     def push(self, messages: Sequence[Message]) -> None:
+        if self._shared_uplink:
+            for message in messages:
+                config_of(message.content).setdefault("bandwidth-share", 1 / len(messages))
         self._send(messages, awaited=True)
-        idle = self.devices_of(self._idle_nodes()).tolist()
-        self._query(self.node_id(device) for device in idle if self.age_s(device) > STALE_AFTER_S)
+        idle = self.devices_of(self._answering.intersection(self._idle_nodes())).tolist()
+        self._query(self.node_id(d) for d in idle if self.age_s(d) > self._settings.stale_s)
+
+    def recall(self, message: Message, sent_s: float) -> None:
+        """Do nothing: replies to a run that has ended are gone, so the work counts as late."""
 
     def next_reply(self, until_s: float, wanted: int | None = None) -> Reply | None:
         while not self._arrived and self.now_s() < until_s:
-            time.sleep(max(0, min(PULL_INTERVAL_S, until_s - self.now_s())))
-            self._pull()
+            self._listen(until_s)
         return self._arrived.popleft() if self._arrived else None
 
     def abandon(self, devices: Collection[int] | None = None) -> None:
-        self._arrived = deque(
-            r for r in self._arrived if devices is not None and r.device not in devices
-        )
-        for sent in self._sent.values():
-            sent.awaited &= devices is not None and self.device_of(sent.node_id) not in devices
+        def dropped(device: int | None) -> bool:
+            return devices is None or device in devices
 
-    def _idle_nodes(self) -> list[int]:
-        busy = {sent.node_id for sent in self._sent.values()}
-        return [node for node in self.grid.get_node_ids() if node not in busy]
+        self._arrived = deque(reply for reply in self._arrived if not dropped(reply.device))
+        for sent in self._sent.values():
+            sent.awaited &= not dropped(self.device_of(sent.node_id))
+
+    def put_back(self, replies: Sequence[Reply]) -> None:
+        self._arrived.extendleft(reversed(replies))
+
+    def take_late_replies(self) -> list[Reply]:
+        return [self._late.popleft() for _ in range(len(self._late))]
+
+    def take_heard(self) -> list[Heard]:
+        """Return the introductions that have come since the last call, for the records."""
+        return [self._heard.popleft() for _ in range(len(self._heard))]
+
+    def _idle_nodes(self) -> set[int]:
+        return self._connected.keys() - {sent.node_id for sent in self._sent.values()}
+
+    def _query_newcomers(self) -> None:
+        self._connected = connected_nodes(self.grid)
+        retry_before_s = self.now_s() - RETRY_S
+        unheard = self._idle_nodes() - self._answering
+        self._query(n for n in unheard if self._queried_s.get(n, -math.inf) < retry_before_s)
 
     def _query(self, node_ids: Iterable[int]) -> None:
+        node_ids = list(node_ids)
+        self._queried_s.update(dict.fromkeys(node_ids, self.now_s()))
         queries = [Message(RecordDict(), n, MessageType.QUERY, ttl=QUERY_TTL_S) for n in node_ids]
         self._send(queries, awaited=False)
 
@@ -82,22 +136,60 @@ class LiveChannel(NodeDirectory):
         if not messages:
             return
         now_s = self.now_s()
-        self.grid.push_messages(messages)
-        for message in messages:
-            about = message.metadata
-            self._sent[about.message_id] = _Sent(
-                about.dst_node_id, now_s, now_s + about.ttl, awaited
+        accepted = set(self.grid.push_messages(messages))
+        for about in (message.metadata for message in messages):
+            if about.message_id in accepted:  # Flower refuses one whose node has just left.
+                self._sent[about.message_id] = _Sent(
+                    about.dst_node_id, about.message_type, now_s, now_s + about.ttl, awaited
+                )
+
+    def _listen(self, until_s: float) -> None:
+        """Take in replies until some come, the next pull is due, or `until_s`."""
+        if self.now_s() >= self._pulled_s + PULL_INTERVAL_S:
+            self._pulled_s = self.now_s()
+            self._puller.ask(self._sent)
+        wait_s = min(until_s, self._pulled_s + PULL_INTERVAL_S) - self.now_s()
+        while (messages := self._puller.collect(wait_s)) is not None:
+            wait_s = 0
+            for message in messages:
+                # An error made by the SuperLink does not come from the node, so match on the id.
+                if sent := self._sent.pop(message.metadata.reply_to_message_id, None):
+                    self._receive(sent, message)
+        for key in [key for key, sent in self._sent.items() if sent.expires_s <= self.now_s()]:
+            self._answering.discard(self._sent.pop(key).node_id)
+
+    def _receive(self, sent: _Sent, message: Message) -> None:
+        node, elapsed_s, rejection = sent.node_id, self.now_s() - sent.sent_s, None
+        is_query = sent.kind == MessageType.QUERY
+        self._answering.discard(node)
+        if message.has_content():
+            try:
+                self._check_examples(message.content)
+                round_trip_s = elapsed_s if is_query else math.nan
+                name = self._connected.get(node, "")
+                self._heard.append(self.hear(node, report_of(message.content), round_trip_s, name))
+                self._answering.add(node)
+            except UnusableReplyError as error:
+                rejection = str(error)
+        if is_query and node not in self._answering:
+            self._complain(node, rejection or message.error.reason or "no reason given")
+        if is_query or (device := self.device_of(node)) is None:
+            return
+        reply = Reply(device, message, elapsed_s, rejection)
+        if sent.awaited:
+            self._arrived.append(reply)
+        elif sent.kind == MessageType.TRAIN and node in self._answering:
+            self._late.append(reply)
+
+    def _check_examples(self, content: RecordDict) -> None:
+        if (count := claimed_examples(content)) > (limit := self._settings.max_samples):
+            raise UnusableReplyError(
+                f"it claims {count:.0f} examples; nodes.max-samples is {limit}"
             )
 
-    def _pull(self) -> None:
-        for message in self.grid.pull_messages(list(self._sent)) if self._sent else ():
-            # An error made by the SuperLink does not come from the node, so match on the id.
-            sent = self._sent.pop(message.metadata.reply_to_message_id, None)
-            if sent is None:
-                continue
-            if message.has_content():
-                self.hear(sent.node_id, report_of(message.content))
-            if sent.awaited and (device := self.device_of(sent.node_id)) is not None:
-                self._arrived.append(Reply(device, message, self.now_s() - sent.sent_s))
-        now_s = self.now_s()
-        self._sent = {key: sent for key, sent in self._sent.items() if sent.expires_s > now_s}
+    def _complain(self, node_id: int, reason: str) -> None:
+        if self._complaints.get(node_id) != reason:
+            self._complaints[node_id] = reason
+            device = self.device_of(node_id)
+            who = f"Node {node_id}" if device is None else self.name(device)
+            logging.getLogger("dtfl").warning("%s cannot take part: %s", who, printable(reason))

@@ -10,6 +10,7 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
 from strategies.channel import Channel, Reply
+from strategies.contract import printable
 from strategies.live import LiveChannel
 from strategies.plan import RoundState
 from twins.state import TELEMETRY_INTERVAL_S
@@ -40,15 +41,15 @@ class RoundStrategy(Strategy):
     """A Flower strategy whose `configure_train` also opens `state`, with the round's deadline."""
 
     state: RoundState
-    _live: LiveChannel | None = None
+    live: LiveChannel | None = None
 
     def channel(self, grid: Grid) -> Channel:
         """Return the grid itself if it keeps a clock, or else a wall clock over it."""
         if isinstance(grid, Channel):
             return grid
-        if self._live is None or self._live.grid is not grid:
-            self._live = LiveChannel(grid)
-        return self._live
+        if self.live is None or self.live.grid is not grid:
+            self.live = LiveChannel(grid)
+        return self.live
 
     @abstractmethod
     def configure_train(
@@ -115,11 +116,13 @@ class RoundStrategy(Strategy):
         if not messages:
             self.idle(channel, wait_s)
             return [], {}
-        channel.push(messages)
         until_s, quorum = channel.now_s() + wait_s, plan.quorum or len(messages)
+        channel.push(messages)
         replies: list[Message] = []
         errors: dict[int, str] = {}
-        while wanted := min(len(messages) - len(errors), quorum) - len(replies):
+        while wanted := min(len(messages) - len(errors) - len(self.state.rejected), quorum) - len(
+            replies
+        ):
             if (reply := channel.next_reply(until_s, wanted)) is None:
                 break
             if self.note_reply(reply, errors):
@@ -128,9 +131,12 @@ class RoundStrategy(Strategy):
         return replies, errors
 
     def note_reply(self, reply: Reply, errors: dict[int, str]) -> bool:
-        """Record an arrival or an error, and say whether the reply has content."""
+        """Record an arrival or an error, and say whether the reply is worth reading."""
         if reply.message.has_error():
             errors[reply.device] = reply.message.error.reason or "no reason given"
+            return False
+        if reply.rejection:
+            self.state.rejected[reply.device] = reply.rejection
             return False
         self.state.arrivals_s[reply.device] = reply.elapsed_s
         return True
@@ -169,5 +175,5 @@ def _notes(state: RoundState, errors: dict[int, str], channel: Channel) -> Itera
         if reasons:
             device = min(reasons)
             others = f" (and {len(reasons) - 1} more)" if len(reasons) > 1 else ""
-            reason = " ".join(reasons[device].split())[-300:]
+            reason = printable(reasons[device])
             yield f"The reply of {channel.name(device)}{others} {what}: {reason}"

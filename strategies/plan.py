@@ -8,6 +8,7 @@ from flwr.app import ArrayRecord
 
 from strategies.channel import FleetView
 from strategies.contract import Report
+from strategies.layout import Cost
 from twins.state import Bools, Floats, Ints
 
 
@@ -33,6 +34,10 @@ class RoundPlan:
     steps: Ints | None = None
     shares: Floats | None = None
     stop_in_time: bool = False
+    leads_s: Floats | None = None
+    uploads_s: Floats | None = None
+    """The time expected outside computing and uploading, and for uploading. A real device cannot
+    measure these, and needs them to stop in time."""
     quorum: int | None = None
     """Close the round once this many devices have replied."""
     equal_weights: bool = False
@@ -66,7 +71,8 @@ class RoundState:
 
     plan: RoundPlan
     started_s: float
-    pruning_ratios: Floats
+    costs: dict[int, Cost] = field(default_factory=dict)
+    """Of each device's sub-model; a device without an entry has the whole model."""
     arrivals_s: dict[int, float] = field(default_factory=dict)
     finished: dict[int, Finished] = field(default_factory=dict)
     rejected: dict[int, str] = field(default_factory=dict)

@@ -22,6 +22,8 @@ from strategies.wire import from_record, to_record
 class PlannedStrategy(RoundStrategy):
     """`open_round` and `close_round` hold the logic; Flower's hooks only translate messages."""
 
+    STATE = ("planner", "optimiser")
+
     def __init__(
         self, planner: Planner, policy: SubModelPolicy, server: ServerSettings | None = None
     ) -> None:
@@ -60,8 +62,7 @@ class PlannedStrategy(RoundStrategy):
         plan = self.planner.plan(server_round, fleet)
         widths = np.ones(len(plan.devices)) if plan.widths is None else plan.widths
         submodels = self.policy.cut(server_round, arrays, plan.devices, widths)
-        ratios = np.array([submodel.cost.pruning_ratio for submodel in submodels])
-        self.state = RoundState(plan, fleet.now_s(), ratios)
+        self.state = RoundState(plan, fleet.now_s())
         self._fleet, self._arrays = fleet, arrays
         self._invited: dict[int, tuple[int, SubModel]] = {}
         invitations = []
@@ -76,10 +77,12 @@ class PlannedStrategy(RoundStrategy):
                 pruning_ratio=submodel.ratio_after_training or None,
                 bandwidth_share=None if plan.shares is None else float(plan.shares[row]),
                 time_budget_s=float(plan.deadline_s) if plan.stop_in_time else None,
+                lead_s=None if plan.leads_s is None else float(plan.leads_s[row]),
+                upload_s=None if plan.uploads_s is None else float(plan.uploads_s[row]),
                 own_classes_only=plan.own_classes_only or None,
             )
             node_id = fleet.node_id(device)
-            self._invited[node_id] = device, submodel
+            self._invited[node_id], self.state.costs[device] = (device, submodel), submodel.cost
             invitations.append((node_id, submodel.arrays, instruction.to_scalars()))
         return invitations
 

@@ -9,6 +9,8 @@ from twins.state import Floats, Ints
 class Ranking:
     """Ranks by the last reported loss times the rounds since last being invited."""
 
+    STATE = ("loss", "last_round")
+
     def __init__(self) -> None:
         self.loss: dict[int, float] = {}
         self.last_round: dict[int, int] = {}

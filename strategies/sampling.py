@@ -21,6 +21,8 @@ def weighted_sample(items: Ints, weights: Floats, count: int, rng: np.random.Gen
 class DataSizes:
     """How many examples devices hold. Learning that of a new device costs a poll."""
 
+    STATE = ("known",)
+
     def __init__(self) -> None:
         self.known: dict[int, float] = {}
 

@@ -8,6 +8,8 @@ from twins.storage import Arrays
 
 
 class ServerOptimiser:
+    STATE = ("first_moments", "second_moments")
+
     def __init__(self, layout: ModelLayout, settings: ServerSettings | None = None) -> None:
         self._layout, self._settings = layout, settings or ServerSettings()
         self.first_moments: Arrays = {}

@@ -26,6 +26,15 @@ class RoundSettings(Settings):
         return int(round(self.cohort_size * factor, 6))
 
 
+class NodeSettings(Settings):
+    wait_s: float = Field(120.0, gt=0)
+    """The longest wait for nodes to connect, or for one to be free."""
+    stale_s: float = Field(60.0, gt=0)
+    """An idle node is queried when its readings are older than this."""
+    max_samples: int = Field(1_000_000, ge=1)
+    """A real node that claims more examples than this is rejected."""
+
+
 class ServerSettings(Settings):
     optimiser: Literal["sgd", "momentum", "adam", "yogi"] = "sgd"
     """How a round's change enters the model. Flower's own strategy classes do not use it."""

@@ -1,8 +1,8 @@
 """What strategies share whose devices may still be working when a round ends."""
 
 from abc import abstractmethod
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord, RecordDict
@@ -37,6 +37,8 @@ class Delta(NamedTuple):
 class StaleStrategy(RoundStrategy):
     """Devices train the whole model. A round's `state` lists the work that ended in that round."""
 
+    STATE: tuple[str, ...] = ("optimiser", "models", "dispatches")
+
     def __init__(
         self, layout: ModelLayout, rounds: RoundSettings, optimiser: ServerOptimiser
     ) -> None:
@@ -44,6 +46,16 @@ class StaleStrategy(RoundStrategy):
         self.in_flight: dict[int, Dispatch] = {}
         self.models: dict[int, Arrays] = {}
         """The global model of each round that some work in flight started from."""
+        self._resumed = False
+
+    @property
+    def dispatches(self) -> Mapping[int, Sequence[Any]]:
+        return self.in_flight
+
+    @dispatches.setter
+    def dispatches(self, saved: Mapping[int, Sequence[Any]]) -> None:
+        self.in_flight = {device: Dispatch(*fields) for device, fields in saved.items()}
+        self._resumed = True
 
     @abstractmethod
     def weights(self, deltas: Sequence[Delta]) -> Floats:
@@ -55,6 +67,11 @@ class StaleStrategy(RoundStrategy):
         self.ended: dict[int, Dispatch] = {}
         self.replies: dict[int, Reply] = {}
         self._started_s = channel.now_s()
+        if self._resumed:
+            for device, sent in self.in_flight.items():
+                start = to_record(self.models[sent.server_round])
+                channel.recall(self._message(device, start, channel), sent.sent_s)
+            self._resumed = False
 
     def invite(self, device: int, ttl_s: float, share: float | None) -> Message:
         self.in_flight[device] = Dispatch(self.server_round, self._channel.now_s(), ttl_s, share)
@@ -78,7 +95,7 @@ class StaleStrategy(RoundStrategy):
         """Set `state`, and return what `exchange` returns."""
         devices = np.array(sorted(self.ended), np.int64)
         plan = RoundPlan(devices, deadline_s)
-        self.state = RoundState(plan, self._started_s, np.zeros(len(devices)))
+        self.state = RoundState(plan, self._started_s)
         self.state.sent_s = {device: dispatch.sent_s for device, dispatch in self.ended.items()}
         errors: dict[int, str] = {}
         for reply in self.replies.values():

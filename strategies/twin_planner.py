@@ -22,6 +22,11 @@ SHARE_UNITS = np.array([1, 2, 3, 4, 6, 8, 12, 16, 24, 40])
 STEP_FILLS = np.array([0.45, 0.7, 1.0, 1.6])
 """Step counts to try, as multiples of the steps that would just fill the deadline."""
 SCREENING_SHARES = 1.5
+LIGHT_WORK_SLACK = 2.0
+LEAD_SLACK = 0.1
+OUTLIER_FACTOR = 1.4
+FIXED_DEADLINE_MARGIN = 2.0
+"""A deadline that cannot follow the twins is chosen before they know any device's speed."""
 IDLE_ROUNDS_BEFORE_EXPLORING = 2
 LARGEST_BACK_OFF = 64.0
 PAPER_TIME_SHARE = 0.8
@@ -45,6 +50,8 @@ class Choice:
 
 class TwinPlanner(Planner):
     """Polls, screens with the lightest plan, ranks the eligible, then allocates."""
+
+    STATE = ("foresight", "ranking", "fixed_deadline_s", "back_off", "idle_rounds")
 
     def __init__(self, foresight: Foresight, rounds: RoundSettings, settings: TwinSettings) -> None:
         self.foresight, self.estimator = foresight, foresight.estimator
@@ -74,6 +81,8 @@ class TwinPlanner(Planner):
                 f"{deadline_s:.3g} s (best chance {probability.max():.3f}, "
                 f"twin.threshold {self.settings.threshold})"
             )
+            if eligible.any():
+                reason = f"the band leaves no device likely to finish within {deadline_s:.3g} s"
             return RoundPlan.skip(reason, deadline_s, candidates)
 
         self._sent = self._forecast(outlook, choice, deadline_s)
@@ -85,6 +94,8 @@ class TwinPlanner(Planner):
             choice.steps,
             choice.shares if self.estimator.uplink.shared else None,
             self.settings.stop_in_time,
+            leads_s=self._sent.before_computing_s[:, 0],
+            uploads_s=self._sent.upload_s[:, 0],
             probability=probability[choice.rows],
             explored=explored,
             candidates=candidates,
@@ -106,20 +117,24 @@ class TwinPlanner(Planner):
         return math.ceil(multiple * self.estimator.nominal_steps(outlook.devices).mean())
 
     def _deadline_s(self, outlook: Outlook) -> float:
-        """Leave time for the quicker devices to train the whole model on an average share."""
+        """Leave time for the quicker devices to train the whole model on an average share, and for
+        enough devices to do the lightest work, unless that means waiting for outliers."""
         if self.fixed_deadline_s:
             return self.fixed_deadline_s
-        steps = self._average_steps(outlook)
-        job = self.estimator.forecast(outlook, -1, steps, 1 / self._places(outlook), np.inf)
-        needed_s = job.download_s + job.compute_s + reserve_s(job.step_s, job.upload_s)
-        deadline_s = float(np.quantile(needed_s, self.settings.deadline_quantile))
+        places, steps = self._places(outlook), self._average_steps(outlook)
+        job = self.estimator.forecast(outlook, -1, steps, 1 / places, np.inf)
+        job_s = job.download_s + job.compute_s + reserve_s(job.step_s, job.upload_s)
+        quick_s = np.quantile(outlook.lead_s + job_s, self.settings.deadline_quantile)
+        light_s = LIGHT_WORK_SLACK * self._lightest(outlook, np.inf).total_s
+        light_s = np.sort(outlook.lead_s + np.maximum(light_s, LEAD_SLACK * outlook.lead_s), None)
+        usual_s = light_s[light_s <= OUTLIER_FACTOR * light_s[(len(light_s) - 1) // 2]]
+        deadline_s = float(max(quick_s, usual_s[:places][-1]))
+        if outlook.untimed.any():
+            deadline_s = max(deadline_s, DEFAULT_DEADLINE_S)
         if self.foresight.needs_fixed_deadline:
-            self.fixed_deadline_s = float(f"{deadline_s * self.fixed_deadline_margin:.1g}")
+            self.fixed_deadline_s = float(f"{deadline_s * FIXED_DEADLINE_MARGIN:.1g}")
             return self.fixed_deadline_s
         return deadline_s * self.back_off
-
-    fixed_deadline_margin = 2.0
-    """A deadline that cannot follow the twins is chosen before they know any device's speed."""
 
     def _lightest(self, outlook: Outlook, deadline_s: float) -> Forecast:
         """The least work worth inviting a device for, on a generous share."""
@@ -151,7 +166,7 @@ class TwinPlanner(Planner):
         order = self.ranking.order(
             server_round,
             outlook.devices,
-            lightest.total_s[:, 0] ** -self.settings.speed_priority,
+            lightest.turnaround_s[:, 0] ** -self.settings.speed_priority,
             rng,
         )
         rows = np.sort(order[eligible[order]][: places - len(explorers)])
@@ -193,7 +208,7 @@ class TwinPlanner(Planner):
         steps = self.estimator.nominal_steps(outlook.devices)
         if settings.steps:
             nominal = self.estimator.forecast(outlook, levels, steps, shares, deadline_s)
-            filling = (deadline_s - nominal.transfer_s) / np.maximum(nominal.step_s, 1e-12)
+            filling = (nominal.working_s - nominal.transfer_s) / np.maximum(nominal.step_s, 1e-12)
             fewest = lightest.work.steps[rows]
             most = self._average_steps(lightest.outlook, settings.max_work)
             steps = (filling * fill).clip(fewest, most).astype(np.int64)
@@ -244,7 +259,7 @@ class PaperPlanner(TwinPlanner):
             return Choice(rows, rows, rows, np.zeros(0)), explored
         deadline_s, levels = float(lightest.deadline_s[0, 0]), np.arange(len(self.estimator.widths))
         options = self.estimator.forecast(lightest.outlook[rows], levels, steps, 1.0, deadline_s)
-        spare_s = PAPER_TIME_SHARE * deadline_s - options.download_s - options.compute_s
+        spare_s = PAPER_TIME_SHARE * options.working_s - options.download_s - options.compute_s
         rate_mbps = options.work.upload_bytes * 8e-6 / np.maximum(spare_s, 1e-12)
         needed = share_for_rate(self.estimator.uplink, options.outlook.link_mbps, rate_mbps)
         chosen, shares = least_pruning(needed, options.work.pruning_ratio[0])

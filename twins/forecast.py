@@ -7,12 +7,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from twins.radio import Uplink
-from twins.state import CPU_LOAD, LINK, Floats, Ints
+from twins.state import CPU_LOAD, LINK, Bools, Floats, Ints
 from twins.store import TwinStore
 from twins.work import Work, free_share, reserve_s, transfer_s
 
 UNKNOWN_LINK_MBPS = 10.0
 OUTAGE_MBPS = 0.01
+OVERHEAD_SWINGS = 2.5
 LINK_MEMORY = 0.4
 LOAD_MEMORY = 0.75
 REPORTED_LINK_VARIANCE = 0.15**2
@@ -37,6 +38,18 @@ class Outlook:
     speed_variance: Floats
     power_w: Floats
     miss_rate: Floats
+    overhead_s: Floats
+    overhead_swing_s: Floats
+
+    @property
+    def lead_s(self) -> Floats:
+        """The time to allow for Flower's fixed cost per message, with room for its swings."""
+        return self.overhead_s + OVERHEAD_SWINGS * self.overhead_swing_s
+
+    @property
+    def untimed(self) -> Bools:
+        """Real nodes whose overhead is known only from an empty message."""
+        return (self.overhead_s > 0) & (self.overhead_swing_s == 0)
 
     def __getitem__(self, index: Any) -> "Outlook":
         return Outlook(*(getattr(self, field.name)[index] for field in fields(self)))
@@ -71,6 +84,8 @@ def outlook_of(twins: TwinStore, devices: Ints, now_s: float) -> Outlook:
         speed_variance=rows["speed_variance"][:, None],
         power_w=twins.power_w(devices)[:, None],
         miss_rate=rows["miss_rate"][:, None],
+        overhead_s=rows["overhead_s"][:, None],
+        overhead_swing_s=rows["overhead_swing_s"][:, None],
     )
 
 
@@ -111,6 +126,19 @@ class Forecast:
         return self.transfer_s + self.compute_s
 
     @property
+    def before_computing_s(self) -> Floats:
+        return self.outlook.lead_s + self.download_s
+
+    @property
+    def turnaround_s(self) -> Floats:
+        return self.outlook.lead_s + self.total_s
+
+    @property
+    def working_s(self) -> Floats:
+        """What the overhead leaves of the deadline, for transfers and computing."""
+        return np.maximum(self.deadline_s - self.outlook.lead_s, 1e-9)
+
+    @property
     def step_s(self) -> Floats:
         return self.compute_s / np.maximum(self.work.steps, 1)
 
@@ -122,7 +150,9 @@ class Forecast:
     @property
     def expected_steps(self) -> Floats:
         """The steps that the device should take before it stops to upload."""
-        spare_s = self.work.budget_s - self.download_s - reserve_s(self.step_s, self.upload_s)
+        spare_s = (
+            self.work.budget_s - self.before_computing_s - reserve_s(self.step_s, self.upload_s)
+        )
         return np.minimum(self.work.steps, np.maximum(spare_s / (self.step_s + 1e-12) + 0.5, 1))
 
     @property

@@ -38,6 +38,8 @@ class Telemetry:
     """[device, sample, sensor]."""
     samples: Floats
     """How many training examples each device holds."""
+    round_trip_s: Floats | None = None
+    """How long an empty message took to be answered, for real nodes that have just started."""
 
 
 class StateProcess(Protocol):

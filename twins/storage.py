@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import os
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -19,6 +20,12 @@ from twins.errors import InputError
 Arrays = dict[str, NDArray[Any]]
 
 
+def sync_file(path: Path) -> None:
+    """Return once the file would survive a power cut."""
+    with path.open("ab") as file:
+        os.fsync(file.fileno())
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a scratch path that takes the place of `path` only if the block succeeds."""
@@ -26,6 +33,7 @@ def replacing(path: Path) -> Iterator[Path]:
     scratch = path.with_name(f".{uuid.uuid4().hex}.{path.name}")
     try:
         yield scratch
+        sync_file(scratch)
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)

@@ -5,35 +5,50 @@ from dataclasses import dataclass
 import numpy as np
 
 from twins.state import SENSORS, Floats, Ints, Telemetry
+from twins.storage import Arrays
 
 UNKNOWN_GFLOPS = 0.5
 UNKNOWN_SPEED_VARIANCE = 0.8**2
 UNKNOWN_POWER_W = 3.0
+UNKNOWN_OVERHEAD_VARIANCE = 15.0**2
 
 
 class TwinStore:
     """One row per device. `table` grows as devices appear; NaN marks what is not known yet."""
 
+    STATE = ("columns",)
+
     def __init__(self, window: int) -> None:
         self.window = window
-        self._blank = np.array(
-            (np.nan, np.nan, 0, 0, np.nan, np.nan, UNKNOWN_SPEED_VARIANCE, 0, np.nan, np.nan, 0, 0),
-            dtype=[
-                ("time_s", "f8", window),
-                ("sensors", "f4", (window, len(SENSORS))),
-                ("pruning_history", "f4", window),
-                ("pruning_ratio", "f8"),
-                ("samples", "f8"),
-                ("log_gflops", "f8"),  # When idle.
-                ("speed_variance", "f8"),
-                ("log_link_factor", "f8"),  # The rate achieved over the rate reported.
-                ("link_variance", "f8"),
-                ("power_w", "f8"),
-                ("miss_rate", "f8"),
-                ("finished_rounds", "i8"),
-            ],
-        )
+        columns: list[tuple[str, str, tuple[int, ...], float]] = [
+            ("time_s", "f8", (window,), np.nan),
+            ("sensors", "f4", (window, len(SENSORS)), np.nan),
+            ("pruning_history", "f4", (window,), 0),
+            ("pruning_ratio", "f8", (), 0),
+            ("samples", "f8", (), np.nan),
+            ("log_gflops", "f8", (), np.nan),  # When idle.
+            ("speed_variance", "f8", (), UNKNOWN_SPEED_VARIANCE),
+            ("log_link_factor", "f8", (), 0),  # The rate achieved over the rate reported.
+            ("link_variance", "f8", (), np.nan),
+            ("overhead_s", "f8", (), 0),  # Flower's fixed cost per message; 0 in simulation.
+            ("overhead_variance", "f8", (), 0),
+            ("overhead_swing_s", "f8", (), 0),  # 0 until a training message has been timed.
+            ("power_w", "f8", (), np.nan),
+            ("miss_rate", "f8", (), 0),
+            ("finished_rounds", "i8", (), 0),
+        ]
+        self._blank = np.array(tuple(c[3] for c in columns), dtype=[c[:3] for c in columns])
         self.table = np.full(0, self._blank)
+
+    @property
+    def columns(self) -> Arrays:
+        return {name: self.table[name] for name in self._blank.dtype.names or ()}
+
+    @columns.setter
+    def columns(self, saved: Arrays) -> None:
+        self.table = np.full(len(saved["time_s"]), self._blank)
+        for name, values in saved.items():
+            self.table[name] = values
 
     def __getitem__(self, device: int) -> "DigitalTwin":
         return DigitalTwin(self, device)
@@ -63,6 +78,13 @@ class TwinStore:
         rows["sensors"] = np.where(empty[..., None], np.nan, sensors)
         rows["pruning_history"] = np.hstack([in_force, rows["pruning_history"]])[keep]
         rows["samples"] = np.where(np.isnan(telemetry.samples), rows["samples"], telemetry.samples)
+        if telemetry.round_trip_s is not None:
+            # A node that has just started gets a fresh chance. An empty message's round trip is
+            # the least that its overhead can be; the next training message says what it is.
+            started = ~np.isnan(telemetry.round_trip_s)
+            rows["overhead_s"][started] = telemetry.round_trip_s[started]
+            rows["overhead_variance"][started] = UNKNOWN_OVERHEAD_VARIANCE
+            rows["overhead_swing_s"][started] = rows["miss_rate"][started] = 0
         self.table[devices] = rows
 
     def estimate(self, column: str, devices: Ints, default: float) -> Floats:

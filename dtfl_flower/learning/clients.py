@@ -61,13 +61,15 @@ class Clients:
         }
         return [updates[position] for position in range(len(jobs))]
 
-    def evaluate(self, device: int, arrays: ArrayRecord) -> tuple[Evaluation, int]:
-        """Score the whole model on a device's own examples, and count those."""
-        rows = self.partition.indices(device)
-        if not len(rows):
+    def evaluate(self, invitation: Invitation) -> tuple[Evaluation, int]:
+        """Score the whole model on a device's examples, and count those."""
+        x, y = self.data.x_test, self.data.y_test
+        if not invitation.instruction.held_out:
+            rows = self.partition.indices(invitation.device)
+            x, y = self.data.x_train[rows], self.data.y_train[rows]
+        if not len(y):
             return Evaluation(0.0, 0.0, 0.0), 0
-        x, y = self.data.x_train[rows], self.data.y_train[rows]
-        return self.evaluator(from_record(arrays), x, y), len(rows)
+        return self.evaluator(from_record(invitation.arrays), x, y), len(y)
 
     @cached_property
     def evaluator(self) -> Evaluator:
@@ -77,6 +79,8 @@ class Clients:
         instruction = invitation.instruction
         mask = self._mask(instruction.mask) if instruction.mask else None
         shapes = mask.shapes if mask else self.shapes
+        if "0" in start:  # Flower's older API numbers the tensors.
+            start = dict(zip(shapes, start.values(), strict=False))
         if {name: values.shape for name, values in start.items()} != shapes:
             raise ValueError(
                 "the arrays that were sent do not fit this device's model and the mask"
@@ -95,8 +99,15 @@ class Clients:
             self._classes(examples) if instruction.own_classes_only else None,
         )
 
+    @cached_property
+    def _num_classes(self) -> int:
+        """Ask the model: a node's own data need not hold every class."""
+        return int(
+            self.evaluator.logits(np.zeros((1, *self.data.input_shape), np.float32)).shape[1]
+        )
+
     def _classes(self, examples: Ints) -> Bools:
-        return np.bincount(self.data.y_train[examples], minlength=self.data.num_classes) > 0
+        return np.bincount(self.data.y_train[examples], minlength=self._num_classes) > 0
 
     def _update(self, instruction: Instruction, job: Job, trained: Trained) -> Update:
         arrays = trained.arrays

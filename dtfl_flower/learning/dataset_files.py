@@ -45,16 +45,16 @@ def read_cifar10(folder: Path) -> Arrays:
     }
 
 
-def read_npz(path: Path) -> Arrays:
-    """Read what `numpy.savez` wrote."""
+def read_npz(path: Path, required: tuple[str, ...] = ARRAY_NAMES) -> Arrays:
+    """Read what `numpy.savez` wrote: the `required` arrays, or all if there are none."""
     try:
         with path.open("rb") as file, NpzFile(file, allow_pickle=False) as archive:
-            if missing := [name for name in ARRAY_NAMES if name not in archive]:
+            if missing := [name for name in required if name not in archive]:
                 raise InputError(
                     f"dataset: {path} lacks {', '.join(missing)}; "
                     f"it holds {', '.join(archive) or 'nothing'}"
                 )
-            return {name: np.asarray(archive[name]) for name in ARRAY_NAMES}
+            return {name: np.asarray(archive[name]) for name in required or archive}
     except (OSError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise InputError(f"dataset: {path} is not a readable .npz file ({error})") from error
     except ValueError as error:

@@ -3,6 +3,7 @@
 import difflib
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -61,6 +62,18 @@ def load_dataset(settings: DataSettings) -> Dataset:
         arrays["x_train"], arrays["x_test"], settings.standardise, source
     )
     return Dataset(x_train, y_train, x_test, y_test)
+
+
+def shared_dataset(config: DataSettings) -> Dataset:
+    """Load the data once per process, and again if its file has changed."""
+    settings = DataSettings.part_of(config)
+    source = Path(config.data_dir or config.dataset)
+    return _dataset(settings, source.stat().st_mtime_ns if source.exists() else 0)
+
+
+@lru_cache(maxsize=1)
+def _dataset(settings: DataSettings, modified_ns: int) -> Dataset:
+    return load_dataset(settings)
 
 
 def _read_source(settings: DataSettings) -> Arrays:
@@ -124,12 +137,12 @@ def _call_loader(reference: str) -> Arrays:
     if not isinstance(result, tuple | list) or len(result) != len(ARRAY_NAMES):
         raise InputError(f"dataset: {reference!r} must return {', '.join(ARRAY_NAMES)}")
     return {
-        name: _as_array(values, f"dataset {reference!r}: {name}")
+        name: as_array(values, f"dataset {reference!r}: {name}")
         for name, values in zip(ARRAY_NAMES, result, strict=True)
     }
 
 
-def _as_array(values: Any, source: str) -> NDArray[Any]:
+def as_array(values: Any, source: str) -> NDArray[Any]:
     try:
         array = np.asarray(values)
         # pandas hands over text, and columns of mixed types, as Python objects.

@@ -30,10 +30,13 @@ class Evaluator:
 
     @full_precision()
     @torch.inference_mode()
+    def logits(self, x: np.ndarray) -> torch.Tensor:
+        batches = torch.from_numpy(x).to(self._processor).split(BATCH_SIZES[self._processor.type])
+        return torch.cat([self._model(batch) for batch in batches]).cpu()
+
     def __call__(self, arrays: Arrays, x: np.ndarray, y: np.ndarray) -> Evaluation:
         self._model.load_state_dict({name: torch.tensor(values) for name, values in arrays.items()})
-        batches = torch.from_numpy(x).to(self._processor).split(BATCH_SIZES[self._processor.type])
-        logits = torch.cat([self._model(batch) for batch in batches]).cpu()
+        logits = self.logits(x)
         correct = logits.argmax(1).numpy() == y
         counts = np.bincount(y)
         by_class = np.bincount(y, correct)[counts > 0] / counts[counts > 0]

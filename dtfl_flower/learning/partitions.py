@@ -51,6 +51,20 @@ class _SampledPartition:
         return generator.choice(self.num_examples, int(self.sizes[device]), replace=False)
 
 
+@dataclass(frozen=True)
+class WholeSet:
+    """A node's own data, all of which is its own whatever its number."""
+
+    size: int
+
+    @property
+    def sizes(self) -> Ints:
+        return np.array([self.size])
+
+    def indices(self, device: int) -> Ints:
+        return np.arange(self.size)
+
+
 def partition(labels: Ints, settings: PartitionSettings, num_clients: int, seed: int) -> Partition:
     """Split the examples that have these `labels` over `num_clients` devices."""
     _require_possible(labels, settings, num_clients)

@@ -16,8 +16,8 @@ BLOCK_VALUES = 2**17
 
 def encode_labels(train: NDArray[Any], test: NDArray[Any], source: str) -> tuple[Ints, Ints]:
     """Number the classes from 0, in sorted order."""
-    train = _checked_labels(train, f"{source}: y_train")
-    test = _checked_labels(test, f"{source}: y_test")
+    train = checked_labels(train, f"{source}: y_train")
+    test = checked_labels(test, f"{source}: y_test")
     if (train.dtype.kind in "US") != (test.dtype.kind in "US"):
         raise InputError(f"{source}: y_train and y_test must both be numbers or both be text")
     codes = np.unique(np.concatenate([train, test]), return_inverse=True)[1].astype(np.int64)
@@ -38,13 +38,13 @@ def prepare_inputs(
             f"{source}: examples have shape {train.shape[1:]} in x_train "
             f"but {test.shape[1:]} in x_test"
         )
-    train = _checked_inputs(train, f"{source}: x_train")
-    test = _checked_inputs(test, f"{source}: x_test")
+    train = checked_inputs(train, f"{source}: x_train")
+    test = checked_inputs(test, f"{source}: x_test")
     offset, scale = _mean_and_deviation(train) if standardise else (0.0, _white_level(train))
     return _scaled(train, offset, scale), _scaled(test, offset, scale)
 
 
-def _checked_labels(labels: NDArray[Any], source: str) -> NDArray[Any]:
+def checked_labels(labels: NDArray[Any], source: str) -> NDArray[Any]:
     if labels.shape[1:] not in ((), (1,)):
         raise InputError(
             f"{source} has shape {labels.shape}, but needs one label for each example; "
@@ -62,7 +62,7 @@ def _checked_labels(labels: NDArray[Any], source: str) -> NDArray[Any]:
     return labels
 
 
-def _checked_inputs(inputs: NDArray[Any], source: str) -> NDArray[Any]:
+def checked_inputs(inputs: NDArray[Any], source: str) -> NDArray[Any]:
     if inputs.dtype.kind not in "biuf":
         raise InputError(f"{source} must hold numbers, not {inputs.dtype}")
     if inputs.ndim > 4:

@@ -1,8 +1,9 @@
 """Settings of the data, its split over devices, and local training."""
 
+import re
 from typing import Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from twins.settings import Settings
 
@@ -18,6 +19,57 @@ class DataSettings(Settings):
     """A folder that holds the data set's files, so that nothing is downloaded."""
     standardise: bool = True
     """Scale inputs to zero mean and unit deviation; `false` leaves images in [0, 1]."""
+
+
+class TaskSettings(Settings):
+    """Fixes the model on a server that has no data."""
+
+    input_shape: str = ""
+    """One example's shape, such as `"1,28,28"`. With `classes`, it says that each SuperNode holds
+    its own data, and evaluation becomes federated."""
+    classes: str = ""
+    """The labels in order, such as `"cat,dog"`, or how many there are if they count from 0."""
+
+    @field_validator("input_shape", "classes", mode="before")
+    @classmethod
+    def _as_text(cls, value: object) -> object:
+        if isinstance(value, list):
+            return ",".join(map(str, value))
+        return str(value) if type(value) is int else value
+
+    @field_validator("input_shape")
+    @classmethod
+    def _check_shape(cls, value: str) -> str:
+        if value and not re.fullmatch(r"[1-9]\d{0,5}( *[,x] *[1-9]\d{0,5}){0,2}", value.strip()):
+            raise ValueError("it should read like '1,28,28' or '30'")
+        return value
+
+    @field_validator("classes")
+    @classmethod
+    def _check_classes(cls, value: str) -> str:
+        names = _class_names(value)
+        if value and (len(names) < 2 or "" in names or len(set(names)) < len(names)):
+            raise ValueError("it should name at least two different classes, or count them")
+        return value
+
+    @property
+    def nodes_hold_data(self) -> bool:
+        return bool(self.classes)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        sizes = tuple(map(int, re.findall(r"\d+", self.input_shape)))
+        return (1, *sizes) if len(sizes) == 2 else sizes
+
+    @property
+    def class_names(self) -> list[str]:
+        return _class_names(self.classes)
+
+
+def _class_names(classes: str) -> list[str]:
+    if re.fullmatch(r"\d{1,6}", classes.strip()):
+        return [str(label) for label in range(int(classes))]
+    return [name.strip() for name in classes.split(",")]
 
 
 class PartitionSettings(Settings):

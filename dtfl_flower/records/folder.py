@@ -4,10 +4,14 @@ import itertools
 import json
 import re
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+from filelock import FileLock, Timeout
 
 from dtfl_flower.config import Config, Values, flatten, read_toml
 from dtfl_flower.records.rows import FORMAT_VERSION
@@ -40,6 +44,22 @@ def claim_folder(config: Config, named: Path | None) -> Path:
             if named:
                 require_unused(named)
     return folder.resolve()
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keep a second process from resuming a run that is still going."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.toml").touch()
+    lock = FileLock(folder / "checkpoint" / "lock")
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        raise InputError(f"{folder} is in use by a run that is still going") from None
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 @dataclass(frozen=True)
@@ -79,12 +99,28 @@ class Run:
     def candidates(self) -> "pd.DataFrame":
         return self._table("candidates.csv")
 
+    @cached_property
+    def telemetry(self) -> "pd.DataFrame":
+        """What real nodes reported; a simulated run has none."""
+        return self._table("telemetry.csv")
+
+    @cached_property
+    def twins(self) -> "pd.DataFrame":
+        """What the twins believed at the end, under `twin` and `twin-paper`."""
+        return self._table("twins.csv")
+
     def _table(self, name: str) -> "pd.DataFrame":
         import pandas as pd
 
         try:
-            return pd.read_csv(
-                self.folder / name, converters=dict.fromkeys(TEXT_COLUMNS, from_text)
+            table = pd.read_csv(
+                self.folder / name,
+                dtype=dict.fromkeys(TEXT_COLUMNS, str),
+                keep_default_na=False,  # A device may be called NA.
+                na_values=[""],
             )
         except (OSError, ValueError) as error:
             raise InputError(f"{self.folder / name}: unreadable ({error})") from error
+        for column in table.columns.intersection(list(TEXT_COLUMNS)):
+            table[column] = table[column].fillna("").map(from_text)
+        return table

@@ -2,109 +2,83 @@
 
 import json
 import math
+import os
 import time
-from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import tomli_w
 from flwr.app import ArrayRecord
 from safetensors.numpy import save
 
 from dtfl_flower.config import Config
-from dtfl_flower.records.rows import FORMAT_VERSION, CandidateRow, ClientRow, RoundRow
+from dtfl_flower.records.rows import (
+    CandidateRow,
+    ClientRow,
+    RoundRow,
+    TelemetryRow,
+    TwinRow,
+)
 from dtfl_flower.records.tables import append_rows
+from dtfl_flower.records.totals import Totals
 from simulation.fleet_grid import FleetGrid, Settlement
 from strategies.channel import Channel
+from strategies.contract import READING_LIMITS
+from strategies.layout import ModelLayout
+from strategies.live import LiveChannel
 from strategies.loop import RoundEnded
 from strategies.wire import from_record
-from twins.storage import replacing
+from twins.errors import InputError
+from twins.storage import replacing, sync_file
+from twins.store import TwinStore
+from twins.work import examples_in, free_share
 
-TARGET_WINDOW = 3
-PACKAGES = ("dtfl-flower", "flwr", "flwr-datasets", "numpy", "torch", "torch-pruning")
-TABLES = {"rounds.csv": RoundRow, "clients.csv": ClientRow, "candidates.csv": CandidateRow}
-
-
-def jain_index(counts: Sequence[int], population: int) -> float | None:
-    """Return 1 if all devices took part equally, down to 1 / population if only one did."""
-    squares = sum(count**2 for count in counts)
-    return sum(counts) ** 2 / (population * squares) if squares else None
-
-
-@dataclass
-class Totals:
-    """What the summary is made from."""
-
-    rounds: int = 0
-    clock_s: float = 0.0
-    wall_s: float = 0.0
-    energy_j: float | None = None
-    bytes_up: int = 0
-    bytes_down: int = 0
-    outcomes: Counter[str] = field(default_factory=Counter)
-    updates_by_device: Counter[str] = field(default_factory=Counter)
-    recent_accuracies: list[float] = field(default_factory=list)
-    worst_class_accuracy: float | None = None
-    time_to_target_s: float | None = None
-
-    def add(self, row: RoundRow, clients: list[ClientRow], target_accuracy: float) -> None:
-        self.rounds, self.clock_s, self.wall_s = row.round, row.clock_s, row.wall_s
-        if row.energy_j is not None:
-            self.energy_j = (self.energy_j or 0.0) + row.energy_j
-        self.bytes_up += row.bytes_up
-        self.bytes_down += row.bytes_down
-        self.outcomes.update(client.outcome for client in clients)
-        self.updates_by_device.update(c.device for c in clients if c.outcome == "completed")
-        if row.accuracy is not None:
-            self.worst_class_accuracy = row.worst_class_accuracy
-            recent = self.recent_accuracies = [*self.recent_accuracies, row.accuracy][
-                -TARGET_WINDOW:
-            ]
-            mean = round(sum(recent) / TARGET_WINDOW, 12)
-            if target_accuracy and len(recent) == TARGET_WINDOW and mean >= target_accuracy:
-                self.time_to_target_s = row.clock_s
-
-    def summary(self, population: int) -> dict[str, Any]:
-        invited = self.outcomes.total()
-        return {
-            "format_version": FORMAT_VERSION,
-            "rounds": self.rounds,
-            "final_accuracy": self.recent_accuracies[-1] if self.recent_accuracies else None,
-            "worst_class_accuracy": self.worst_class_accuracy,
-            "time_to_target_s": self.time_to_target_s,
-            "lost_share": 1 - self.outcomes["completed"] / invited if invited else 0.0,
-            "energy_j": self.energy_j,
-            "fairness": jain_index(list(self.updates_by_device.values()), population),
-            "clock_s": self.clock_s,
-            "wall_s": self.wall_s,
-            "bytes_up": self.bytes_up,
-            "bytes_down": self.bytes_down,
-            "outcomes": dict(sorted(self.outcomes.items())),
-            "versions": dict(_versions()),
-        }
-
-
-def _versions() -> Iterator[tuple[str, str]]:
-    for package in PACKAGES:
-        try:
-            yield package, version(package)
-        except PackageNotFoundError:  # Under `flwr run` the app itself need not be installed.
-            continue
+TABLES: dict[str, Any] = {
+    "rounds.csv": RoundRow,
+    "clients.csv": ClientRow,
+    "candidates.csv": CandidateRow,
+}
 
 
 class Recorder:
     """Appends rows as rounds end. In simulation it adds what only the fleet knows."""
 
-    def __init__(self, folder: Path, config: Config, channel: Channel) -> None:
-        self.folder, self._config, self._channel = folder, config, channel
+    STATE = ("totals", "sizes")
+
+    def __init__(self, folder: Path, config: Config, channel: Channel, layout: ModelLayout) -> None:
+        self.folder, self.config, self._channel = folder, config, channel
+        self._whole_model = layout.cost(None, config.batch_size)
+        self._tables = TABLES | ({"telemetry.csv": TelemetryRow} if config.fleet == "real" else {})
         self.totals = Totals()
-        self._started_s = time.perf_counter()
-        (folder / "config.toml").write_text(tomli_w.dumps(config.model_dump()), encoding="utf-8")
-        for name, row in TABLES.items():
-            append_rows(folder / name, [row._fields])  # type: ignore[attr-defined]
+        self.sizes = dict.fromkeys(self._tables, 0)
+        """The bytes of each table that the last checkpoint covers."""
+
+    def open(self) -> None:
+        """Begin the tables, or drop the rows that came after the checkpoint."""
+        config = self.config
+        for name, size in self.sizes.items():
+            path = self.folder / name
+            if size > (path.stat().st_size if path.exists() else 0):
+                raise InputError(f"{path} is shorter than when the checkpoint was written")
+        if self.totals.time_to_target_s is not None:
+            self.totals.check_target(config.target_accuracy)
+        (self.folder / "summary.json").unlink(missing_ok=True)
+        with replacing(self.folder / "config.toml") as scratch:
+            scratch.write_text(tomli_w.dumps(config.model_dump()), encoding="utf-8")
+        for name, row in self._tables.items():
+            (self.folder / name).touch()
+            os.truncate(self.folder / name, self.sizes[name])
+            if not self.sizes[name]:
+                append_rows(self.folder / name, [row._fields])
+        self._started_s = time.perf_counter() - self.totals.wall_s
+
+    def sync(self) -> None:
+        """Make the rows so far safe on disk, for a checkpoint to refer to."""
+        for name in self.sizes:
+            sync_file(self.folder / name)
+            self.sizes[name] = (self.folder / name).stat().st_size
 
     def record(self, event: RoundEnded) -> RoundRow:
         truths = self._channel.take_settlements() if isinstance(self._channel, FleetGrid) else []
@@ -128,36 +102,54 @@ class Recorder:
             note=" ".join(event.notes),
         )
         append_rows(self.folder / "candidates.csv", self._candidate_rows(event))
+        if isinstance(self._channel, LiveChannel):
+            append_rows(self.folder / "telemetry.csv", self._telemetry_rows(event, self._channel))
         append_rows(self.folder / "clients.csv", clients)
         append_rows(self.folder / "rounds.csv", [row])
-        self.totals.add(row, clients, self._config.target_accuracy)
+        self.totals.add(row, clients, self.config.target_accuracy)
         return row
+
+    def write_twins(self, twins: TwinStore) -> None:
+        known = np.flatnonzero(~np.isnan(twins.table["time_s"][:, -1]))
+        rows = twins.table[known]
+        columns = (
+            rows["finished_rounds"],
+            np.exp(rows["log_gflops"]),
+            np.exp(rows["log_link_factor"]),
+            *(rows[name] for name in ("overhead_s", "power_w", "miss_rate")),
+        )
+        names = map(self._channel.name, known.tolist())
+        with replacing(self.folder / "twins.csv") as scratch:
+            append_rows(
+                scratch, [TwinRow._fields, *zip(names, *(c.tolist() for c in columns), strict=True)]
+            )
 
     def finish(self, arrays: ArrayRecord) -> None:
         """Write the model, and then the summary, which marks the run as finished."""
         with replacing(self.folder / "model.safetensors") as scratch:
             scratch.write_bytes(save({name: a.copy() for name, a in from_record(arrays).items()}))
-        population = self._config.num_clients or len(self.totals.updates_by_device)
+        live = isinstance(self._channel, LiveChannel) and self._channel
+        population = len(live.names) if live else self.config.num_clients
         with replacing(self.folder / "summary.json") as scratch:
             scratch.write_text(json.dumps(self.totals.summary(population), indent=2) + "\n")
 
     def _client_rows(self, event: RoundEnded, truths: dict[int, Settlement]) -> Iterator[ClientRow]:
         state, plan = event.state, event.state.plan
         for index, device in enumerate(plan.devices.tolist()):
-            reply = state.finished.get(device)
+            reply, cost = state.finished.get(device), state.costs.get(device, self._whole_model)
             row = ClientRow(
                 round=event.server_round,
                 device=self._channel.name(device),
                 probability=None if plan.probability is None else float(plan.probability[index]),
-                pruning_ratio=float(state.pruning_ratios[index]),
+                pruning_ratio=cost.pruning_ratio,
                 bandwidth_share=None if plan.shares is None else float(plan.shares[index]),
                 local_steps=reply.report.local_steps if reply else None,
                 outcome=event.outcomes[device],
                 duration_s=state.arrivals_s.get(device),
                 energy_j=reply.report.energy_j if reply else None,
                 started_s=state.sent_s.get(device, state.started_s),
-                bytes_up=0,
-                bytes_down=0,
+                bytes_up=cost.upload_bytes if device in state.arrivals_s else 0,
+                bytes_down=cost.download_bytes,
                 explored=int(plan.explored is not None and plan.explored[index]),
             )
             if truth := truths.get(device):
@@ -169,6 +161,28 @@ class Recorder:
                     energy_j=truth.energy_j,
                     bytes_up=truth.bytes_up,
                     bytes_down=truth.bytes_down,
+                )
+            yield row
+
+    def _telemetry_rows(self, event: RoundEnded, channel: LiveChannel) -> Iterator[TelemetryRow]:
+        state = event.state
+        for heard in channel.take_heard():
+            device, readings = (
+                heard.device,
+                {key: getattr(heard.said, key) for key in READING_LIMITS},
+            )
+            row = TelemetryRow(channel.name(device), heard.time_s, **readings)
+            reply = state.finished.get(device)
+            if reply and (compute_s := reply.report.compute_s) and compute_s < reply.elapsed_s:
+                cost = state.costs.get(device, self._whole_model)
+                examples = examples_in(
+                    reply.report.local_steps or 0, reply.num_examples, self.config.batch_size
+                )
+                idle_s = compute_s * free_share(np.array(heard.said.cpu_load, float))
+                megabits = (cost.download_bytes + cost.upload_bytes) * 8e-6
+                row = row._replace(
+                    measured_mbps=megabits / (reply.elapsed_s - compute_s),
+                    measured_gflops=float(examples * cost.flops_per_sample / idle_s / 1e9) or None,
                 )
             yield row
 

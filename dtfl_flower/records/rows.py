@@ -57,3 +57,34 @@ class CandidateRow(NamedTuple):
     memory_load: float
     battery: float
     charging: float
+
+
+class TelemetryRow(NamedTuple):
+    """A row of telemetry.csv: one answer from a real node."""
+
+    device: str
+    time_s: float
+    link_mbps: float | None = None
+    snr_db: float | None = None
+    distance_m: float | None = None
+    cpu_load: float | None = None
+    memory_load: float | None = None
+    battery: float | None = None
+    charging: float | None = None
+    temperature_c: float | None = None
+    signal_dbm: float | None = None
+    measured_mbps: float | None = None
+    """Bytes moved over all of the round trip but computing, so Flower's delays are in it."""
+    measured_gflops: float | None = None
+
+
+class TwinRow(NamedTuple):
+    """A row of twins.csv: what a twin believed when the run ended."""
+
+    device: str
+    finished_rounds: int
+    idle_gflops: float
+    link_factor: float
+    overhead_s: float
+    power_w: float
+    miss_rate: float

@@ -12,7 +12,7 @@ from dtfl_flower.records.folder import Run
 from dtfl_flower.report.checks import check_config_and_summary
 from twins.state import Floats
 
-REPEAT_KEYS = ("seed", "out-dir", "engine")
+REPEAT_KEYS = ("seed", "out-dir", "engine", "tensorboard", "checkpoint-every-s")
 BOUND = "oracle"
 RESOLVED_DEFAULTS: Values = {
     **DEFAULTS,

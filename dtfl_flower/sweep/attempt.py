@@ -70,7 +70,13 @@ def _run_batched(config: Config, attempt: Attempt) -> None:
 
     torch.set_num_threads(1)
     pretrain_in_turn(config)
-    run_config(config, console=plain_console(quiet=True), out=attempt.run_folder, report=False)
+    run_config(
+        config,
+        console=plain_console(quiet=True),
+        out=attempt.run_folder,
+        report=False,
+        checkpoints=False,
+    )
 
 
 def pretrain_in_turn(config: Config) -> None:

@@ -29,7 +29,14 @@ def server_app_into(folder: str) -> ServerApp:
 
         config, console = make_config(context.run_config), plain_console()
         pretrain_in_turn(config)
-        run_config(config, console=console, out=Path(folder), flower_grid=grid, report=False)
+        run_config(
+            config,
+            console=console,
+            out=Path(folder),
+            flower_grid=grid,
+            report=False,
+            checkpoints=False,
+        )
 
     return app
 

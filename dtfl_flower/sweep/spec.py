@@ -26,7 +26,11 @@ Axes = dict[str, list[Any]]
 MAX_CELLS = 50_000
 SECTIONS = ("base", "seeds", "config", "grid", "strategies", "tuning")
 METRICS = ("time_to_target_s", "final_accuracy")
-NOT_SWEPT = {"seed": "list the seeds in `seeds`", "out-dir": "name the folder with --out"}
+NOT_SWEPT = {
+    "resume": "start the sweep again to resume it",
+    "seed": "list the seeds in `seeds`",
+    "out-dir": "name the folder with --out",
+}
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,8 @@ from twins.streams import stream
 class FedAvgPlanner(Planner):
     rounds: RoundSettings
 
+    STATE = ()
+
     def plan(self, server_round: int, fleet: FleetView) -> RoundPlan:
         rng = stream(self.rounds.seed, "selection", server_round)
         devices = uniform_sample(fleet.available(), self.rounds.cohort_size, rng)

@@ -31,7 +31,7 @@ class FedCsPlanner(EstimatingPlanner):
             return self.estimator.forecast(outlook, -1, steps, 1 / count, deadline_s, stops)
 
         def too_many(count: int) -> bool:
-            in_time = among(count).total_s <= deadline_s * self._settings.time_share
+            in_time = among(count).turnaround_s <= deadline_s * self._settings.time_share
             return bool(in_time.sum() < count)
 
         # Each device added narrows everyone's share, so the counts that fit come first.
@@ -40,5 +40,13 @@ class FedCsPlanner(EstimatingPlanner):
             reason = f"none of the {len(steps)} polled devices should finish in {deadline_s:.3g} s"
             return RoundPlan.skip(reason, deadline_s)
         forecast = among(count)
-        self.sent = forecast[np.sort(np.argsort(forecast.total_s[:, 0], kind="stable")[:count])]
-        return RoundPlan(self.sent.outlook.devices, deadline_s, stop_in_time=stops)
+        self.sent = forecast[
+            np.sort(np.argsort(forecast.turnaround_s[:, 0], kind="stable")[:count])
+        ]
+        return RoundPlan(
+            self.sent.outlook.devices,
+            deadline_s,
+            stop_in_time=stops,
+            leads_s=self.sent.before_computing_s[:, 0],
+            uploads_s=self.sent.upload_s[:, 0],
+        )

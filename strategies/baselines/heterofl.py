@@ -35,7 +35,9 @@ class HeteroFlPlanner(EstimatingPlanner):
             devices = outlook.devices
             job = self.estimator.nominal_steps(devices), 1 / max(len(devices), 1), rounds.wait_s
             options = self.estimator.forecast(outlook, np.arange(len(rates)), *job)
-            levels = ((options.total_s <= FITTED_TIME_SHARE * rounds.wait_s).sum(1) - 1).clip(0)
+            levels = ((options.turnaround_s <= FITTED_TIME_SHARE * rounds.wait_s).sum(1) - 1).clip(
+                0
+            )
             self.sent = self.estimator.forecast(outlook, levels[:, None], *job)
         else:
             rng = stream(rounds.seed, "selection", server_round)

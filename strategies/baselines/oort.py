@@ -40,6 +40,8 @@ PRESETS = {
 
 
 class OortPlanner(Planner):
+    STATE = ("percentile", "exploration", "sizes", "tried", "exploited_rewards")
+
     def __init__(self, rounds: RoundSettings, settings: OortSettings) -> None:
         self._rounds, self._preset = rounds, PRESETS[settings.preset]
         self.percentile = settings.percentile or self._preset.percentile

@@ -15,6 +15,8 @@ class OverSelectionPlanner(Planner):
     rounds: RoundSettings
     settings: OverSelectionSettings
 
+    STATE = ()
+
     def plan(self, server_round: int, fleet: FleetView) -> RoundPlan:
         rng = stream(self.rounds.seed, "selection", server_round)
         count = self.rounds.places(self.settings.factor)

@@ -3,13 +3,13 @@
 import math
 
 import numpy as np
-from flwr.app import ArrayRecord, Message, MessageType, RecordDict
+from flwr.app import ArrayRecord
 
 from strategies.baselines.settings import PowerOfChoiceSettings
 from strategies.channel import Channel, FleetView
-from strategies.contract import ARRAYS, METRICS
 from strategies.plan import Planner, RoundPlan, RoundState
 from strategies.sampling import MOST_POLLED, DataSizes, uniform_sample, weighted_sample
+from strategies.scoring import ask_for_scores
 from strategies.settings import RoundSettings
 from twins.state import Ints
 from twins.streams import stream
@@ -17,6 +17,8 @@ from twins.work import TRAINING_PASSES
 
 
 class PowerOfChoicePlanner(Planner):
+    STATE = ("sizes", "reported")
+
     def __init__(self, rounds: RoundSettings, settings: PowerOfChoiceSettings) -> None:
         self._rounds, self._settings = rounds, settings
         self.sizes = DataSizes()
@@ -43,16 +45,7 @@ class PowerOfChoicePlanner(Planner):
 
     def _poll_losses(self, candidates: Ints, channel: Channel) -> dict[int, float]:
         """Send the model out for one forward pass, and wait that pass's share of the deadline."""
-        wait_s, content = self._rounds.wait_s / TRAINING_PASSES, RecordDict({ARRAYS: self._arrays})
-        nodes = map(channel.node_id, candidates.tolist())
-        channel.push([Message(content, node, MessageType.EVALUATE, ttl=wait_s) for node in nodes])
-        until_s, losses = channel.now_s() + wait_s, {}
-        for _ in candidates:
-            if (reply := channel.next_reply(until_s)) is None:
-                break
-            if reply.message.has_content() and (metrics := reply.message.content.get(METRICS)):
-                loss = metrics.get("loss")
-                if isinstance(loss, float) and math.isfinite(loss):
-                    losses[reply.device] = loss
-        channel.abandon()
-        return losses
+        scores = ask_for_scores(
+            channel, candidates, self._arrays, self._rounds.wait_s / TRAINING_PASSES
+        )
+        return {device: score.loss for device, score in scores.items()}

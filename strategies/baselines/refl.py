@@ -21,6 +21,8 @@ BOOST = 0.35
 
 
 class Refl(StaleStrategy):
+    STATE = ("history",)
+
     def __init__(
         self,
         layout: ModelLayout,

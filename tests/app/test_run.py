@@ -9,7 +9,7 @@ from records import assert_same_records
 from safetensors.torch import load_file
 
 import dtfl_flower as dtfl
-from dtfl_flower.records.recorder import jain_index
+from dtfl_flower.records.totals import jain_index
 
 DEMO = Path(__file__).parents[2] / "examples/demo.toml"
 

@@ -1,0 +1,68 @@
+"""What a node says of itself. It is free of torch, so that a query is answered quickly."""
+
+import difflib
+import socket
+import uuid
+from typing import Any
+
+from flwr.app import ConfigRecord, Context
+
+from dtfl_flower.references import load_callable
+from strategies.contract import READING_LIMITS, Introduction, UnusableReplyError
+from twins.errors import InputError
+from twins.probes import read_sensors
+
+READING_KEYS = [name.replace("_", "-") for name in READING_LIMITS]
+NODE_KEYS = [
+    "name",
+    "data",
+    "partition-id",
+    "num-partitions",
+    "telemetry",
+    "share-hook",
+    *READING_KEYS,
+]
+MEMORY = "dtfl"
+
+
+def partition_of(context: Context) -> tuple[int, int]:
+    """Return which part of the run's data set this node holds, and how many parts there are."""
+    own, total = (context.node_config.get(key) for key in ("partition-id", "num-partitions"))
+    if not (isinstance(own, int) and isinstance(total, int) and 0 <= own < total):
+        raise InputError(
+            "the node config needs `data`, or integers 0 <= partition-id < num-partitions"
+        )
+    return own, total
+
+
+def name_of(context: Context) -> str:
+    if "name" in context.node_config:
+        return str(context.node_config["name"])
+    return (
+        socket.gethostname()
+        if "data" in context.node_config
+        else f"node-{partition_of(context)[0]}"
+    )
+
+
+def describe_node(context: Context) -> dict[str, Any]:
+    """Measure, then let the node config and its `telemetry` callable add or override readings."""
+    settings = context.node_config
+    for key in settings:
+        # Other keys may be for other apps on the same SuperNode, so only near misses are errors.
+        if key not in NODE_KEYS and (close := difflib.get_close_matches(key, NODE_KEYS, 1, 0.8)):
+            raise InputError(f"node config: unknown key {key!r}; did you mean {close[0]!r}?")
+    readings: dict[str, Any] = read_sensors()
+    readings |= {key.replace("-", "_"): settings[key] for key in READING_KEYS if key in settings}
+    if reference := settings.get("telemetry"):
+        for key, value in load_callable("telemetry", str(reference))().items():
+            if key.replace("_", "-") not in READING_KEYS:
+                raise InputError(f"telemetry: {key!r} is not one of {', '.join(READING_KEYS)}")
+            readings[key.replace("-", "_")] = None if value is None else float(value)
+    # Flower forgets a node's state when it restarts, which is how the server can tell.
+    memory = context.state.config_records.get(MEMORY) or ConfigRecord({"session": uuid.uuid4().hex})
+    context.state[MEMORY] = memory
+    try:
+        return Introduction(name_of(context), str(memory["session"]), **readings).to_scalars()
+    except UnusableReplyError as error:
+        raise InputError(f"node config or telemetry: {error}") from None

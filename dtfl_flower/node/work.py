@@ -1,0 +1,122 @@
+"""One device's work on a Flower node: a cohort of one, through either of Flower's client APIs."""
+
+import time
+import zlib
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any
+
+from flwr.app import ArrayRecord, Context, Message
+from flwr.client import NumPyClient
+from flwr.clientapp import ClientApp
+from flwr.common import NDArrays, Scalar
+
+from dtfl_flower.config import Config, config_from_flower
+from dtfl_flower.learning.clients import Clients, Invitation
+from dtfl_flower.learning.datasets import shared_dataset
+from dtfl_flower.learning.models import build_model
+from dtfl_flower.learning.partitions import WholeSet, partition
+from dtfl_flower.node.identity import describe_node, name_of, partition_of
+from dtfl_flower.node.own_data import load_own_data
+from dtfl_flower.references import load_callable
+from dtfl_flower.replies import evaluation_content, invitation_of
+from strategies.contract import Instruction, Update
+from strategies.flower_internals import is_fit_instruction, report_of
+from strategies.wire import from_record, to_record
+from twins.errors import InputError
+from twins.work import should_stop
+
+
+@lru_cache(maxsize=1)
+def _partitioned_clients(config: Config, count: int) -> Clients:
+    data = shared_dataset(config)
+    model = build_model(config.model, data.input_shape, data.num_classes, config.seed)
+    return Clients(
+        model, data, partition(data.y_train, config, count, config.seed), config, config.seed
+    )
+
+
+def _own_clients(context: Context) -> tuple[Clients, int]:
+    """Return this node's clients object, and its device number within it."""
+    config, source = config_from_flower(context.run_config), context.node_config.get("data")
+    if bool(source) != config.nodes_hold_data:
+        raise InputError(
+            "this node has `data` of its own, so the run must set input-shape and classes"
+            if source
+            else "the run sets input-shape and classes, so the node config needs `data`"
+        )
+    if not source:
+        device, count = partition_of(context)
+        return _partitioned_clients(config, count), device
+    data = load_own_data(str(source), config)
+    model = build_model(config.model, config.shape, len(config.class_names), config.seed)
+    clients = Clients(model, data, WholeSet(len(data.y_train)), config, config.seed)
+    return clients, zlib.crc32(name_of(context).encode())
+
+
+def _train(context: Context, arrays: ArrayRecord, instruction: Instruction) -> Update:
+    clients, device = _own_clients(context)
+    hook, share = context.node_config.get("share-hook"), instruction.bandwidth_share
+    if hook and context.run_config.get("uplink") == "shared":
+        load_callable("share-hook", str(hook))(share or 1.0)
+    budget_s, started_s = instruction.time_budget_s, time.monotonic()
+
+    def stop(steps: int) -> bool:
+        computing_s = time.monotonic() - started_s
+        elapsed_s, upload_s = (instruction.lead_s or 0) + computing_s, instruction.upload_s or 0
+        return bool(budget_s and should_stop(elapsed_s, computing_s / steps, upload_s, budget_s))
+
+    (update,) = clients.train([Invitation(device, arrays, instruction)], stop if budget_s else None)
+    return replace(update, report=replace(update.report, compute_s=time.monotonic() - started_s))
+
+
+def _readings(context: Context, instruction: Instruction) -> dict[str, Any]:
+    """Measure before working, so that the load is not our own. A simulated device has its own."""
+    return {} if instruction.simulated else describe_node(context)
+
+
+class TwinClient(NumPyClient):
+    """The client of the `configure_fit` face."""
+
+    def __init__(self, context: Context) -> None:
+        self._node = context
+
+    def get_properties(self, config: dict[str, Scalar]) -> dict[str, Any]:
+        return describe_node(self._node)
+
+    def get_parameters(self, config: dict[str, Scalar]) -> NDArrays:
+        clients, _ = _own_clients(self._node)
+        return [tensor.numpy() for tensor in clients.model.state_dict().values()]
+
+    def fit(
+        self, parameters: NDArrays, config: dict[str, Scalar]
+    ) -> tuple[NDArrays, int, dict[str, Any]]:
+        instruction = Instruction.from_scalars(config)
+        readings = _readings(self._node, instruction)
+        arrays = to_record({str(position): values for position, values in enumerate(parameters)})
+        update = _train(self._node, arrays, instruction)
+        trained = list(from_record(update.arrays).values())
+        return trained, update.num_examples, update.report.to_scalars() | readings
+
+
+fit_app = ClientApp(client_fn=lambda context: TwinClient(context).to_client())
+"""The ClientApp for Flower's own `Server`, which polls with `get_properties`."""
+
+
+def answer_training(message: Message, context: Context) -> Message:
+    if is_fit_instruction(message.content):
+        return fit_app(message, context)
+    invitation = invitation_of(message, 0)
+    readings = _readings(context, invitation.instruction)
+    content = _train(context, invitation.arrays, invitation.instruction).to_content()
+    report_of(content).update(readings)
+    return Message(content, reply_to=message)
+
+
+def answer_evaluation(message: Message, context: Context) -> Message:
+    clients, device = _own_clients(context)
+    invitation = invitation_of(message, device)
+    readings = _readings(context, invitation.instruction)
+    content = evaluation_content(clients, invitation)
+    report_of(content).update(readings)
+    return Message(content, reply_to=message)

@@ -1,0 +1,82 @@
+"""A run's checkpoint: one file, replaced atomically, that holds all that resuming needs."""
+
+import logging
+import time
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from flwr.app import ArrayRecord
+
+from dtfl_flower.records.recorder import Recorder
+from strategies.channel import Channel
+from strategies.loop import RoundStrategy
+from strategies.wire import from_record, to_record
+from twins.errors import InputError
+from twins.snapshot import UnsavableError, capture, restore
+from twins.storage import Arrays, read_arrays, write_arrays
+
+FORMAT_VERSION = 1
+CHECKPOINT = Path("checkpoint", "state.safetensors")
+
+
+class Checkpoint:
+    """`fingerprints` describes the model, data and fleet, which must not change on resuming."""
+
+    STATE = ("model", "strategy", "channel", "recorder")
+
+    def __init__(
+        self,
+        strategy: RoundStrategy,
+        channel: Channel,
+        recorder: Recorder,
+        fingerprints: Callable[[], dict[str, str]],
+    ) -> None:
+        self.strategy, self.channel, self.recorder = strategy, channel, recorder
+        self.model: Arrays = {}
+        self._path, self._fingerprint = recorder.folder / CHECKPOINT, fingerprints
+        self._saved_s, self._warned = time.monotonic(), False
+
+    @cached_property
+    def _fingerprints(self) -> dict[str, str]:
+        return self._fingerprint()
+
+    def save_if_due(self, model: ArrayRecord, interval_s: float) -> None:
+        if time.monotonic() - self._saved_s >= interval_s:
+            self.save(model)
+
+    def save(self, model: ArrayRecord) -> None:
+        self.model = from_record(model)
+        arrays: Arrays = {}
+        details: dict[str, Any] = {"fingerprints": self._fingerprints}
+        try:
+            details["state"] = capture(self, arrays)
+        except UnsavableError as error:
+            arrays, details["unsavable"] = {}, str(error)
+            if not self._warned:
+                logging.getLogger("dtfl").warning("This run cannot be resumed: %s.", error)
+            self._warned = True
+        self.recorder.sync()
+        write_arrays(self._path, "checkpoint", FORMAT_VERSION, arrays, details)
+        self._saved_s = time.monotonic()
+
+    def load(self) -> ArrayRecord | None:
+        """Restore everything and return the model; None if no checkpoint was written yet."""
+        if not self._path.exists():
+            return None
+        arrays, details = read_arrays(self._path, "checkpoint", FORMAT_VERSION)
+        try:
+            if "unsavable" in details:
+                raise InputError(f"{self._path}: cannot resume, as {details['unsavable']}")
+            for what, then in details["fingerprints"].items():
+                if (now := self._fingerprints.get(what)) != then:
+                    raise InputError(
+                        f"cannot resume with another {what}: it was {then}, and is now {now}"
+                    )
+            restore(self, details["state"], arrays)
+        except (KeyError, TypeError, ValueError, AttributeError, RuntimeError) as error:
+            raise InputError(
+                f"{self._path}: the checkpoint does not fit this run ({error!r})"
+            ) from error
+        return to_record(self.model)

@@ -1,0 +1,45 @@
+"""Checks that a folder can be resumed with a config, before anything in it is touched."""
+
+from pathlib import Path
+
+from dtfl_flower.config import DEFAULTS, Config, Values, is_path, read_values
+from dtfl_flower.records.folder import require_unused
+from twins.errors import InputError
+
+MAY_CHANGE = (
+    "num-server-rounds",
+    "target-accuracy",
+    "max-clock-s",
+    "evaluate-every",
+    "checkpoint-every-s",
+    "engine",
+    "device",
+    "data-dir",
+    "out-dir",
+    "resume",
+    "tensorboard",
+)
+
+
+def saved_values(folder: Path) -> Values:
+    """Return a run's settings; none if it was stopped before it had written them."""
+    if not (folder / "config.toml").exists():
+        require_unused(folder)
+        return {}
+    return read_values(folder / "config.toml")
+
+
+def require_same_run(config: Config, folder: Path) -> None:
+    """Name every setting that differs. A file may move: the checkpoint checks its contents."""
+    if not (saved := saved_values(folder)):
+        return
+    changes = [
+        f"{key} was {then!r} and is now {now!r}"
+        for key, now in config.values().items()
+        if key not in MAY_CHANGE
+        and (then := saved.get(key, DEFAULTS[key])) != now
+        and not (is_path(key, then) and is_path(key, now))
+        and not (key == "num-clients" and config.fleet == "real")
+    ]
+    if changes:
+        raise InputError(f"cannot resume {folder} with other settings: {'; '.join(changes)}")

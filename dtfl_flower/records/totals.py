@@ -1,0 +1,83 @@
+"""The running totals that a run's summary is made from."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from importlib.metadata import PackageNotFoundError, version
+from typing import Any
+
+from dtfl_flower.records.rows import FORMAT_VERSION, ClientRow, RoundRow
+
+TARGET_WINDOW = 3
+PACKAGES = ("dtfl-flower", "flwr", "flwr-datasets", "numpy", "torch", "torch-pruning")
+
+
+def jain_index(counts: Sequence[int], population: int) -> float | None:
+    """Return 1 if all devices took part equally, down to 1 / population if only one did."""
+    squares = sum(count**2 for count in counts)
+    return sum(counts) ** 2 / (population * squares) if squares else None
+
+
+@dataclass
+class Totals:
+    rounds: int = 0
+    clock_s: float = 0.0
+    wall_s: float = 0.0
+    energy_j: float | None = None
+    bytes_up: int = 0
+    bytes_down: int = 0
+    outcomes: dict[str, int] = field(default_factory=dict)
+    updates_by_device: dict[str, int] = field(default_factory=dict)
+    recent_accuracies: list[float] = field(default_factory=list)
+    worst_class_accuracy: float | None = None
+    time_to_target_s: float | None = None
+
+    STATE = tuple(__annotations__)
+
+    def add(self, row: RoundRow, clients: list[ClientRow], target_accuracy: float) -> None:
+        self.rounds, self.clock_s, self.wall_s = row.round, row.clock_s, row.wall_s
+        if row.energy_j is not None:
+            self.energy_j = (self.energy_j or 0.0) + row.energy_j
+        self.bytes_up += row.bytes_up
+        self.bytes_down += row.bytes_down
+        for client in clients:
+            self.outcomes[client.outcome] = self.outcomes.get(client.outcome, 0) + 1
+            if client.outcome == "completed":
+                updates = self.updates_by_device
+                updates[client.device] = updates.get(client.device, 0) + 1
+        if row.accuracy is not None:
+            self.worst_class_accuracy = row.worst_class_accuracy
+            self.recent_accuracies = [*self.recent_accuracies, row.accuracy][-TARGET_WINDOW:]
+            self.check_target(target_accuracy)
+
+    def check_target(self, target_accuracy: float) -> None:
+        recent = self.recent_accuracies
+        mean = round(sum(recent) / TARGET_WINDOW, 12)
+        reached = 0 < target_accuracy <= mean and len(recent) == TARGET_WINDOW
+        self.time_to_target_s = self.clock_s if reached else None
+
+    def summary(self, population: int) -> dict[str, Any]:
+        invited = sum(self.outcomes.values())
+        return {
+            "format_version": FORMAT_VERSION,
+            "rounds": self.rounds,
+            "final_accuracy": self.recent_accuracies[-1] if self.recent_accuracies else None,
+            "worst_class_accuracy": self.worst_class_accuracy,
+            "time_to_target_s": self.time_to_target_s,
+            "lost_share": 1 - self.outcomes.get("completed", 0) / invited if invited else 0.0,
+            "energy_j": self.energy_j,
+            "fairness": jain_index(list(self.updates_by_device.values()), population),
+            "clock_s": self.clock_s,
+            "wall_s": self.wall_s,
+            "bytes_up": self.bytes_up,
+            "bytes_down": self.bytes_down,
+            "outcomes": dict(sorted(self.outcomes.items())),
+            "versions": dict(_versions()),
+        }
+
+
+def _versions() -> Iterator[tuple[str, str]]:
+    for package in PACKAGES:
+        try:
+            yield package, version(package)
+        except PackageNotFoundError:  # Under `flwr run` the app itself need not be installed.
+            continue
