@@ -33,6 +33,7 @@ from twins.errors import InputError
 
 Factory = Callable[[Experiment], Any]
 """Returns one of our strategies, one of Flower's, or a planner whose devices train everything."""
+SAMPLING_ARGUMENTS = {"fraction_train", "min_train_nodes", "min_available_nodes"}
 
 
 def _twin(run: Experiment) -> TwinStrategy:
@@ -63,15 +64,16 @@ def _oracle(run: Experiment) -> FitFace:
 
 def _halving(units: Literal["prefix", "rolling"], run: Experiment) -> FitFace:
     config, rates = run.config, rates_of(run.config.heterofl)
-    policy = run.policy(PruningSettings(min_width=rates[0], units=units, scaling=1.0), rates)
+    pruning = PruningSettings(min_width=rates[0], units=units, scaling=config.heterofl.scaling)
+    policy = run.policy(pruning, rates)
     planner = HeteroFlPlanner(run.estimator(policy), config, config.heterofl)
     return FitFace(planner, policy, config.server)
 
 
 def _dropout(run: Experiment) -> FitFace:
     settings = run.config.federated_dropout
-    policy = run.policy(PruningSettings(min_width=settings.keep, units="random", scaling=1.0))
-    return FitFace(DropoutPlanner(run.config, settings), policy, run.config.server)
+    pruning = PruningSettings(min_width=settings.keep, units="random", scaling=settings.scaling)
+    return FitFace(DropoutPlanner(run.config, settings), run.policy(pruning), run.config.server)
 
 
 def _optimiser(run: Experiment) -> ServerOptimiser:
@@ -83,10 +85,10 @@ FACTORIES: dict[str, Factory] = {
     "twin-paper": _twin,
     "fedavg": lambda run: FedAvgPlanner(run.config),
     "over-selection": lambda run: OverSelectionPlanner(run.config, run.config.over_selection),
-    "oort": lambda run: OortPlanner(run.config, run.config.oort),
+    "oort": lambda run: OortPlanner(run.estimator(run.policy()), run.config, run.config.oort),
     "fedcs": lambda run: FedCsPlanner(run.estimator(run.policy()), run.config, run.config.fedcs),
     "power-of-choice": lambda run: PowerOfChoicePlanner(run.config, run.config.power_of_choice),
-    "refl": lambda run: Refl(run.layout, run.config, _optimiser(run), run.config.refl),
+    "refl": lambda run: Refl(run.layout, run.config, _optimiser(run), run.config.refl, run.uplink),
     "oracle": _oracle,
     "heterofl": partial(_halving, "prefix"),
     "fedrolex": partial(_halving, "rolling"),
@@ -97,6 +99,8 @@ FACTORIES: dict[str, Factory] = {
 
 def _flower_class(kind: type[flower.Strategy], run: Experiment) -> flower.Strategy:
     arguments = flower_arguments(run.config.flower.arguments)
+    if issubclass(kind, flower.FedAvg) and (overridden := SAMPLING_ARGUMENTS & set(arguments)):
+        raise InputError(f"flower.arguments: set cohort-size in place of {min(overridden)}")
     if "client_learning_rate" in inspect.signature(kind).parameters:
         arguments.setdefault("client_learning_rate", run.config.learning_rate)
     try:
@@ -111,8 +115,9 @@ def _factory(name: str) -> Factory:
     found: Any = (
         getattr(flower, name) if name in FLOWER_STRATEGIES else load_callable("strategy", name)
     )
-    is_flower_class = isinstance(found, type) and issubclass(found, flower.Strategy)
-    return partial(_flower_class, found) if is_flower_class else found
+    if isinstance(found, type) and issubclass(found, flower.Strategy):
+        return partial(_flower_class, found)
+    return found if inspect.signature(found).parameters else lambda run: found()
 
 
 def build_strategy(run: Experiment) -> RoundStrategy:

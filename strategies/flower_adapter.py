@@ -106,7 +106,10 @@ class FlowerAdapter(RoundStrategy):
             return None, None
         with self._seeded_and_quiet("aggregation", server_round):
             arrays, metrics = self.strategy.aggregate_train(server_round, sound)
-        if arrays is None:
+        if arrays is None:  # Bulyan, for one, does nothing with too few replies.
+            reason = f"{type(self.strategy).__name__} made no model from {len(sound)} updates"
+            state.rejected.update(dict.fromkeys(state.finished, reason))
+            state.finished.clear()
             return None, metrics
         # Some return float64, which would double what the next round downloads.
         tensors = self._layout.tensors

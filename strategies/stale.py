@@ -61,8 +61,11 @@ class StaleStrategy(RoundStrategy):
     def weights(self, deltas: Sequence[Delta]) -> Floats:
         """Return the factor by which each delta enters the model."""
 
-    def open_round(self, server_round: int, arrays: ArrayRecord, channel: Channel) -> None:
+    def open_round(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, channel: Channel
+    ) -> None:
         self.server_round, self._arrays, self._channel = server_round, arrays, channel
+        self._config = config
         self.models[server_round] = from_record(arrays)
         self.ended: dict[int, Dispatch] = {}
         self.replies: dict[int, Reply] = {}
@@ -80,12 +83,18 @@ class StaleStrategy(RoundStrategy):
     def _message(self, device: int, arrays: ArrayRecord, channel: Channel) -> Message:
         dispatch = self.in_flight[device]
         instruction = Instruction(dispatch.server_round, bandwidth_share=dispatch.share)
-        content = RecordDict({ARRAYS: arrays, CONFIG: ConfigRecord(instruction.to_scalars())})
+        config = ConfigRecord({**self._config, **instruction.to_scalars()})
+        content = RecordDict({ARRAYS: arrays, CONFIG: config})
         return Message(content, channel.node_id(device), MessageType.TRAIN, ttl=dispatch.ttl_s)
 
     def receive(self, reply: Reply) -> None:
         self.ended[reply.device] = self.in_flight.pop(reply.device)
         self.replies[reply.device] = reply
+
+    def arrived(self) -> set[int]:
+        """Return the devices that have replied in this round with an update, not an error."""
+        replies = self.replies.items()
+        return {d for d, reply in replies if not (reply.rejection or reply.message.has_error())}
 
     def give_up(self, devices: list[int]) -> None:
         self._channel.abandon(devices)
@@ -94,7 +103,8 @@ class StaleStrategy(RoundStrategy):
     def ended_work(self, deadline_s: float) -> tuple[list[Message], dict[int, str]]:
         """Set `state`, and return what `exchange` returns."""
         devices = np.array(sorted(self.ended), np.int64)
-        plan = RoundPlan(devices, deadline_s)
+        waiting = f"no update came, and {len(self.in_flight)} devices are still awaited"
+        plan = RoundPlan(devices, deadline_s, skip_reason=waiting if self.in_flight else "")
         self.state = RoundState(plan, self._started_s)
         self.state.sent_s = {device: dispatch.sent_s for device, dispatch in self.ended.items()}
         errors: dict[int, str] = {}

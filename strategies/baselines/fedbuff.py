@@ -36,7 +36,7 @@ class FedBuff(StaleStrategy):
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> list[Message]:
         channel = self.channel(grid)
-        self.open_round(server_round, arrays, channel)
+        self.open_round(server_round, arrays, config, channel)
         self._rng = stream(self.rounds.seed, "selection", server_round)
         return self._refill(channel)
 
@@ -59,7 +59,7 @@ class FedBuff(StaleStrategy):
                 self.receive(reply)
             else:
                 self.give_up([d for d, time_s in expiry_s.items() if time_s <= channel.now_s()])
-            if len(self.replies) >= self._settings.buffer:
+            if len(self.arrived()) >= self._settings.buffer:
                 break
             channel.push(self._refill(channel))
         return self.ended_work(self.rounds.wait_s)

@@ -1,16 +1,19 @@
 """Oort (Lai et al., 2021): prefer devices with high loss, and penalise the slow.
 
-Durations are those that the server has observed, so an untried device has no speed penalty.
+A tried device's duration is the one last observed. An untried device's is estimated from telemetry.
 """
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
 from strategies.baselines.settings import OortSettings
 from strategies.channel import FleetView
+from strategies.estimator import Estimator
 from strategies.plan import Planner, RoundPlan, RoundState
-from strategies.sampling import MOST_POLLED, DataSizes, uniform_sample, weighted_sample
+from strategies.sampling import MOST_POLLED, uniform_sample, weighted_sample
 from strategies.settings import RoundSettings
 from twins.state import Floats, Ints
 from twins.streams import stream
@@ -31,22 +34,23 @@ class Preset:
     cutoff: float
     over_selection: float
     pool_per_place: int
+    exploited_rounding: Callable[[float], int]
 
 
 PRESETS = {
-    "oort": Preset(0.95, 0.2, 10, 0.98, 0.7, 1.1, 0),
-    "fedscale": Preset(0.98, 0.3, 30, 0.9, 0.05, 1.3, 10),
+    "oort": Preset(0.95, 0.2, 10, 0.98, 0.7, 1.1, 0, math.floor),
+    "fedscale": Preset(0.98, 0.3, 30, 0.9, 0.05, 1.3, 10, math.ceil),
 }
 
 
 class OortPlanner(Planner):
-    STATE = ("percentile", "exploration", "sizes", "tried", "exploited_rewards")
+    STATE = ("percentile", "exploration", "estimator", "tried", "exploited_rewards")
 
-    def __init__(self, rounds: RoundSettings, settings: OortSettings) -> None:
-        self._rounds, self._preset = rounds, PRESETS[settings.preset]
+    def __init__(self, estimator: Estimator, rounds: RoundSettings, settings: OortSettings) -> None:
+        self.estimator, self._rounds, self._settings = estimator, rounds, settings
+        self._preset = PRESETS[settings.preset]
         self.percentile = settings.percentile or self._preset.percentile
         self.exploration = 0.9
-        self.sizes = DataSizes()
         self.tried: dict[int, list[float]] = {}
         """Each device's reward, last round and duration."""
         self.exploited_rewards: list[float] = []
@@ -58,19 +62,25 @@ class OortPlanner(Planner):
         low, clip = 0.999 * positive.min(), _quantile(positive, self._preset.clip_quantile)
         utility = (reward.clip(low, clip) - low) / max(positive.max() - low, 1e-4)
         score = utility + np.sqrt(0.1 * np.log(server_round) / last_round)
-        if self.percentile >= 100:
-            return np.asarray(score)
         everyone_s = np.array([entry[2] for entry in self.tried.values()])
+        return np.asarray(score * self._penalty(duration_s, everyone_s))
+
+    def _penalty(self, duration_s: Floats, everyone_s: Floats) -> Floats:
+        if self.percentile >= 100 or not len(everyone_s):
+            return np.ones(len(duration_s))
         preferred_s = _quantile(everyone_s, self.percentile / 100)
-        return np.asarray(score * np.minimum(1, preferred_s / np.maximum(duration_s, 1e-9)) ** 2)
+        return np.asarray(np.minimum(1, preferred_s / np.maximum(duration_s, 1e-9)) ** 2)
 
     def plan(self, server_round: int, fleet: FleetView) -> RoundPlan:
         preset, rng = self._preset, stream(self._rounds.seed, "selection", server_round)
         places, available = self._rounds.places(preset.over_selection), fleet.available()
-        is_tried = np.isin(available, list(self.tried))
-        tried, untried = available[is_tried], available[~is_tried]
+        tried = available[np.isin(available, list(self.tried))]
+        untried, promise = tried[:0], np.zeros(0)
+        if np.setdiff1d(available, [*tried, *self._empty(available)]).size:
+            untried, promise = self._untried(server_round, fleet, places)
         self.exploration = max(self.exploration * preset.decay, preset.least_exploration)
-        count = min(len(tried), int(places * (1 - (self.exploration if len(untried) else 0))))
+        exploited_share = 1 - self.exploration if len(untried) else 1
+        count = min(len(tried), preset.exploited_rounding(round(places * exploited_share, 6)))
 
         exploited = tried[:0]
         if count:
@@ -81,15 +91,27 @@ class OortPlanner(Planner):
             exploited = weighted_sample(tried[score >= bar], score[score >= bar], count, rng)
         self._exploited = exploited.tolist()
 
-        untried = uniform_sample(untried, MOST_POLLED, rng)
-        sizes = self.sizes.of(untried, fleet)
-        pool = np.lexsort((rng.random(len(sizes)), -sizes))[: EXPLORATION_POOL * (places - count)]
-        chosen = np.append(
-            exploited, weighted_sample(untried[pool], sizes[pool], places - count, rng)
-        )
+        left = places - count
+        pool = np.lexsort((rng.random(len(untried)), -promise))[: EXPLORATION_POOL * left]
+        chosen = np.append(exploited, weighted_sample(untried[pool], promise[pool], left, rng))
         rest = uniform_sample(np.setdiff1d(available, chosen), places - len(chosen), rng)
         devices = np.sort(np.append(chosen, rest))
         return RoundPlan(devices, self._rounds.wait_s, quorum=self._rounds.cohort_size)
+
+    def _empty(self, devices: Ints) -> Ints:
+        self.estimator.twins.make_room(devices)
+        return devices[self.estimator.samples(devices) == 0]
+
+    def _untried(self, server_round: int, fleet: FleetView, places: int) -> tuple[Ints, Floats]:
+        """Poll. Return the untried devices, and their data sizes under the speed penalty."""
+        outlook = self.estimator.poll(server_round, fleet, max(places, MOST_POLLED))
+        promise = self.estimator.samples(outlook.devices)
+        if self._settings.explore_by_speed:
+            job = self.estimator.nominal_steps(outlook.devices), 1 / places, self._rounds.wait_s
+            duration_s = self.estimator.forecast(outlook, -1, *job).turnaround_s[:, 0]
+            promise = promise * self._penalty(duration_s, duration_s)
+        untried = ~np.isin(outlook.devices, list(self.tried))
+        return outlook.devices[untried], promise[untried]
 
     def learn(self, server_round: int, state: RoundState) -> None:
         rewards = {

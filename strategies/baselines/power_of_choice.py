@@ -13,7 +13,6 @@ from strategies.scoring import ask_for_scores
 from strategies.settings import RoundSettings
 from twins.state import Ints
 from twins.streams import stream
-from twins.work import TRAINING_PASSES
 
 
 class PowerOfChoicePlanner(Planner):
@@ -34,6 +33,7 @@ class PowerOfChoicePlanner(Planner):
         candidates = weighted_sample(pool, self.sizes.of(pool, fleet), count, rng)
         if self._settings.losses == "polled" and isinstance(fleet, Channel):
             losses, unknown = self._poll_losses(candidates, fleet), -math.inf
+            candidates = candidates[np.isin(candidates, fleet.available())]  # Time has passed.
         else:
             losses, unknown = self.reported, math.inf
         loss = np.array([losses.get(device, unknown) for device in candidates.tolist()])
@@ -41,11 +41,14 @@ class PowerOfChoicePlanner(Planner):
         return RoundPlan(np.sort(best), self._rounds.wait_s, equal_weights=True)
 
     def learn(self, server_round: int, state: RoundState) -> None:
-        self.reported.update({d: reply.report.loss or 0.0 for d, reply in state.finished.items()})
+        losses = {device: reply.report.loss or 0.0 for device, reply in state.finished.items()}
+        if known := losses or self.reported:
+            # Left with its old loss, a device that never finishes would win every draw.
+            usual = sum(known.values()) / len(known)
+            self.reported.update({d: losses.get(d, usual) for d in state.plan.devices.tolist()})
 
     def _poll_losses(self, candidates: Ints, channel: Channel) -> dict[int, float]:
-        """Send the model out for one forward pass, and wait that pass's share of the deadline."""
-        scores = ask_for_scores(
-            channel, candidates, self._arrays, self._rounds.wait_s / TRAINING_PASSES
-        )
+        """Send the model out for one forward pass."""
+        wait_s = self._rounds.wait_s * self._settings.poll_share
+        scores = ask_for_scores(channel, candidates, self._arrays, wait_s)
         return {device: score.loss for device, score in scores.items()}

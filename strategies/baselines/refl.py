@@ -13,6 +13,7 @@ from strategies.layout import ModelLayout
 from strategies.server_optimiser import ServerOptimiser
 from strategies.settings import RoundSettings
 from strategies.stale import Delta, StaleStrategy
+from twins.radio import Uplink
 from twins.state import Floats, Ints
 from twins.streams import stream
 
@@ -29,9 +30,10 @@ class Refl(StaleStrategy):
         rounds: RoundSettings,
         optimiser: ServerOptimiser,
         settings: ReflSettings,
+        uplink: Uplink,
     ) -> None:
         super().__init__(layout, rounds, optimiser)
-        self._settings = settings
+        self._settings, self._uplink = settings, uplink
         self.history = np.zeros((0, 4))
         """For each device: rounds seen online, departures seen, online last round, barred until."""
 
@@ -40,9 +42,8 @@ class Refl(StaleStrategy):
         staleness = np.array([delta.staleness for delta in deltas])
         fresh, boost = staleness == 0, np.zeros(len(deltas))
         if fresh.any() and not fresh.all():
-            flat = np.array(
-                [np.concatenate([a.ravel() for a in d.change.values()]) for d in deltas]
-            )
+            names = [name for name, tensor in self.layout.tensors.items() if tensor.trainable]
+            flat = np.array([np.concatenate([d.change[n].ravel() for n in names]) for d in deltas])
             # |f - (d + n f) / (n + 1)|^2 / |f|^2, less the factors that V / Vmax cancels.
             deviation = np.square(flat - flat[fresh].mean(0)).sum(1, dtype=float)
             boost = 1 - np.exp(-deviation / max(deviation[~fresh].max(), 1e-300))
@@ -53,16 +54,19 @@ class Refl(StaleStrategy):
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> list[Message]:
         channel = self.channel(grid)
-        self.open_round(server_round, arrays, channel)
-        devices = self.select(server_round, channel.available())
-        band = 1 - math.fsum(dispatch.share or 0 for dispatch in self.in_flight.values())
+        self.open_round(server_round, arrays, config, channel)
+        places, band = self.rounds.places(self._settings.factor), 1.0
+        if self._uplink.shared:
+            # Late work keeps its share. A full cohort on what is left would all be late in turn.
+            band -= math.fsum(dispatch.share or 0 for dispatch in self.in_flight.values())
+            places = max(0, int(places * band + 1e-6))
+        devices = self.select(server_round, channel.available(), places).tolist()
         ttl_s = self.rounds.wait_s * (self._settings.max_staleness + 1)
-        if band < 1e-6:  # Late work holds the whole band.
-            return []
-        return [self.invite(device, ttl_s, band / len(devices)) for device in devices.tolist()]
+        share = band / len(devices) if devices and self._uplink.shared else None
+        return [self.invite(device, ttl_s, share) for device in devices]
 
-    def select(self, server_round: int, available: Ints) -> Ints:
-        """Take the devices least likely to stay, judging by how often they have left before."""
+    def select(self, server_round: int, available: Ints, count: int) -> Ints:
+        """Take the devices likeliest to stay for this round and leave in the next."""
         missing = max(0, int(available.max(initial=-1)) + 1 - len(self.history))
         self.history = np.pad(self.history, ((0, missing), (0, 0)))
         seen, departures, was_online, barred_until = self.history.T
@@ -72,11 +76,11 @@ class Refl(StaleStrategy):
         was_online[:] = online
 
         idle = np.setdiff1d(available, list(self.in_flight), assume_unique=True)
-        free = idle[barred_until[idle] < server_round]
-        pool = free if len(free) else idle
-        ties = stream(self.rounds.seed, "selection", server_round).random(len(pool))
-        order = np.lexsort((ties, -departures[pool] / seen[pool]))
-        devices = np.sort(pool[order[: self.rounds.places(self._settings.factor)]])
+        leaving = departures[idle] / seen[idle]
+        ties = stream(self.rounds.seed, "selection", server_round).random(len(idle))
+        # Barred devices fill only the places that would stay empty, the longest barred first.
+        bar = np.maximum(barred_until[idle], server_round - 1)
+        devices = np.sort(idle[np.lexsort((ties, -leaving * (1 - leaving), bar))[:count]])
         barred_until[devices] = server_round + BARRED_ROUNDS
         return devices
 
@@ -86,9 +90,14 @@ class Refl(StaleStrategy):
         channel.push(messages)
         wait_s = min(self.rounds.wait_s, timeout_s)
         until_s = channel.now_s() + wait_s
-        wanted = math.ceil(self._settings.target_ratio * len(messages)) or 1
-        while wanted and (reply := channel.next_reply(until_s)):
-            wanted -= not messages or self.in_flight[reply.device].server_round == self.server_round
+        fresh = {d for d, sent in self.in_flight.items() if sent.server_round == self.server_round}
+        awaited = fresh or set(self.in_flight)
+        if not awaited:
+            self.idle(channel, wait_s)
+        wanted = math.ceil(round(self._settings.target_ratio * len(awaited), 6))
+        while awaited & self.in_flight.keys() and len(awaited & self.arrived()) < wanted:
+            if (reply := channel.next_reply(until_s)) is None:
+                break
             self.receive(reply)
         oldest = self.server_round - self._settings.max_staleness
         self.give_up([d for d, sent in self.in_flight.items() if sent.server_round <= oldest])

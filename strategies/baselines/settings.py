@@ -17,6 +17,8 @@ class OortSettings(Settings):
     """Whose defaults to use: those of Oort's own repository, or FedScale's."""
     percentile: float = Field(0.0, ge=0, le=100)
     """The starting percentile of durations above which a device is penalised; 0 is the preset's."""
+    explore_by_speed: bool = True
+    """Penalise untried devices whose telemetry says that they will be slow."""
 
 
 class FedCsSettings(Settings):
@@ -33,6 +35,8 @@ class PowerOfChoiceSettings(Settings):
     """Candidates drawn for each place (d / K)."""
     losses: Literal["polled", "reported"] = "polled"
     """Ask candidates for their loss (pow-d), or reuse the one last reported (rpow-d)."""
+    poll_share: float = Field(0.33, gt=0)
+    """The longest wait for the candidates' losses, as a share of the deadline."""
 
 
 class ReflSettings(Settings):
@@ -54,11 +58,16 @@ class HeteroFlSettings(Settings):
     """How many of the rates 1, 1/2, 1/4 ... are used."""
     masked_loss: bool = True
     """Zero the logits of classes that a device lacks, and ignore its weights for them."""
+    scaling: float = Field(0.5, ge=0, le=1)
+    """In training, activations are multiplied by the rate to the power of minus this. The source
+    has 1, which diverges on a model without normalisation."""
 
 
 class DropoutSettings(Settings):
     keep: float = Field(0.75, gt=0, le=1)
     """Share of each layer's units that a device trains."""
+    scaling: float = Field(1.0, ge=0, le=1)
+    """In training, activations are multiplied by `keep` to the power of minus this."""
 
 
 class FedBuffSettings(Settings):
