@@ -16,6 +16,7 @@ _EXPORTS = {
     "PruningSettings": "strategies.settings",
     "RoundPlan": "strategies.plan",
     "RoundSettings": "strategies.settings",
+    "RoundState": "strategies.plan",
     "Run": "dtfl_flower.records.folder",
     "TwinClient": "dtfl_flower.node.work",
     "TwinSettings": "strategies.settings",

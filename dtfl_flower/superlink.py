@@ -63,16 +63,25 @@ class PrivateFlower:
         stop_flower(self.home)
         shutil.rmtree(self.home, ignore_errors=True)
 
-    def flwr(self, *arguments: str) -> str:
-        """Run the `flwr` command and return all that it printed."""
-        return subprocess.run(
+    def flwr(self, *arguments: str, echo: bool = False) -> str:
+        """Run the `flwr` command and return all that it printed; with `echo`, also show it."""
+        with subprocess.Popen(
             ["flwr", *arguments],
-            env=self.environment,
+            env=self.environment | {"PYTHONUNBUFFERED": "1"},
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
-            check=False,
-        ).stdout
+        ) as process:
+            lines = []
+            try:
+                for line in process.stdout or ():
+                    lines.append(line)
+                    if echo:
+                        print(line, end="", flush=True)
+            except BaseException:
+                process.kill()
+                raise
+        return "".join(lines)
 
     def require_success(self, log: str, *connection: str) -> None:
         """Ask the SuperLink how the run in `log` ended, since `flwr run` exits with 0 anyway."""
@@ -99,6 +108,7 @@ class PrivateFlower:
         supernodes: int = 0,
         connection: str = "",
         cores: int = 0,
+        echo: bool = False,
     ) -> str:
         """Return the log of `app`, however it ends. Ray takes `cores`, or all of them if 0."""
         with tempfile.NamedTemporaryFile(suffix=".toml", dir=self.home, delete=False) as file:
@@ -109,4 +119,4 @@ class PrivateFlower:
             federation = f"num-supernodes={supernodes} client-resources-num-cpus=1"
             federation += f" init-args-num-cpus={cores}" if cores else ""
             options += ["--federation-config", federation]
-        return self.flwr("run", str(app), *target, *options)
+        return self.flwr("run", str(app), *target, *options, echo=echo)

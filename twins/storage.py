@@ -6,11 +6,12 @@ import logging
 import os
 import uuid
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from filelock import FileLock
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
@@ -70,9 +71,16 @@ def cached_arrays(folder: Path, kind: str, key: Any, build: Callable[[], Arrays]
     path = folder / f"{kind}-{digest}.safetensors"
     with suppress(InputError):
         return read_arrays(path, f"cached {kind}", 1)[0]
-    arrays = build()
-    try:
-        write_arrays(path, f"cached {kind}", 1, arrays)
-    except OSError as error:
-        logging.getLogger("dtfl").warning("Could not cache the %s in %s: %s", kind, folder, error)
-    return arrays
+    with ExitStack() as turn:
+        # Processes that want the same entry take turns, so that only the first one builds it.
+        with suppress(OSError, InputError):
+            turn.enter_context(FileLock(path.with_suffix(".lock")))
+            return read_arrays(path, f"cached {kind}", 1)[0]
+        arrays = build()
+        try:
+            write_arrays(path, f"cached {kind}", 1, arrays)
+        except OSError as error:
+            logging.getLogger("dtfl").warning(
+                "Could not cache the %s in %s: %s", kind, folder, error
+            )
+        return arrays

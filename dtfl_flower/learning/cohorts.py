@@ -52,6 +52,10 @@ class Batch:
         flat = functional.cross_entropy(kept.flatten(0, 1), self.y.flatten(), reduction="none")
         return flat.view_as(self.y)
 
+    def total(self, losses: Tensor) -> Tensor:
+        # Passing the shares to autograd instead would import SymPy, a second on every message.
+        return losses.flatten().dot(self.shares.flatten())
+
 
 class Cohort(Protocol):
     weights: list[Tensor]
@@ -76,7 +80,7 @@ class SingleDevice:
         for norm in self._norms:  # One example has no batch statistics.
             norm.training = batch.y.numel() > 1
         losses = batch.losses(self._model(batch.x[0])[None])
-        found = torch.autograd.grad(losses, self._parameters, batch.shares, materialize_grads=True)
+        found = torch.autograd.grad(batch.total(losses), self._parameters, materialize_grads=True)
         return losses.detach(), [gradient[None] for gradient in found]
 
     def arrays(self) -> list[Arrays]:
@@ -153,7 +157,7 @@ class StackedCohort:
                 x = x.relu() if isinstance(layer, nn.ReLU) else layer(x)
         losses = batch.losses(x)
 
-        found = torch.autograd.grad(losses, leaves, batch.shares)
+        found = torch.autograd.grad(batch.total(losses), leaves)
         first_dense = len(leaves) - len(dense_inputs)
         gradients: list[Gradient] = [g.unflatten(0, (devices, -1)) for g in found[:first_dense]]
         for at_output, (inputs, gain) in zip(found[first_dense:], dense_inputs, strict=True):

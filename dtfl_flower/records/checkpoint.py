@@ -48,6 +48,7 @@ class Checkpoint:
 
     def save(self, model: ArrayRecord) -> None:
         self.model = from_record(model)
+        self.recorder.sync()
         arrays: Arrays = {}
         details: dict[str, Any] = {"fingerprints": self._fingerprints}
         try:
@@ -57,7 +58,6 @@ class Checkpoint:
             if not self._warned:
                 logging.getLogger("dtfl").warning("This run cannot be resumed: %s.", error)
             self._warned = True
-        self.recorder.sync()
         write_arrays(self._path, "checkpoint", FORMAT_VERSION, arrays, details)
         self._saved_s = time.monotonic()
 

@@ -172,7 +172,7 @@ class Recorder:
                 {key: getattr(heard.said, key) for key in READING_LIMITS},
             )
             row = TelemetryRow(channel.name(device), heard.time_s, **readings)
-            reply = state.finished.get(device)
+            reply = state.finished.get(device) if heard.time_s > state.started_s else None
             if reply and (compute_s := reply.report.compute_s) and compute_s < reply.elapsed_s:
                 cost = state.costs.get(device, self._whole_model)
                 examples = examples_in(

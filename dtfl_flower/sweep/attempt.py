@@ -5,9 +5,6 @@ import traceback
 from dataclasses import dataclass
 from pathlib import Path
 
-from filelock import FileLock
-
-from dtfl_flower.cache import cache_dir
 from dtfl_flower.config import Config, Values, make_config
 from dtfl_flower.console import plain_console
 from dtfl_flower.superlink import stop_flower
@@ -69,7 +66,6 @@ def _run_batched(config: Config, attempt: Attempt) -> None:
     from dtfl_flower.runner import run_config
 
     torch.set_num_threads(1)
-    pretrain_in_turn(config)
     run_config(
         config,
         console=plain_console(quiet=True),
@@ -77,15 +73,3 @@ def _run_batched(config: Config, attempt: Attempt) -> None:
         report=False,
         checkpoints=False,
     )
-
-
-def pretrain_in_turn(config: Config) -> None:
-    """Let one worker fill the cache with the predictor that the others would also train."""
-    from predictor.pretraining import starting_predictor
-
-    if config.strategy.startswith("twin") and config.predictor.features == "full":
-        try:
-            with FileLock(cache_dir() / "predictor.lock"):
-                starting_predictor(config.predictor, cache_dir())
-        except OSError:  # Runs work without a writable cache.
-            return

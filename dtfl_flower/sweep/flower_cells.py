@@ -10,7 +10,7 @@ from dtfl_flower.config import FLOWER_DEFAULTS, Config, make_config
 from dtfl_flower.console import plain_console
 from dtfl_flower.experiment import Experiment
 from dtfl_flower.superlink import PrivateFlower
-from dtfl_flower.sweep.attempt import Attempt, pretrain_in_turn
+from dtfl_flower.sweep.attempt import Attempt
 
 APP_MODULE = """\
 from dtfl_flower.sweep.flower_cells import server_app_into
@@ -28,7 +28,6 @@ def server_app_into(folder: str) -> ServerApp:
         from dtfl_flower.runner import run_config
 
         config, console = make_config(context.run_config), plain_console()
-        pretrain_in_turn(config)
         run_config(
             config,
             console=console,

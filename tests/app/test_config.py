@@ -1,3 +1,4 @@
+import runpy
 import tomllib
 from pathlib import Path
 
@@ -7,6 +8,14 @@ from dtfl_flower import InputError, load_config
 from dtfl_flower.config import FLOWER_DEFAULTS, config_from_flower, flatten, parse_assignments
 
 ROOT = Path(__file__).parents[2]
+
+
+def test_the_generated_lists_of_keys_are_current():
+    """If this fails, run scripts/update_keys.py."""
+    for path, text in runpy.run_path(str(ROOT / "scripts/update_keys.py"))[
+        "updated_files"
+    ]().items():
+        assert path.read_text(encoding="utf-8") == text
 
 
 def test_pyproject_lists_every_key_with_its_default():

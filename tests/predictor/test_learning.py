@@ -111,7 +111,7 @@ def test_the_newest_outcomes_push_out_the_oldest():
     for count, outcome in ((CAPACITY - 1, False), (3, True)):
         sequences = np.zeros((count, 2, len(FEATURES["seven"])), "f4")
         learner.learn(1, sequences, np.full(count, outcome))
-    assert np.flatnonzero(learner.finished).tolist() == [0, 1, CAPACITY - 1]
+    assert learner.finished.tolist() == [0] * (CAPACITY - 3) + [1] * 3
 
 
 def test_scores_by_hand():

@@ -268,7 +268,7 @@ def test_the_client_is_told_the_steps_that_the_stopping_rule_leaves():
     toy = Toy({})
     budget_s = 1 + 3 + STEP_MARGIN + UPLOAD_MARGIN - 0.5  # Too little in hand after three steps.
     settled = toy.round(toy.invite(0, local_steps=20, time_budget_s=budget_s))[1][0]
-    assert toy.ran == [(0, {"server-round": 0, "local-steps": 3})]
+    assert toy.ran == [(0, {"server-round": 0, "local-steps": 3, "simulated": True})]
     assert (settled.local_steps, settled.duration_s) == (3, pytest.approx(5))
     assert settled.energy_j == pytest.approx(1 + 3 * 3 + 1)
 

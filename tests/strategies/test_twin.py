@@ -18,8 +18,7 @@ from dtfl_flower.factories import build_strategy
 from dtfl_flower.learning.clients import Invitation
 from predictor import pretraining
 from predictor.features import encode
-from strategies.contract import ARRAYS, CONFIG, Instruction
-from strategies.directory import introduction
+from strategies.contract import ARRAYS, CONFIG, Instruction, Introduction
 from strategies.fit_face import FitLoop
 from strategies.flower_internals import config_key
 from strategies.masks import Mask
@@ -234,7 +233,7 @@ class LocalClient(ClientProxy):
         if self.fault == "unreachable":
             raise ConnectionError
         samples = int(self.clients.partition.sizes[self.device])
-        about = introduction(f"device-{self.device}", {"link_mbps": 20.0}, samples)
+        about = Introduction(f"device-{self.device}", samples=samples, link_mbps=20.0).to_scalars()
         return GetPropertiesRes(Status(Code.OK, ""), about)
 
     def fit(self, ins, timeout, group_id):

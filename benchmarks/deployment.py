@@ -1,0 +1,140 @@
+"""Measurements on a real SuperLink and real SuperNodes, on loopback.
+
+faults  slows one node, kills another mid-round and restarts it
+speed   times `twin` and Flower's own FedAvg loop on the same nodes, in turn
+"""
+
+import argparse
+import json
+import re
+import statistics
+import tempfile
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import tomli_w
+
+import dtfl_flower as dtfl
+from dtfl_flower.config import FLOWER_DEFAULTS
+from dtfl_flower.local_federation import CONNECTION, LocalFederation
+
+ROOT = Path(__file__).resolve().parents[1]
+NODES = 4
+SLOW_SHARE = 0.2
+TIMED_ROUNDS = 7
+STOCK_APP = f"""
+import time
+from flwr.app import ArrayRecord
+from flwr.serverapp import ServerApp
+from flwr.serverapp.strategy import FedAvg
+import dtfl_flower as dtfl
+
+app = ServerApp()
+
+@app.main()
+def main(grid, context):
+    arrays, marks = ArrayRecord(dtfl.Experiment(dtfl.load_config()).model.state_dict()), []
+    strategy = FedAvg(fraction_evaluate=0.0, min_train_nodes={NODES}, min_available_nodes={NODES})
+    strategy.start(grid, arrays, {TIMED_ROUNDS}, evaluate_fn=lambda *_: marks.append(time.time()))
+    print("marks", marks)
+"""
+
+
+def start_node(federation: LocalFederation, number: int) -> None:
+    federation.start_node(f"node-{number}", {"partition-id": number, "num-partitions": NODES})
+
+
+def run_app(federation: LocalFederation, out: Path, rounds: int) -> dtfl.Run:
+    values = {"num-clients": NODES, "num-server-rounds": rounds, "out-dir": str(out)}
+    log = federation.run(ROOT, values, connection=CONNECTION)
+    return dtfl.Run(Path(re.findall(r"^Results: (.+)$", log, re.MULTILINE)[0]))
+
+
+def throttle(pid: int, done: threading.Event) -> None:
+    """Let a node's ClientApp processes run for only a share of the time."""
+    while not done.is_set():
+        try:
+            tree = psutil.Process(pid).children(recursive=True)
+            apps = [process for process in tree if "flwr-clientapp" in " ".join(process.cmdline())]
+        except psutil.NoSuchProcess:
+            continue
+        for act, share in (("suspend", 1 - SLOW_SHARE), ("resume", SLOW_SHARE)):
+            for process in apps:
+                with suppress(psutil.NoSuchProcess):
+                    getattr(process, act)()
+            time.sleep(0.25 * share)
+
+
+def faults(federation: LocalFederation, out: Path) -> None:
+    done = threading.Event()
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(run_app, federation, out, 12)
+
+        def after_round(number: int) -> None:
+            while not running.done() and not any(
+                len(path.read_text().splitlines()) > number for path in out.glob("*/rounds.csv")
+            ):
+                time.sleep(0.1)
+
+        try:
+            after_round(3)
+            pool.submit(throttle, federation.nodes["node-1"].pid, done)
+            time.sleep(4)
+            federation.kill_node("node-2")
+            after_round(6)
+            start_node(federation, 2)
+            run = running.result()
+        finally:
+            done.set()
+    print("node-1 is slowed, and node-2 killed, in round 4; node-2 restarts in round 7.")
+    clients, rounds = run.clients, run.rounds.set_index("round")
+    clients["work"] = clients.outcome + " " + clients.local_steps.map("{:.0f}".format)
+    table = clients.pivot(index="round", columns="device", values="work").fillna("-")
+    table["deadline_s"] = rounds.deadline_s
+    table["took_s"] = rounds.clock_s - clients.groupby("round").started_s.min()
+    print(table.round(2).to_string().replace(" nan", "    "))
+    print(f"Latest end after a deadline: {(table.took_s - table.deadline_s).max():.2f} s")
+    print(run.twins.round(2).to_string(index=False))
+
+
+def speed(federation: LocalFederation, out: Path) -> None:
+    stock = out / "stock"
+    stock.mkdir()
+    (stock / "stock_app.py").write_text(STOCK_APP)
+    components = {"serverapp": "stock_app:app", "clientapp": "dtfl_flower.client_app:app"}
+    config = dtfl.load_config(FLOWER_DEFAULTS).model_dump()
+    app = {"publisher": "dtfl", "components": components, "config": config}
+    project = {"project": {"name": "stock", "version": "1.0.0"}, "tool": {"flwr": {"app": app}}}
+    (stock / "pyproject.toml").write_text(tomli_w.dumps(project))
+    ratios = []
+    for _ in range(2):  # The first round is left out of both: it includes waiting for nodes.
+        run = run_app(federation, out, TIMED_ROUNDS)
+        twin_s = run.rounds.clock_s.diff().mean()
+        log = federation.run(stock, {"seed": 0}, connection=CONNECTION)
+        marks = json.loads(re.findall(r"marks (\[.*\])", log)[0])
+        stock_s = (marks[-1] - marks[1]) / (TIMED_ROUNDS - 1)
+        ratios.append(twin_s / stock_s)
+        updates = f"{run.rounds.completed.sum()}/{NODES * TIMED_ROUNDS} updates"
+        print(f"twin {twin_s:.2f} s ({updates})  FedAvg {stock_s:.2f} s  ratio {ratios[-1]:.2f}")
+    print(f"Mean ratio: {statistics.mean(ratios):.2f}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("measurement", choices=["faults", "speed"])
+    measure = {"faults": faults, "speed": speed}[parser.parse_args().measurement]
+    with tempfile.TemporaryDirectory() as out, LocalFederation() as federation:
+        federation.start_superlink()
+        for number in range(NODES):
+            start_node(federation, number)
+        measure(federation, Path(out))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,85 @@
+"""On a real SuperLink and real SuperNodes, with TLS and node authentication."""
+
+import re
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+from sklearn.datasets import load_digits
+
+import dtfl_flower as dtfl
+from dtfl_flower.console import plain_console
+from dtfl_flower.fleet_tools import export
+from dtfl_flower.local_federation import CONNECTION, LocalFederation
+
+pytestmark = pytest.mark.slow
+ROOT = Path(__file__).parents[2]
+NAMES = ["kitchen", "garage", "attic"]
+WORDS = np.array(["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"])
+HOOKS = """
+from pathlib import Path
+
+def note_share(share):
+    with Path(__file__).with_name("shares.txt").open("a") as file:
+        print(share, file=file)
+
+def readings():
+    return {"snr_db": 17.5}
+"""
+
+
+def test_three_nodes_train_on_their_own_data_and_the_run_resumes(tmp_path):
+    keys, digits = tmp_path / "keys", load_digits()
+    subprocess.run([ROOT / "deploy/make-credentials", keys, "127.0.0.1", *NAMES], check=True)
+    (tmp_path / "hooks.py").write_text(HOOKS)
+    values = {
+        "input-shape": "8,8",
+        "classes": ",".join(WORDS),
+        "num-clients": 3,
+        "num-server-rounds": 3,
+        "evaluate-every": 10,
+        "learning-rate": 0.3,
+        "uplink": "shared",
+        "out-dir": str(tmp_path / "runs"),
+    }
+    with LocalFederation(keys) as federation:
+        federation.environment["PYTHONPATH"] = str(tmp_path)
+        federation.start_superlink()
+        register = [ROOT / "deploy/register-nodes", keys / "nodes", CONNECTION]
+        subprocess.run(register, env=federation.environment, check=True)
+        for part, name in enumerate(NAMES):
+            np.savez(
+                tmp_path / name, x=digits.images[part::3] / 16, y=WORDS[digits.target[part::3]]
+            )
+            settings = {"data": str(tmp_path / f"{name}.npz"), "distance-m": 10.0 + part}
+            hooks = {"share-hook": "hooks:note_share", "telemetry": "hooks:readings"}
+            federation.start_node(name, settings | hooks)
+        log = federation.run(ROOT, values, connection=CONNECTION)
+        folder = re.search(r"^Results: (.+)$", log, re.MULTILINE)[1]
+        more = {"resume": folder, "num-server-rounds": 4}
+        federation.run(ROOT, values | more, connection=CONNECTION)
+
+    run = dtfl.Run(Path(folder))
+    assert run.config["fleet"] == "real"
+    assert run.rounds["round"].tolist() == [1, 2, 3, 4]
+    assert run.summary["final_accuracy"] > 0.8
+    completed = run.clients[run.clients.outcome == "completed"]
+    twins = run.twins.set_index("device")
+    assert twins.finished_rounds.to_dict() == completed.device.value_counts().to_dict()
+    assert set(twins.index) == set(NAMES)
+    assert (twins.idle_gflops > 0).all()
+    assert (twins.overhead_s > 0).all()
+
+    telemetry = run.telemetry
+    assert telemetry.groupby("device").distance_m.max()[NAMES].tolist() == [10, 11, 12]
+    assert (telemetry.snr_db == 17.5).all()
+    assert telemetry.memory_load.between(0, 1, inclusive="neither").all()
+    told = np.loadtxt(tmp_path / "shares.txt")
+    assert all(np.isclose(told, share).any() for share in completed.bandwidth_share)
+
+    export(run.folder, tmp_path / "fleet.csv", plain_console(quiet=True))
+    replay = {"fleet": str(tmp_path / "fleet.csv"), "strategy": "fedavg", "num-server-rounds": 2}
+    replayed = dtfl.run(replay, out=tmp_path / "replay", quiet=True, report=False)
+    assert set(replayed.clients.device) <= set(NAMES)
+    assert replayed.rounds.completed.sum() > 0
