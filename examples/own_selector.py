@@ -1,6 +1,6 @@
 """A selector of your own: dtfl run --set strategy=examples.own_selector:Quickest"""
 
-from dtfl_flower import Experiment, FleetView, Planner, RoundPlan, stream
+from dtfl_flower import Experiment, FleetView, Planner, RoundPlan, RoundState, stream
 
 
 class Quickest(Planner):
@@ -17,6 +17,6 @@ class Quickest(Planner):
         order = sorted(range(len(devices)), key=lambda row: self.took_s.get(devices[row], 0.0))
         return RoundPlan(devices[order[: self.config.cohort_size]], self.config.wait_s)
 
-    def learn(self, server_round, state) -> None:
+    def learn(self, server_round: int, state: RoundState) -> None:
         for device in state.plan.devices.tolist():
             self.took_s[device] = state.arrivals_s.get(device, state.waited_s)

@@ -68,7 +68,7 @@ class PruningSettings(Settings):
 
 
 class TwinSettings(Settings):
-    threshold: float = Field(0.8, ge=0, lt=1)
+    threshold: float = Field(0.85, ge=0, lt=1)
     """A device is invited only with a plan whose chance of finishing exceeds this (tau)."""
     allocation: Literal["useful-work", "least-pruning"] = "useful-work"
     """`least-pruning` is the paper's rule. It invites every eligible device for its local epochs,
@@ -87,12 +87,12 @@ class TwinSettings(Settings):
     """The most steps asked of a device, in the same unit."""
     stop_in_time: bool = True
     """Let a device stop computing in time to upload."""
-    deadline_quantile: float = Field(0.15, gt=0, le=1)
+    deadline_quantile: float = Field(0.05, gt=0, le=1)
     """With no deadline set, the share of the polled devices that should be able to finish an
     average job on the whole model."""
     speed_priority: float = Field(1.0, ge=0)
     """Exponent of a device's speed in the ranking of the eligible; 0 ranks by loss and absence."""
-    width_value: float = Field(1.0, ge=0)
+    width_value: float = Field(0.7, ge=0)
     """Exponent of the width in the value of a plan."""
-    step_value: float = Field(0.5, ge=0)
+    step_value: float = Field(0.75, ge=0)
     """Exponent of the local steps in the value of a plan."""

@@ -23,8 +23,10 @@ STEP_FILLS = np.array([0.45, 0.7, 1.0, 1.6])
 """Step counts to try, as multiples of the steps that would just fill the deadline."""
 SCREENING_SHARES = 1.5
 LIGHT_WORK_SLACK = 2.0
-LEAD_SLACK = 0.1
+LEAD_SLACK = 0.25
 OUTLIER_FACTOR = 1.4
+"""A chosen deadline covers twice the lightest work, or a quarter more than Flower's overhead, but
+not for devices that need this many times the median."""
 FIXED_DEADLINE_MARGIN = 2.0
 """A deadline that cannot follow the twins is chosen before they know any device's speed."""
 IDLE_ROUNDS_BEFORE_EXPLORING = 2
