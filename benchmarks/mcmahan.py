@@ -3,9 +3,11 @@
 import argparse
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
 import dtfl_flower as dtfl
+from twins.storage import replacing
 
 TARGET = 0.97
 PUBLISHED = {  # (partition, local epochs, batch size): rounds
@@ -35,16 +37,28 @@ def rounds_to_target(folder: Path) -> float:
     return float(rounds["round"][rounds.accuracy >= TARGET].min())
 
 
+def centred_copy(mnist: Path, folder: Path) -> Path:
+    """Write the images in [-0.5, 0.5]. The paper does not say how it scaled them."""
+    path = folder / "mnist-centred.npz"
+    if not path.exists():
+        with np.load(mnist) as arrays, replacing(path) as scratch:
+            images = {name: arrays[name] / np.float32(255) - 0.5 for name in ("x_train", "x_test")}
+            np.savez(scratch, **images, y_train=arrays["y_train"], y_test=arrays["y_test"])
+    return path
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("mnist", type=Path, help="MNIST as an .npz file")
     parser.add_argument("--out", type=Path, default=Path("runs/mcmahan"))
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--centred", action="store_true", help="inputs in [-0.5, 0.5], not [0, 1]")
     arguments = parser.parse_args()
+    data = centred_copy(arguments.mnist, arguments.out) if arguments.centred else arguments.mnist
     rows = []
     for (partition, epochs, batch_size), published in PUBLISHED.items():
         cell = {"partition": partition, "local-epochs": epochs, "batch-size": batch_size}
-        limits = {"dataset": str(arguments.mnist), "num-server-rounds": int(PATIENCE * published)}
+        limits = {"dataset": str(data), "num-server-rounds": int(PATIENCE * published)}
         sweep = {
             "config": CONFIG | cell | limits,
             "grid": {"learning-rate": LEARNING_RATES},

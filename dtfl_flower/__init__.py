@@ -1,8 +1,10 @@
 """Twin-guided federated learning on Flower. Names load on first use, so importing this is quick."""
 
 from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
+PACKAGES = ("simulation", "strategies", "predictor", "twins")
 _EXPORTS = {
     "Config": "dtfl_flower.config",
     "DigitalTwin": "twins.store",
@@ -35,6 +37,9 @@ __all__ = list(_EXPORTS)
 def __getattr__(name: str) -> Any:
     if name not in _EXPORTS:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    for package in PACKAGES:
+        if (found := find_spec(package)) and found.submodule_search_locations is None:
+            raise ImportError(f"rename {found.origin}: it hides dtfl-flower's package {package!r}")
     return getattr(import_module(_EXPORTS[name]), name)
 
 

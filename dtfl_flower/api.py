@@ -40,13 +40,15 @@ def run(
     folder, overrides = None if out is None else Path(out), flatten(overrides or {})
     if resume and folder is None:
         raise InputError("--resume needs --out, the folder of the run to continue")
-    if resume:
-        overrides["resume"] = str(folder)
-    if source is None and (resumed := overrides.get("resume")):
+    resumed = folder if resume else overrides.get("resume")
+    if source is None and resumed:
         source = saved_values(Path(resumed))
-        if not source and len(overrides) == 1:
+        if not source and not overrides:
             raise InputError(f"{resumed} holds no run to resume")
     config = load_config(source, overrides)
+    if resume and folder:  # A run that was stopped before it made its folder starts from round 1.
+        folder.mkdir(parents=True, exist_ok=True)
+        config = config.model_copy(update={"resume": str(folder.resolve())})
     if folder and not config.resume:
         require_unused(folder)
     from dtfl_flower.runner import run_config

@@ -234,3 +234,7 @@ def require_files(config: Config) -> None:
         if key not in ("out-dir", "resume") and is_path(key, value) and not Path(value).exists():
             hint = suggestion(Path(value).name, NAMED_FLEETS) if key == "fleet" else ""
             raise InputError(f"{key}: {value} does not exist{hint}")
+    if config.data_dir and config.dataset == "digits":
+        raise InputError('data-dir is set, but dataset is "digits", which is built in; set dataset')
+    if config.resume and not Path(config.resume).is_dir():
+        raise InputError(f"resume: {config.resume} is not a run's folder")

@@ -8,16 +8,17 @@ from flwr.app import ArrayRecord, MetricRecord
 from dtfl_flower.experiment import Experiment
 from dtfl_flower.learning.evaluation import Evaluator
 from strategies.channel import Channel
+from strategies.loop import RoundStrategy
 from strategies.scoring import ask_for_scores
 from strategies.wire import from_record
 
 Scorer = Callable[[ArrayRecord], MetricRecord | None]
 
 
-def scorer_for(experiment: Experiment, channel: Channel) -> Scorer:
+def scorer_for(experiment: Experiment, strategy: RoundStrategy, channel: Channel) -> Scorer:
     config = experiment.config
     if config.nodes_hold_data:
-        return lambda arrays: _federated(channel, arrays, config.wait_s)
+        return lambda arrays: _federated(channel, arrays, strategy.state.plan.deadline_s)
     data, evaluator = experiment.data, Evaluator(experiment.model, config.device)
     return lambda arrays: MetricRecord(
         asdict(evaluator(from_record(arrays), data.x_test, data.y_test))

@@ -7,6 +7,8 @@ from typing import Self
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from dtfl_flower.config import DEFAULTS, Config
+from dtfl_flower.idle_keys import idle_keys
 from dtfl_flower.records.folder import Run
 from dtfl_flower.records.rows import RoundRow
 
@@ -53,6 +55,22 @@ class RunProgress:
         if not self._console.is_terminal and (milestone or overdue):
             self._console.print(f"round {row.round}/{self._rounds}  {status}")
             self._printed_s = time.monotonic()
+
+
+def opening_lines(config: Config) -> str:
+    data = (
+        "the nodes' own data"
+        if config.nodes_hold_data
+        else f"{config.dataset} ({config.partition})"
+    )
+    devices = "" if config.fleet == "real" else f" of {config.num_clients:,} devices"
+    values = config.values()
+    notes = (
+        f"Note: {key} has no effect, as {why}."
+        for key, why in idle_keys(config).items()
+        if values[key] != DEFAULTS[key]
+    )
+    return "\n".join([f"{config.model} on {data}, over the fleet {config.fleet}{devices}", *notes])
 
 
 def closing_lines(run: Run) -> str:

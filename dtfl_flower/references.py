@@ -5,8 +5,10 @@ import pkgutil
 import re
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
+from dtfl_flower import PACKAGES
 from twins.errors import InputError
 
 
@@ -16,6 +18,9 @@ def is_reference(value: str) -> bool:
 
 def load_callable(key: str, reference: str) -> Callable[..., Any]:
     """Import `reference`, also from the working folder; errors name the config `key`."""
+    top = re.split(r"[.:]", reference)[0]
+    if top in PACKAGES and Path(f"{top}.py").exists():
+        raise InputError(f"{key}: rename {top}.py, as dtfl-flower has a package of that name")
     if os.curdir not in sys.path:
         sys.path.append(os.curdir)
     try:

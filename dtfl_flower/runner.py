@@ -2,6 +2,7 @@
 
 import gc
 import math
+import shlex
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -14,7 +15,7 @@ from dtfl_flower.config import Config, require_files
 from dtfl_flower.engines import connect
 from dtfl_flower.evaluators import Scorer, scorer_for
 from dtfl_flower.factories import build_strategy
-from dtfl_flower.progress import RunProgress, closing_lines
+from dtfl_flower.progress import RunProgress, closing_lines, opening_lines
 from dtfl_flower.records.checkpoint import Checkpoint
 from dtfl_flower.records.folder import Run, claim_folder, locked
 from dtfl_flower.records.recorder import Recorder
@@ -47,7 +48,7 @@ def run_config(
         shared = experiment.uplink.shared
         strategy.live = LiveChannel(grid, config.nodes, config.num_clients, shared)
     channel = strategy.channel(grid)
-    score = scorer_for(experiment, channel)
+    score = scorer_for(experiment, strategy, channel)
     if resume:
         require_same_run(config, Path(resume))
     folder = Path(resume) if resume else claim_folder(config, out)
@@ -61,11 +62,15 @@ def run_config(
         recorder.open()
         done = f" after round {recorder.totals.rounds}" if model else ""
         console.print(f"{'Resuming' if model else 'Running'} {config.strategy} in {folder}{done}")
+        console.print(opening_lines(config))
         model = model or to_record({n: t.numpy() for n, t in experiment.model.state_dict().items()})
         try:
             model = _train(strategy, grid, model, score, checkpoint, checkpoints, console)
         except KeyboardInterrupt:
-            console.print(f"Stopped. To go on: dtfl run --resume --out {folder}")
+            again = f"dtfl run --resume --out {shlex.quote(str(folder))}"
+            if flower_grid:
+                again = f'add resume="{folder}" to the run config'
+            console.print(f"Stopped. To go on: {again}")
             raise
         twin = getattr(strategy, "strategy", strategy)
         if isinstance(twin, TwinStrategy):

@@ -15,6 +15,7 @@ from simulation.world import Workload, World
 from strategies.channel import Reply
 from strategies.contract import REPORT, Instruction, Introduction, Report
 from strategies.flower_internals import config_key, config_of, report_of
+from twins.errors import InputError
 from twins.integrator import Execution, Fate
 from twins.state import SENSORS, TELEMETRY_INTERVAL_S, Floats, Ints, Telemetry
 
@@ -78,9 +79,12 @@ class FleetGrid(LocalGrid):
     def name(self, device: int) -> str:
         return self.world.fleet.names[device]
 
+    @property
+    def population(self) -> int:
+        return int(np.count_nonzero(self.workload.samples))
+
     def available(self) -> Ints:
-        self._settle()
-        online = self.world.online(self.clock_s)
+        online = self._online()
         return online[~np.isin(online, [flight.device for flight in self._flights])]
 
     def poll(self, devices: Ints, window: int) -> Telemetry:
@@ -129,8 +133,13 @@ class FleetGrid(LocalGrid):
         return settlements
 
     def get_node_ids(self) -> list[int]:
+        return (self._online() + FIRST_NODE_ID).tolist()
+
+    def _online(self) -> Ints:
+        """Leave out devices with no data, so that they waste no strategy's places."""
         self._settle()
-        return (self.world.online(self.clock_s) + FIRST_NODE_ID).tolist()
+        online = self.world.online(self.clock_s)
+        return online[self.workload.samples[online] > 0]
 
     def push_messages(self, messages: Iterable[Message]) -> list[str]:
         messages = list(messages)
@@ -170,7 +179,9 @@ class FleetGrid(LocalGrid):
     def _device(self, message: Message) -> int:
         device = message.metadata.dst_node_id - FIRST_NODE_ID
         if not 0 <= device < len(self._inner_ids):
-            raise ValueError(f"there is no node {message.metadata.dst_node_id}")
+            raise InputError(
+                f"strategy: there is no node {device + FIRST_NODE_ID} (device {device})"
+            )
         return device
 
     def _answer(self, queries: list[Message]) -> None:

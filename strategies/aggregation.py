@@ -57,7 +57,9 @@ def read_contribution(
             raise UnusableReplyError(f"{name} has shape {values.shape}, not {shapes[name]}")
         limit = LARGEST_WEIGHT if layout.tensors[name].trainable else LARGEST_BUFFER
         if values.size and not -limit < values.min() <= values.max() < limit:
-            raise UnusableReplyError(f"{name} holds NaN, infinite or huge values")
+            raise UnusableReplyError(
+                f"{name} holds NaN, infinite or huge values; if all replies do, lower learning-rate"
+            )
     return Contribution(arrays, mask, held)
 
 

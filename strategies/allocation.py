@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from twins.radio import Uplink
 from twins.state import Floats, Ints
 
 LEFT_OUT = -1
@@ -28,16 +27,6 @@ def solve_knapsack(values: Floats, costs: Ints, capacity: int) -> Ints:
         if chosen[device] != LEFT_OUT:
             capacity -= int(costs[device, chosen[device]])
     return chosen
-
-
-def share_for_rate(uplink: Uplink, link_mbps: Floats, rate_mbps: Floats) -> Floats:
-    """Return the least share that gives each rate; infinity if the whole band does not."""
-    low, high = np.zeros_like(rate_mbps), np.ones_like(rate_mbps)
-    for _ in range(30):
-        middle = (low + high) / 2
-        enough = uplink.rate_mbps(link_mbps, middle) >= rate_mbps
-        low, high = np.where(enough, low, middle), np.where(enough, middle, high)
-    return np.where(link_mbps >= rate_mbps, high, np.inf)
 
 
 def least_pruning(needed_shares: Floats, pruning_ratios: Floats) -> tuple[Ints, Floats]:

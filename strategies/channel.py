@@ -45,6 +45,10 @@ class FleetView(Protocol):
 class Channel(FleetView, Protocol):
     """What the round loop waits through."""
 
+    @property
+    def population(self) -> int:
+        """How many devices could have taken part."""
+
     def push(self, messages: Sequence[Message]) -> None: ...
 
     def recall(self, message: Message, sent_s: float) -> None:

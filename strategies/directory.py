@@ -1,5 +1,6 @@
 """Real nodes as devices: stable names, and the readings that they last sent."""
 
+import itertools
 import logging
 import time
 from collections.abc import Iterable, Mapping
@@ -27,10 +28,13 @@ class Heard:
 class NodeDirectory:
     """A device is known by its name, so it keeps its twin when its node id changes."""
 
-    STATE = ("names", "clock_s")
+    STATE = ("names", "clock_s", "polled")
 
     def __init__(self) -> None:
         self.names: list[str] = []
+        self.polled: list[int] = []
+        """Devices whose twins know them. Resuming changes every session, but is no restart."""
+        self._displaced: set[int] = set()
         self._node_ids: dict[int, int] = {}
         self._devices_by_node: dict[int, int] = {}
         self._latest: dict[int, Heard] = {}
@@ -58,10 +62,8 @@ class NodeDirectory:
         return self._devices_by_node.get(node_id)
 
     def devices_of(self, node_ids: Iterable[int]) -> Ints:
-        """Return the devices whose current nodes these are."""
-        found = ((node, self.device_of(node)) for node in node_ids)
-        current = (d for node, d in found if d is not None and self._node_ids[d] == node)
-        return np.array(sorted(current), np.int64)
+        found = (self._devices_by_node[node] for node in node_ids if node in self._devices_by_node)
+        return np.array(sorted(found), np.int64)
 
     def hear(
         self,
@@ -78,6 +80,8 @@ class NodeDirectory:
         heard = Heard(device, self.now_s(), said, round_trip_s)
         if (before := self._latest.get(device)) and before.said.session == said.session:
             heard = replace(heard, round_trip_s=before.round_trip_s)
+        elif not before and device in self.polled:
+            heard = replace(heard, round_trip_s=np.nan)
         self._latest[device] = heard
         return heard
 
@@ -88,6 +92,7 @@ class NodeDirectory:
         """Return what the nodes last said, without waiting for any."""
         heard = [self._latest[device] for device in devices.tolist()]
         self._latest.update({each.device: replace(each, round_trip_s=np.nan) for each in heard})
+        self.polled = sorted({*self.polled, *devices.tolist()})
         sensors = np.array([[getattr(h.said, name) for name in SENSORS] for h in heard], float)
         return Telemetry(
             devices,
@@ -101,10 +106,19 @@ class NodeDirectory:
         return []
 
     def _enrol(self, node_id: int, name: str) -> None:
+        """A new node takes over its name, as after a restart. Should the old node speak again, the
+        two share a name by mistake, and the old one carries on under a numbered name."""
+        if node_id in self._displaced:
+            taken = {self.names[device] for device in self._node_ids}
+            numbered = (f"{name} ({number})" for number in itertools.count(2))
+            shared, name = name, next(each for each in numbered if each not in taken)
+            logging.getLogger("dtfl").warning(
+                "Two nodes are called %s; one is now %s.", shared, name
+            )
         if name not in self.names:
             self.names.append(name)
         device = self._devices_by_node[node_id] = self.names.index(name)
-        if device in self._node_ids:
-            message = "%s has a new node: it has restarted, or two nodes share that name."
-            logging.getLogger("dtfl").info(message, name)
+        if (previous := self._node_ids.get(device)) is not None:
+            del self._devices_by_node[previous]
+            self._displaced.add(previous)
         self._node_ids[device] = node_id

@@ -84,10 +84,12 @@ class Estimator:
         return Forecast.of(outlook, work, self.uplink, deadline_s)
 
     def calibrate(self, sent: Forecast, state: RoundState) -> None:
+        sent = sent[state.timed(sent.outlook.devices)]
         devices = sent.outlook.devices.tolist()
         self._measure(sent, [state.finished.get(device) for device in devices])
         for device, reply in state.finished.items():
-            self.twins.table["samples"][device] = reply.num_examples
+            # Only an invitation can tell that an empty node has gained data, so it stays eligible.
+            self.twins.table["samples"][device] = max(reply.num_examples, 1)
         for row in np.flatnonzero(sent.outlook.overhead_s > 0):  # Only real nodes reply late.
             if devices[row] not in state.finished:
                 self._missed[devices[row]] = sent.work[row : row + 1]

@@ -4,6 +4,7 @@ import logging
 import random
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from strategies.loop import EXPIRY_GRACE_S, RoundStrategy
 from strategies.plan import Finished, RoundPlan, RoundState
 from strategies.settings import RoundSettings
 from strategies.wire import from_record, to_record
+from twins.storage import Arrays
 from twins.streams import stream
 
 
@@ -92,7 +94,7 @@ class FlowerAdapter(RoundStrategy):
             device = self._devices[reply.metadata.src_node_id]
             try:
                 update = Update.from_content(reply.content)
-                read_contribution(update.arrays, self._layout, None)
+                checked = read_contribution(update.arrays, self._layout, None).arrays
             except UnusableReplyError as error:
                 state.rejected[device] = str(error)
                 continue
@@ -100,7 +102,7 @@ class FlowerAdapter(RoundStrategy):
                 state.arrivals_s[device], update.num_examples, update.report
             )
             if update.num_examples:
-                reply.content = update.to_content()
+                reply.content = replace(update, arrays=self._as_model(checked)).to_content()
                 sound.append(reply)
         if not sound:
             return None, None
@@ -112,10 +114,12 @@ class FlowerAdapter(RoundStrategy):
             state.finished.clear()
             return None, metrics
         # Some return float64, which would double what the next round downloads.
-        tensors = self._layout.tensors
-        return to_record(
-            {n: arrays[n].numpy().astype(t.dtype) for n, t in tensors.items()}
-        ), metrics
+        return self._as_model(from_record(arrays)), metrics
+
+    def _as_model(self, arrays: Arrays) -> ArrayRecord:
+        """Put arrays in the model's own order and types."""
+        tensors = self._layout.tensors.items()
+        return to_record({name: np.asarray(arrays[name], tensor.dtype) for name, tensor in tensors})
 
     def _set_cohort_size(self, count: int) -> None:
         sampler: Any = self.strategy

@@ -73,8 +73,9 @@ def config_of(content: RecordDict) -> ConfigRecord:
 
 def claimed_examples(content: RecordDict) -> float:
     """Return the largest number of examples that a reply of either API claims."""
-    keys = ("num-examples", "num_examples")
-    claims = (record.get(key) for record in content.metric_records.values() for key in keys)
+    keys = ("num-examples", "num_examples", "samples")
+    records: list[Any] = [*content.metric_records.values(), *content.config_records.values()]
+    claims = (record.get(key) for record in records for key in keys)
     return max((claim for claim in claims if isinstance(claim, int | float)), default=0)
 
 

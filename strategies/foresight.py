@@ -71,7 +71,8 @@ class Foresight:
     def learn(self, server_round: int, sent: Forecast, state: RoundState) -> None:
         """Calibrate the twins and fine-tune the predictor on the plans that were sent."""
         self.estimator.calibrate(sent, state)
-        if self.settings.fine_tune:
+        sent = sent[state.timed(sent.outlook.devices)]
+        if self.settings.fine_tune and len(sent.outlook.devices):
             sequences = encode(sent, self.settings.features, self.hardware).sequences()
             finished = np.isin(sent.outlook.devices, list(state.finished))
             self.learner.learn(server_round, sequences, finished)

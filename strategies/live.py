@@ -28,6 +28,7 @@ BACKLOG = 10_000
 @dataclass
 class _Sent:
     node_id: int
+    device: int | None
     kind: str
     sent_s: float
     expires_s: float
@@ -62,6 +63,10 @@ class LiveChannel(NodeDirectory):
         self._heard: deque[Heard] = deque(maxlen=BACKLOG)
         self._started = False
 
+    @property
+    def population(self) -> int:
+        return len(self.names)
+
     def available(self) -> Ints:
         """Wait, for a bounded time, until some node is free; at the start, until all are."""
         began_s = self.now_s()
@@ -73,7 +78,7 @@ class LiveChannel(NodeDirectory):
             gathered = len(ready) >= self._expected_nodes and (
                 not self._sent or waited_s > GATHERING_S
             )
-            working = any(sent.awaited for sent in self._sent.values())
+            working = self._arrived or any(sent.awaited for sent in self._sent.values())
             if (
                 working
                 or (len(ready) and (self._started or gathered))
@@ -105,7 +110,7 @@ class LiveChannel(NodeDirectory):
 
         self._arrived = deque(reply for reply in self._arrived if not dropped(reply.device))
         for sent in self._sent.values():
-            sent.awaited &= not dropped(self.device_of(sent.node_id))
+            sent.awaited &= not dropped(sent.device)
 
     def put_back(self, replies: Sequence[Reply]) -> None:
         self._arrived.extendleft(reversed(replies))
@@ -118,11 +123,16 @@ class LiveChannel(NodeDirectory):
         return [self._heard.popleft() for _ in range(len(self._heard))]
 
     def _idle_nodes(self) -> set[int]:
-        return self._connected.keys() - {sent.node_id for sent in self._sent.values()}
+        """Return the nodes with no message outstanding, and no reply waiting to be read."""
+        busy = {sent.node_id for sent in self._sent.values()}
+        working = {sent.device for sent in self._sent.values() if sent.awaited}
+        working |= {reply.device for reply in self._arrived}
+        return {n for n in self._connected if n not in busy and self.device_of(n) not in working}
 
     def _query_newcomers(self) -> None:
         self._connected = connected_nodes(self.grid)
         retry_before_s = self.now_s() - RETRY_S
+        self._answering = {node for node in self._answering if self.device_of(node) is not None}
         unheard = self._idle_nodes() - self._answering
         self._query(n for n in unheard if self._queried_s.get(n, -math.inf) < retry_before_s)
 
@@ -140,7 +150,12 @@ class LiveChannel(NodeDirectory):
         for about in (message.metadata for message in messages):
             if about.message_id in accepted:  # Flower refuses one whose node has just left.
                 self._sent[about.message_id] = _Sent(
-                    about.dst_node_id, about.message_type, now_s, now_s + about.ttl, awaited
+                    about.dst_node_id,
+                    self.device_of(about.dst_node_id),
+                    about.message_type,
+                    now_s,
+                    now_s + about.ttl,
+                    awaited,
                 )
 
     def _listen(self, until_s: float) -> None:
@@ -173,9 +188,9 @@ class LiveChannel(NodeDirectory):
                 rejection = str(error)
         if is_query and node not in self._answering:
             self._complain(node, rejection or message.error.reason or "no reason given")
-        if is_query or (device := self.device_of(node)) is None:
+        if is_query or sent.device is None:
             return
-        reply = Reply(device, message, elapsed_s, rejection)
+        reply = Reply(sent.device, message, elapsed_s, rejection)
         if sent.awaited:
             self._arrived.append(reply)
         elif sent.kind == MessageType.TRAIN and node in self._answering:

@@ -15,6 +15,7 @@ from strategies.live import LiveChannel
 from strategies.plan import RoundState
 from twins.state import TELEMETRY_INTERVAL_S
 
+LONGEST_IDLE_S = 60.0
 EXPIRY_GRACE_S = 15.0
 """How long after its deadline a message is still delivered."""
 
@@ -85,7 +86,7 @@ class RoundStrategy(Strategy):
         for server_round in range(first_round, num_rounds + 1):
             config = ConfigRecord(dict(train_config or {}))
             messages = self.configure_train(server_round, result.arrays, config, grid)
-            replies, errors = self.exchange(channel, messages, timeout)
+            replies = self.exchange(channel, messages, timeout)
             arrays, metrics = self.aggregate_train(server_round, replies)
             if arrays is not None:
                 result.arrays = arrays
@@ -98,8 +99,8 @@ class RoundStrategy(Strategy):
                 server_round,
                 channel.now_s(),
                 self.state,
-                _outcomes(self.state, errors),
-                tuple(_notes(self.state, errors, channel)),
+                _outcomes(self.state),
+                tuple(_notes(self.state, channel)),
                 result.arrays,
                 evaluation,
             )
@@ -109,41 +110,38 @@ class RoundStrategy(Strategy):
 
     def exchange(
         self, channel: Channel, messages: list[Message], timeout_s: float
-    ) -> tuple[list[Message], dict[int, str]]:
-        """Send the invitations and wait. Return the replies, and the errors by device."""
+    ) -> list[Message]:
+        """Send the invitations, wait, and return the replies that are worth reading."""
         plan = self.state.plan
         wait_s = min(plan.deadline_s, timeout_s)
         if not messages:
             self.idle(channel, wait_s)
-            return [], {}
-        until_s, quorum = channel.now_s() + wait_s, plan.quorum or len(messages)
+            return []
+        until_s, unanswered = channel.now_s() + wait_s, len(messages)
         channel.push(messages)
         replies: list[Message] = []
-        errors: dict[int, str] = {}
-        while wanted := min(len(messages) - len(errors) - len(self.state.rejected), quorum) - len(
-            replies
-        ):
+        while wanted := min(unanswered, (plan.quorum or len(messages)) - len(replies)):
             if (reply := channel.next_reply(until_s, wanted)) is None:
                 break
-            if self.note_reply(reply, errors):
+            unanswered -= 1
+            if self.note_reply(reply):
                 replies.append(reply.message)
         channel.abandon()
-        return replies, errors
+        return replies
 
-    def note_reply(self, reply: Reply, errors: dict[int, str]) -> bool:
-        """Record an arrival or an error, and say whether the reply is worth reading."""
+    def note_reply(self, reply: Reply) -> bool:
+        """Record an arrival, an error or a rejection, and say if the reply is worth reading."""
         if reply.message.has_error():
-            errors[reply.device] = reply.message.error.reason or "no reason given"
-            return False
-        if reply.rejection:
+            self.state.errors[reply.device] = reply.message.error.reason or "no reason given"
+        elif reply.rejection:
             self.state.rejected[reply.device] = reply.rejection
-            return False
-        self.state.arrivals_s[reply.device] = reply.elapsed_s
-        return True
+        else:
+            self.state.arrivals_s[reply.device] = reply.elapsed_s
+        return reply.device in self.state.arrivals_s
 
     def idle(self, channel: Channel, wait_s: float) -> None:
         """Let a round with no work pass. Nothing can change before the next readings."""
-        channel.next_reply(channel.now_s() + max(wait_s, TELEMETRY_INTERVAL_S))
+        channel.next_reply(channel.now_s() + min(max(wait_s, TELEMETRY_INTERVAL_S), LONGEST_IDLE_S))
 
 
 def training_metrics(state: RoundState) -> MetricRecord:
@@ -152,26 +150,28 @@ def training_metrics(state: RoundState) -> MetricRecord:
     return MetricRecord({"train_loss": loss / sum(reply.num_examples for reply in replies)})
 
 
-def _outcomes(state: RoundState, errors: dict[int, str]) -> dict[int, str]:
+def _outcomes(state: RoundState) -> dict[int, str]:
     quorum_met = state.plan.quorum is not None and len(state.arrivals_s) >= state.plan.quorum
     return {
         **dict.fromkeys(state.plan.devices.tolist(), "discarded" if quorum_met else "late"),
-        **dict.fromkeys(errors, "error"),
+        **dict.fromkeys(state.errors, "error"),
         **dict.fromkeys(state.rejected, "rejected"),
         **dict.fromkeys(state.finished, "completed"),
     }
 
 
-def _notes(state: RoundState, errors: dict[int, str], channel: Channel) -> Iterable[str]:
+def _notes(state: RoundState, channel: Channel) -> Iterable[str]:
     plan = state.plan
     if not len(plan.devices):
         yield f"Skipped: {plan.skip_reason or 'no device was free to take part'}."
+    elif not state.finished and not state.timed(plan.devices).all():
+        yield "No usable update came; the model is unchanged."
     elif not state.finished:
         yield (
             f"None of the {len(plan.devices)} invited devices delivered an update within the "
             f"deadline of {plan.deadline_s:.3g} s; the model is unchanged."
         )
-    for what, reasons in (("failed", errors), ("was rejected", state.rejected)):
+    for what, reasons in (("failed", state.errors), ("was rejected", state.rejected)):
         if reasons:
             device = min(reasons)
             others = f" (and {len(reasons) - 1} more)" if len(reasons) > 1 else ""

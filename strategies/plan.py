@@ -9,6 +9,7 @@ from flwr.app import ArrayRecord
 from strategies.channel import FleetView
 from strategies.contract import Report
 from strategies.layout import Cost
+from twins.errors import InputError
 from twins.state import Bools, Floats, Ints
 
 
@@ -49,6 +50,31 @@ class RoundPlan:
     candidates: Candidates | None = None
     skip_reason: str = ""
 
+    def __post_init__(self) -> None:
+        """Take lists too, and refuse a plan that would make wrong records. Users write planners."""
+        devices = np.asarray(self.devices)
+        whole = devices.ndim == 1 and (devices.dtype.kind in "iu" or not len(devices))
+        if not whole or len(np.unique(devices)) < len(devices):
+            raise InputError("strategy: a plan's devices must be distinct, from fleet.available()")
+        object.__setattr__(self, "devices", devices.astype(np.int64))
+        if not 0 < self.deadline_s < np.inf:
+            raise InputError(
+                f"strategy: a plan's deadline_s is {self.deadline_s}, not a positive number"
+            )
+        if self.quorum is not None and self.quorum < 1:
+            raise InputError(f"strategy: a plan's quorum is {self.quorum}, not a positive number")
+        for name, most in (("widths", 1), ("steps", 2**31), ("shares", 1 + 1e-9)):
+            if (given := getattr(self, name)) is not None:
+                values = np.asarray(given)
+                if values.shape != devices.shape or not ((values > 0) & (values <= most)).all():
+                    raise InputError(
+                        f"strategy: a plan's {name} need one value for each device, "
+                        f"above 0 and at most {most:.0f}"
+                    )
+                object.__setattr__(self, name, values)
+        if self.shares is not None and self.shares.sum() > 1 + 1e-9:
+            raise InputError(f"strategy: a plan's shares sum to {self.shares.sum():.4g}, above 1")
+
     @classmethod
     def skip(
         cls, reason: str, deadline_s: float, candidates: Candidates | None = None
@@ -76,9 +102,14 @@ class RoundState:
     arrivals_s: dict[int, float] = field(default_factory=dict)
     finished: dict[int, Finished] = field(default_factory=dict)
     rejected: dict[int, str] = field(default_factory=dict)
+    errors: dict[int, str] = field(default_factory=dict)
     waited_s: float = 0.0
     sent_s: dict[int, float] = field(default_factory=dict)
     """For devices that were not invited at `started_s`, when they were."""
+
+    def timed(self, devices: Ints) -> Bools:
+        """Say who finished or ran out of time. An error or a bad reply tells nothing of speed."""
+        return ~np.isin(devices, [*self.errors, *self.rejected])
 
 
 class Planner(ABC):

@@ -12,11 +12,12 @@ from strategies.aggregation import MaskedMean, read_contribution
 from strategies.channel import FleetView
 from strategies.contract import ARRAYS, CONFIG, Instruction, UnusableReplyError, Update
 from strategies.loop import EXPIRY_GRACE_S, RoundStrategy, training_metrics
-from strategies.plan import Finished, Planner, RoundState
+from strategies.plan import Finished, Planner, RoundPlan, RoundState
 from strategies.server_optimiser import ServerOptimiser
 from strategies.settings import ServerSettings
 from strategies.submodels import SubModel, SubModelPolicy
 from strategies.wire import from_record, to_record
+from twins.errors import InputError
 
 
 class PlannedStrategy(RoundStrategy):
@@ -60,7 +61,13 @@ class PlannedStrategy(RoundStrategy):
         """Plan the round. Return each invited node with its arrays and its instruction."""
         self.planner.see_model(arrays)
         plan = self.planner.plan(server_round, fleet)
+        if not isinstance(plan, RoundPlan):
+            raise InputError(f"strategy: plan() returned {type(plan).__name__}, not a RoundPlan")
         widths = np.ones(len(plan.devices)) if plan.widths is None else plan.widths
+        if self.policy.settings.min_width == 1 and (widths < 1).any():
+            raise InputError(
+                "strategy: widths need a planner with prunes = True, and pruning.min-width below 1"
+            )
         submodels = self.policy.cut(server_round, arrays, plan.devices, widths)
         self.state = RoundState(plan, fleet.now_s())
         self._fleet, self._arrays = fleet, arrays

@@ -1,5 +1,6 @@
 """Asks devices to score the model on their own examples."""
 
+import logging
 import math
 from dataclasses import dataclass
 
@@ -36,7 +37,11 @@ def ask_for_scores(
     while waiting and (reply := channel.next_reply(until_s)):
         if reply.device not in waiting:
             others.append(reply)
-        elif score := _score_of(reply):
+        elif (score := _score_of(reply)) is None:
+            logging.getLogger("dtfl").warning(
+                "The evaluation by %s failed or was rejected.", channel.name(reply.device)
+            )
+        elif score.num_examples:
             scores[reply.device] = score
         waiting.discard(reply.device)
     channel.abandon(waiting)
@@ -51,5 +56,5 @@ def _score_of(reply: Reply) -> Score | None:
     metrics = reply.message.content.get(METRICS) or ConfigRecord()
     values = [metrics.get(key) for key in ("num-examples", "loss", "accuracy")]
     count, loss, accuracy = (v if isinstance(v, int | float) else math.nan for v in values)
-    sound = count > 0 and 0 <= loss < LARGEST_REPORT and 0 <= accuracy <= 1
+    sound = count >= 0 and 0 <= loss < LARGEST_REPORT and 0 <= accuracy <= 1
     return Score(count, loss, accuracy) if sound else None

@@ -100,17 +100,14 @@ class StaleStrategy(RoundStrategy):
         self._channel.abandon(devices)
         self.ended.update({device: self.in_flight.pop(device) for device in devices})
 
-    def ended_work(self, deadline_s: float) -> tuple[list[Message], dict[int, str]]:
+    def ended_work(self, deadline_s: float) -> list[Message]:
         """Set `state`, and return what `exchange` returns."""
         devices = np.array(sorted(self.ended), np.int64)
         waiting = f"no update came, and {len(self.in_flight)} devices are still awaited"
         plan = RoundPlan(devices, deadline_s, skip_reason=waiting if self.in_flight else "")
         self.state = RoundState(plan, self._started_s)
         self.state.sent_s = {device: dispatch.sent_s for device, dispatch in self.ended.items()}
-        errors: dict[int, str] = {}
-        for reply in self.replies.values():
-            self.note_reply(reply, errors)
-        return [self.replies[device].message for device in self.state.arrivals_s], errors
+        return [reply.message for reply in self.replies.values() if self.note_reply(reply)]
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]

@@ -7,9 +7,10 @@ from strategies.estimator import Estimator
 from strategies.fit_face import FitFace
 from strategies.foresight import Foresight
 from strategies.layout import ModelLayout
+from strategies.paper_planner import PaperPlanner
 from strategies.settings import PruningSettings, RoundSettings, ServerSettings, TwinSettings
 from strategies.submodels import SubModelPolicy
-from strategies.twin_planner import PaperPlanner, TwinPlanner
+from strategies.twin_planner import TwinPlanner
 from twins.radio import Uplink
 from twins.settings import HardwareSettings
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from strategies.allocation import LEFT_OUT, least_pruning, share_for_rate, solve_knapsack
+from strategies.allocation import LEFT_OUT, solve_knapsack
 from strategies.channel import FleetView
 from strategies.foresight import Foresight
 from strategies.plan import Candidates, Planner, RoundPlan, RoundState
@@ -30,9 +30,8 @@ not for devices that need this many times the median."""
 FIXED_DEADLINE_MARGIN = 2.0
 """A deadline that cannot follow the twins is chosen before they know any device's speed."""
 IDLE_ROUNDS_BEFORE_EXPLORING = 2
+LONGEST_CHOSEN_S = 900.0
 LARGEST_BACK_OFF = 64.0
-PAPER_TIME_SHARE = 0.8
-"""The paper's rule plans for this share of the deadline; planning for all of it loses half."""
 
 
 @dataclass(frozen=True)
@@ -109,14 +108,16 @@ class TwinPlanner(Planner):
             self.foresight.learn(server_round, self._sent, state)
             self.ranking.learn(server_round, state)
         if state.plan.candidates is not None:
-            factor = 0.7 if state.finished else 2.0
+            factor = 0.7 if state.finished or state.errors or state.rejected else 2.0
             self.back_off = float(np.clip(self.back_off * factor, 1, LARGEST_BACK_OFF))
 
     def _places(self, outlook: Outlook) -> int:
         return min(self.rounds.cohort_size, len(outlook.devices))
 
     def _average_steps(self, outlook: Outlook, multiple: float = 1.0) -> int:
-        return math.ceil(multiple * self.estimator.nominal_steps(outlook.devices).mean())
+        steps = self.estimator.nominal_steps(outlook.devices)
+        # One device's claim to a vast data set must not set everyone's work.
+        return math.ceil(multiple * steps.clip(max=10 * np.median(steps)).mean())
 
     def _deadline_s(self, outlook: Outlook) -> float:
         """Leave time for the quicker devices to train the whole model on an average share, and for
@@ -136,7 +137,9 @@ class TwinPlanner(Planner):
         if self.foresight.needs_fixed_deadline:
             self.fixed_deadline_s = float(f"{deadline_s * FIXED_DEADLINE_MARGIN:.1g}")
             return self.fixed_deadline_s
-        return deadline_s * self.back_off
+        # Misses raise both the back-off and the overhead, which must not feed each other for ever.
+        longest_s = max(LONGEST_CHOSEN_S, LIGHT_WORK_SLACK * float(np.median(job_s)))
+        return min(deadline_s * self.back_off, longest_s)
 
     def _lightest(self, outlook: Outlook, deadline_s: float) -> Forecast:
         """The least work worth inviting a device for, on a generous share."""
@@ -238,31 +241,3 @@ class TwinPlanner(Planner):
         probability = self.foresight.probability(self._forecast(outlook, wider, deadline_s))[:, 0]
         shares = np.where(probability > self.settings.threshold, wider.shares, choice.shares)
         return replace(choice, shares=shares)
-
-
-class PaperPlanner(TwinPlanner):
-    """The paper's rule: invite all who are eligible, and prune as little as time allows."""
-
-    def _places(self, outlook: Outlook) -> int:
-        return len(outlook.devices)
-
-    def _lightest(self, outlook: Outlook, deadline_s: float) -> Forecast:
-        steps = self.estimator.nominal_steps(outlook.devices)
-        return self.estimator.forecast(
-            outlook, 0, steps, 1 / self._places(outlook), deadline_s, self.settings.stop_in_time
-        )
-
-    def _choose(
-        self, server_round: int, lightest: Forecast, probability: Floats, eligible: Bools
-    ) -> tuple[Choice, Bools]:
-        rows = np.flatnonzero(eligible)
-        steps, explored = lightest.work.steps[rows], np.zeros(len(rows), bool)
-        if not len(rows):
-            return Choice(rows, rows, rows, np.zeros(0)), explored
-        deadline_s, levels = float(lightest.deadline_s[0, 0]), np.arange(len(self.estimator.widths))
-        options = self.estimator.forecast(lightest.outlook[rows], levels, steps, 1.0, deadline_s)
-        spare_s = PAPER_TIME_SHARE * options.working_s - options.download_s - options.compute_s
-        rate_mbps = options.work.upload_bytes * 8e-6 / np.maximum(spare_s, 1e-12)
-        needed = share_for_rate(self.estimator.uplink, options.outlook.link_mbps, rate_mbps)
-        chosen, shares = least_pruning(needed, options.work.pruning_ratio[0])
-        return Choice(rows, chosen, steps[:, 0], shares), explored

@@ -22,6 +22,7 @@ DROPOUT_CHANCE = 0.05
 SMOOTHING = 0.3
 LARGEST_SURPRISE = 5.0
 OVERHEAD_DRIFT = 0.15
+FRESH_GAIN = 0.8
 LEAST_SWING = 0.12
 
 
@@ -85,9 +86,11 @@ def _calibrate_overhead(
     moved_s = np.where(missed, (overhead_s > 0) * unused_s / 2, gain * surprise_s)
     rows["overhead_s"] = np.maximum(overhead_s + moved_s, overhead_s / 10)
     rows["overhead_variance"] = np.where(missed, doubt + (2 * moved_s) ** 2, doubt * (1 - gain))
-    swung_s = np.where(missed | (swing_s == 0), swing_s, np.abs(surprise_s) * (1 - link_share))
+    swung_s = np.where(missed, swing_s, np.abs(surprise_s) * (1 - link_share))
     least_s = LEAST_SWING * rows["overhead_s"]
-    rows["overhead_swing_s"] = np.maximum(swing_s + SMOOTHING * (swung_s - swing_s), least_s)
+    afresh = ~missed & (gain > FRESH_GAIN)  # The surprise was our ignorance, not the node's swing.
+    smoothed_s = np.where(afresh, 0, swing_s + SMOOTHING * (swung_s - swing_s))
+    rows["overhead_swing_s"] = np.maximum(smoothed_s, least_s)
     return expected_s + link_share * surprise_s, link_share
 
 

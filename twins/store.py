@@ -93,7 +93,7 @@ class TwinStore:
         if not np.isnan(values).any():
             return values
         known = self.table[column][~np.isnan(self.table[column])]
-        return np.where(np.isnan(values), known.mean() if len(known) else default, values)
+        return np.where(np.isnan(values), np.median(known) if len(known) else default, values)
 
     def log_gflops(self, devices: Ints) -> Floats:
         return self.estimate("log_gflops", devices, np.log(UNKNOWN_GFLOPS))

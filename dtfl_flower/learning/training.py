@@ -164,6 +164,7 @@ class Trainer:
                 SingleDevice(model, first.start, self._processor), rows, jobs, stop
             )
 
+    @np.errstate(invalid="ignore", over="ignore")  # The server judges training that diverges.
     def _descend(
         self, cohort: Cohort, rows: Ints, jobs: list[Job], stop: Callable[[int], bool] | None
     ) -> list[Trained]:

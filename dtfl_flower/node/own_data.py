@@ -45,16 +45,21 @@ def _split(arrays: Arrays, split: str, task: TaskSettings, source: str) -> tuple
         raise InputError(f"data {source}: needs x_{split} and y_{split}, of the same length")
     if not len(y):
         return np.zeros((0, *task.shape), np.float32), np.zeros(0, np.int64)
-    inputs = x if x.shape[1:] == task.shape else None
     checked = checked_inputs(x, f"data {source}: x_{split}")
-    inputs = checked if inputs is None else inputs
+    inputs = x if x.shape[1:] == task.shape else checked
     if inputs.shape[1:] != task.shape:
         raise InputError(
             f"data {source}: examples have shape {x.shape[1:]}, but input-shape is {task.shape}"
         )
     # Every node must scale alike, so nothing here depends on the node's own statistics.
     white = 255 if inputs.dtype == np.uint8 and inputs.ndim == 4 else 1
-    labels = _numbered(checked_labels(y, f"data {source}: y_{split}"), task, source)
+    try:
+        labels = checked_labels(y, source)
+    except InputError:  # Its message may quote a label, and errors go to the server.
+        raise InputError(
+            f"data {source}: y_{split} needs one whole number or text for each example"
+        ) from None
+    labels = _numbered(labels, task, source)
     return np.ascontiguousarray(inputs, np.float32) / np.float32(white), labels
 
 

@@ -14,6 +14,7 @@ from flwr.app import ArrayRecord
 from safetensors.numpy import save
 
 from dtfl_flower.config import Config
+from dtfl_flower.records.folder import Run
 from dtfl_flower.records.rows import (
     CandidateRow,
     ClientRow,
@@ -51,7 +52,7 @@ class Recorder:
         self.folder, self.config, self._channel = folder, config, channel
         self._whole_model = layout.cost(None, config.batch_size)
         self._tables = TABLES | ({"telemetry.csv": TelemetryRow} if config.fleet == "real" else {})
-        self.totals = Totals()
+        self.totals = Totals(config.target_accuracy)
         self.sizes = dict.fromkeys(self._tables, 0)
         """The bytes of each table that the last checkpoint covers."""
 
@@ -62,8 +63,6 @@ class Recorder:
             path = self.folder / name
             if size > (path.stat().st_size if path.exists() else 0):
                 raise InputError(f"{path} is shorter than when the checkpoint was written")
-        if self.totals.time_to_target_s is not None:
-            self.totals.check_target(config.target_accuracy)
         (self.folder / "summary.json").unlink(missing_ok=True)
         with replacing(self.folder / "config.toml") as scratch:
             scratch.write_text(tomli_w.dumps(config.model_dump()), encoding="utf-8")
@@ -72,6 +71,10 @@ class Recorder:
             os.truncate(self.folder / name, self.sizes[name])
             if not self.sizes[name]:
                 append_rows(self.folder / name, [row._fields])
+        if self.totals.target_accuracy != config.target_accuracy:
+            evaluated = Run(self.folder).rounds.dropna(subset="accuracy")
+            pairs = zip(evaluated.accuracy, evaluated.clock_s, strict=True)
+            self.totals.retarget(config.target_accuracy, pairs)
         self._started_s = time.perf_counter() - self.totals.wall_s
 
     def sync(self) -> None:
@@ -106,7 +109,7 @@ class Recorder:
             append_rows(self.folder / "telemetry.csv", self._telemetry_rows(event, self._channel))
         append_rows(self.folder / "clients.csv", clients)
         append_rows(self.folder / "rounds.csv", [row])
-        self.totals.add(row, clients, self.config.target_accuracy)
+        self.totals.add(row, clients)
         return row
 
     def write_twins(self, twins: TwinStore) -> None:
@@ -128,8 +131,7 @@ class Recorder:
         """Write the model, and then the summary, which marks the run as finished."""
         with replacing(self.folder / "model.safetensors") as scratch:
             scratch.write_bytes(save({name: a.copy() for name, a in from_record(arrays).items()}))
-        live = isinstance(self._channel, LiveChannel) and self._channel
-        population = len(live.names) if live else self.config.num_clients
+        population = self._channel.population
         with replacing(self.folder / "summary.json") as scratch:
             scratch.write_text(json.dumps(self.totals.summary(population), indent=2) + "\n")
 

@@ -1,6 +1,6 @@
 """The running totals that a run's summary is made from."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
@@ -19,6 +19,7 @@ def jain_index(counts: Sequence[int], population: int) -> float | None:
 
 @dataclass
 class Totals:
+    target_accuracy: float
     rounds: int = 0
     clock_s: float = 0.0
     wall_s: float = 0.0
@@ -33,7 +34,7 @@ class Totals:
 
     STATE = tuple(__annotations__)
 
-    def add(self, row: RoundRow, clients: list[ClientRow], target_accuracy: float) -> None:
+    def add(self, row: RoundRow, clients: list[ClientRow]) -> None:
         self.rounds, self.clock_s, self.wall_s = row.round, row.clock_s, row.wall_s
         if row.energy_j is not None:
             self.energy_j = (self.energy_j or 0.0) + row.energy_j
@@ -46,14 +47,21 @@ class Totals:
                 updates[client.device] = updates.get(client.device, 0) + 1
         if row.accuracy is not None:
             self.worst_class_accuracy = row.worst_class_accuracy
-            self.recent_accuracies = [*self.recent_accuracies, row.accuracy][-TARGET_WINDOW:]
-            self.check_target(target_accuracy)
+            self.add_accuracy(row.accuracy, row.clock_s)
 
-    def check_target(self, target_accuracy: float) -> None:
-        recent = self.recent_accuracies
+    def add_accuracy(self, accuracy: float, clock_s: float) -> None:
+        recent = self.recent_accuracies = [*self.recent_accuracies, accuracy][-TARGET_WINDOW:]
         mean = round(sum(recent) / TARGET_WINDOW, 12)
-        reached = 0 < target_accuracy <= mean and len(recent) == TARGET_WINDOW
-        self.time_to_target_s = self.clock_s if reached else None
+        reached = 0 < self.target_accuracy <= mean and len(recent) == TARGET_WINDOW
+        if reached and self.time_to_target_s is None:
+            self.time_to_target_s = clock_s
+
+    def retarget(self, target_accuracy: float, evaluations: Iterable[tuple[float, float]]) -> None:
+        """Judge the (accuracy, clock) pairs so far against another target."""
+        self.target_accuracy, self.time_to_target_s = target_accuracy, None
+        self.recent_accuracies = []
+        for accuracy, clock_s in evaluations:
+            self.add_accuracy(accuracy, clock_s)
 
     def summary(self, population: int) -> dict[str, Any]:
         invited = sum(self.outcomes.values())

@@ -21,6 +21,7 @@ from dtfl_flower.config import (
     require_files,
     suggestion,
 )
+from dtfl_flower.idle_keys import idle_keys
 from dtfl_flower.learning.settings import BUILT_IN_DATASETS, BUILT_IN_MODELS
 from dtfl_flower.references import is_reference, load_callable
 from dtfl_flower.registry import require_strategy
@@ -63,6 +64,7 @@ class Setting:
     own: Values
     tune: list[Cell]
     report: list[Cell]
+    idle: dict[str, str]
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,7 +97,7 @@ def spelt_out(values: Values) -> Values:
 
 def plan(sweep: Sweep) -> list[Entrant]:
     """Check every config that the sweep could run."""
-    return [
+    entrants = [
         Entrant(
             describe(strategy, point),
             axes,
@@ -104,6 +106,18 @@ def plan(sweep: Sweep) -> list[Entrant]:
         for point in _combinations(sweep.grid)
         for strategy, axes in sweep.strategies.items()
     ]
+    _require_effect(sweep.grid, entrants)
+    for position, axes in enumerate(sweep.strategies.values()):
+        _require_effect(axes, entrants[position :: len(sweep.strategies)])
+    return entrants
+
+
+def _require_effect(axes: Axes, entrants: list[Entrant]) -> None:
+    """Refuse to sweep a key that no cell uses: the same runs would be reported as different."""
+    idle = [setting.idle for entrant in entrants for setting in entrant.settings]
+    for key, values in axes.items():
+        if len(values) > 1 and all(key in each for each in idle):
+            raise InputError(f"{key} is swept but has no effect, as {idle[0][key]}")
 
 
 def _combinations(axes: Axes) -> Iterator[Values]:
@@ -131,6 +145,7 @@ def _setting(sweep: Sweep, strategy: str, point: Values, own: Values) -> Setting
         own,
         [Cell("tune", swept, {**values, "seed": seed}, digests) for seed in tuning_seeds],
         [Cell("report", swept, {**values, "seed": seed}, digests) for seed in sweep.seeds],
+        idle_keys(config),
     )
 
 

@@ -49,7 +49,7 @@ class FedBuff(StaleStrategy):
 
     def exchange(
         self, channel: Channel, messages: list[Message], timeout_s: float
-    ) -> tuple[list[Message], dict[int, str]]:
+    ) -> list[Message]:
         channel.push(messages)
         if not self.in_flight:
             self.idle(channel, self.rounds.wait_s)

@@ -86,7 +86,7 @@ class Refl(StaleStrategy):
 
     def exchange(
         self, channel: Channel, messages: list[Message], timeout_s: float
-    ) -> tuple[list[Message], dict[int, str]]:
+    ) -> list[Message]:
         channel.push(messages)
         wait_s = min(self.rounds.wait_s, timeout_s)
         until_s = channel.now_s() + wait_s

@@ -185,3 +185,15 @@ def test_ten_kills_lose_and_double_nothing(tmp_path):
     with start(tmp_path / "parts") as process:
         assert process.communicate()[0].startswith("Resuming")
     assert_same_records(dtfl.Run(tmp_path / "parts"), dtfl.Run(tmp_path / "whole"))
+
+
+def test_a_target_set_on_resuming_is_judged_on_all_the_rounds(tmp_path):
+    direct = run(tmp_path / "direct", {"target-accuracy": 0.15})
+    assert direct.summary["rounds"] < run(tmp_path / "late").summary["rounds"]
+    late = run(tmp_path / "late", {"target-accuracy": 0.15}, resume=True)
+    assert late.summary["time_to_target_s"] == pytest.approx(direct.summary["time_to_target_s"])
+
+
+def test_a_mistyped_resume_key_starts_nothing(tmp_path):
+    with pytest.raises(dtfl.InputError, match="not a run's folder"):
+        run(None, {"resume": str(tmp_path / "typo")})

@@ -115,3 +115,36 @@ assert "torch" not in sys.modules
 def test_every_export_loads():
     for name in dtfl.__all__:
         assert getattr(dtfl, name).__name__ == name
+
+
+@pytest.mark.parametrize(
+    ("plan", "message"),
+    [
+        ({"devices": [1, 1]}, "distinct"),
+        ({"devices": [0.5]}, "distinct"),
+        ({"deadline_s": float("nan")}, "deadline_s is nan"),
+        ({"widths": [1, 2]}, "widths"),
+        ({"steps": [3]}, "steps"),
+        ({"shares": [0.7, 0.7]}, "sum to 1.4"),
+    ],
+)
+def test_a_bad_plan_is_named(plan, message):
+    with pytest.raises(dtfl.InputError, match=message):
+        dtfl.RoundPlan(**{"devices": [0, 1], "deadline_s": 1.0} | plan)
+
+
+def test_devices_without_data_take_no_places(run):
+    result = run({"strategy": "fedavg", "dirichlet-alpha": 0.01})
+    sizes = dtfl.Experiment(dtfl.load_config(result.config)).clients.partition.sizes
+    assert (sizes == 0).sum() > 10
+    assert (result.clients.local_steps > 0).all()
+
+
+def test_a_key_without_effect_is_noted_and_cannot_be_swept(tmp_path, capsys):
+    values = {"strategy": "fedavg", "num-server-rounds": 1, "twin.threshold": 0.5}
+    dtfl.run(values, out=tmp_path / "run", report=False)
+    assert "twin.threshold has no effect, as strategy is fedavg" in capsys.readouterr().out
+    with pytest.raises(dtfl.InputError, match="dirichlet-alpha is swept but has no effect"):
+        dtfl.run_sweep({"grid": {"dirichlet-alpha": [0.1, 1.0]}}, out=tmp_path / "sweep")
+    with pytest.raises(dtfl.InputError, match='dataset is "digits"'):
+        dtfl.load_config({"data-dir": str(tmp_path)})

@@ -20,6 +20,7 @@ from strategies.planned import PlannedStrategy
 from strategies.settings import PruningSettings
 from strategies.submodels import SubModelPolicy
 from strategies.wire import from_record, to_record
+from twins.errors import InputError
 from twins.radio import Uplink
 from twins.settings import HardwareSettings
 from twins.state import BATTERY, LINK
@@ -283,7 +284,7 @@ def test_pulling_moves_the_clock_until_the_reply_comes():
 
 def test_a_message_to_an_unknown_node_is_refused():
     toy = Toy({})
-    with pytest.raises(ValueError, match="there is no node"):
+    with pytest.raises(InputError, match="there is no node"):
         toy.grid.push([toy.invite(1)])
 
 

@@ -4,10 +4,8 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy.optimize import brentq
 
-from strategies.allocation import LEFT_OUT, least_pruning, share_for_rate, solve_knapsack
-from twins.radio import Uplink
+from strategies.allocation import LEFT_OUT, least_pruning, solve_knapsack
 
 RATIOS = np.array([0.9, 0.6, 0.25, 0.0])
 
@@ -59,10 +57,3 @@ def test_an_oversubscribed_band_still_serves_the_modest():
     assert levels.tolist() == [0, 0, 0]
     assert shares.sum() == pytest.approx(1)
     assert shares.min() >= 0.1
-
-
-@pytest.mark.parametrize("uplink", [Uplink(), Uplink(band_mhz=10.0)])
-def test_the_share_for_a_rate_is_scipys_root(uplink):
-    shares = share_for_rate(uplink, np.array([20.0, 20.0, 20.0]), np.array([0.5, 8.0, 21.0]))
-    roots = [brentq(lambda s, r: uplink.rate_mbps(20, s) - r, 1e-9, 1, (r,)) for r in (0.5, 8)]
-    assert shares == pytest.approx([*roots, np.inf], abs=1e-8)

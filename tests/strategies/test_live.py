@@ -12,8 +12,10 @@ import dtfl_flower as dtfl
 from simulation.batch_grid import LocalGrid
 from strategies import live
 from strategies.contract import Introduction, Report, Update
+from strategies.directory import NodeDirectory
 from strategies.puller import Puller
 from strategies.wire import from_record, to_record
+from twins.snapshot import capture, restore
 
 MODEL = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2))
 
@@ -164,6 +166,7 @@ def test_nodes_join_and_leave(play):
         ({"lies": {"link-mbps": float("nan")}}, "link_mbps = nan"),
         ({"lies": {"battery": "full"}}, "battery = 'full'"),
         ({"lies": {"compute-s": -1.0}}, "compute_s = -1.0"),
+        ({"lies": {"samples": 10**8}}, "claims 100000000 examples"),
         ({"examples": 50_000_000}, "claims 50000000 examples"),
         ({"change": float("inf")}, "infinite"),
     ],
@@ -196,3 +199,45 @@ def test_a_pull_that_blocks_holds_up_no_other_reply():
     release.set()
     assert puller.collect(30) == ["uploading"]
     assert puller.collect(0) is None
+
+
+def test_errors_and_rejections_do_not_stretch_the_deadline_or_shut_anyone_out(play):
+    def set_all(**values):
+        return lambda grid: [vars(node).update(values) for node in grid.nodes.values()]
+
+    script = {2: set_all(change=float("nan")), 8: set_all(change=0.01)}
+    _, _, events, outcomes = play(10, script, **NO_EXPLORING)
+    assert outcomes[7] == dict.fromkeys("abc", "rejected")
+    assert "lower learning-rate" in events[7].notes[1]
+    assert outcomes[8:] == [dict.fromkeys("abc", "completed")] * 2
+    assert max(event.state.plan.deadline_s for event in events[1:]) < 20
+
+
+def test_nodes_that_never_finish_cannot_make_the_deadline_grow_for_ever(play):
+    def stall(grid):
+        for node in grid.nodes.values():
+            node.training_s = 1e9
+
+    _, _, events, _ = play(9, {1: stall})
+    assert max(event.state.plan.deadline_s for event in events) == 900
+
+
+def test_two_live_nodes_with_one_name_both_take_part(play):
+    outcomes = play(6, {1: lambda grid: grid.nodes.update({50: Node("a", session="other")})})[3]
+    assert outcomes[-1] == dict.fromkeys(["a", "a (2)", "b", "c"], "completed")
+
+
+def test_a_node_that_had_no_data_is_asked_again(play):
+    outcomes = play(5, {1: change(11, examples=0), 2: change(11, examples=64)}, **NO_EXPLORING)[3]
+    assert outcomes[-1]["b"] == "completed"
+
+
+def test_resuming_is_not_mistaken_for_a_restart():
+    before, after, arrays = NodeDirectory(), NodeDirectory(), {}
+    before.hear(10, {"name": "a", "session": "first run"}, round_trip_s=4.0)
+    assert before.poll(np.array([0]), 1).round_trip_s == 4
+    restore(after, capture(before, arrays), arrays)
+    after.hear(11, {"name": "a", "session": "second run"}, round_trip_s=4.0)
+    assert np.isnan(after.poll(np.array([0]), 1).round_trip_s)
+    after.hear(12, {"name": "a", "session": "rebooted"}, round_trip_s=5.0)
+    assert after.poll(np.array([0]), 1).round_trip_s == 5

@@ -1,0 +1,36 @@
+"""Finds the keys that a config does not use, so that no experiment is labelled by one."""
+
+from dtfl_flower.config import FIELDS, Config
+from dtfl_flower.registry import FLOWER_STRATEGIES, STRATEGIES
+
+PARTITION_OF = {
+    "dirichlet-alpha": "dirichlet",
+    "dirichlet-balance": "dirichlet",
+    "shards-per-client": "shards",
+    "labels-per-client": "labels",
+}
+USERS_OF = {
+    **{name: (name,) for name in STRATEGIES},
+    "twin": ("twin", "twin-paper", "oracle"),
+    "pruning": ("twin", "twin-paper", "oracle"),
+    "heterofl": ("heterofl", "fedrolex"),
+    "flower": FLOWER_STRATEGIES,
+}
+"""The strategies that read each topic."""
+
+
+def idle_keys(config: Config) -> dict[str, str]:
+    """Return each unused key with the reason. A strategy of the user's own may read any topic."""
+    partition, strategy = config.partition, config.strategy
+    idle = {
+        key: f"partition is {partition}" for key, user in PARTITION_OF.items() if user != partition
+    }
+    for key in FIELDS:
+        topic = key.rpartition(".")[0]
+        if topic == "synthetic" and config.fleet not in ("auto", "synthetic"):
+            idle[key] = "the fleet is not synthetic"
+        elif strategy in STRATEGIES + FLOWER_STRATEGIES and strategy not in USERS_OF.get(
+            topic, [strategy]
+        ):
+            idle[key] = f"strategy is {strategy}"
+    return idle
