@@ -5,6 +5,7 @@ import random
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,11 +13,10 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import FedAvg, Strategy
 
-from strategies.aggregation import read_contribution
-from strategies.contract import UnusableReplyError, Update
+from strategies.contract import Update
 from strategies.layout import ModelLayout
 from strategies.loop import EXPIRY_GRACE_S, RoundStrategy
-from strategies.plan import Finished, RoundPlan, RoundState
+from strategies.plan import RoundPlan, RoundState
 from strategies.settings import RoundSettings
 from strategies.wire import from_record, to_record
 from twins.storage import Arrays
@@ -92,17 +92,10 @@ class FlowerAdapter(RoundStrategy):
         state, sound = self.state, []
         for reply in sorted(replies, key=lambda reply: self._devices[reply.metadata.src_node_id]):
             device = self._devices[reply.metadata.src_node_id]
-            try:
-                update = Update.from_content(reply.content)
-                checked = read_contribution(update.arrays, self._layout, None).arrays
-            except UnusableReplyError as error:
-                state.rejected[device] = str(error)
-                continue
-            state.finished[device] = Finished(
-                state.arrivals_s[device], update.num_examples, update.report
-            )
-            if update.num_examples:
-                reply.content = replace(update, arrays=self._as_model(checked)).to_content()
+            read = partial(Update.from_content, reply.content)
+            if (accepted := self.accept(device, read, self._layout)) and accepted[0].num_examples:
+                update, checked = accepted
+                reply.content = replace(update, arrays=self._as_model(checked.arrays)).to_content()
                 sound.append(reply)
         if not sound:
             return None, None

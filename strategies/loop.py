@@ -9,10 +9,13 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
+from strategies.aggregation import Contribution, read_contribution
 from strategies.channel import Channel, Reply
-from strategies.contract import printable
+from strategies.contract import UnusableReplyError, Update, printable
+from strategies.layout import ModelLayout
 from strategies.live import LiveChannel
-from strategies.plan import RoundState
+from strategies.plan import Finished, RoundState
+from strategies.submodels import SubModel
 from twins.state import TELEMETRY_INTERVAL_S
 
 LONGEST_IDLE_S = 60.0
@@ -138,6 +141,28 @@ class RoundStrategy(Strategy):
         else:
             self.state.arrivals_s[reply.device] = reply.elapsed_s
         return reply.device in self.state.arrivals_s
+
+    def accept(
+        self,
+        device: int,
+        read: Callable[[], Update],
+        layout: ModelLayout,
+        sent: SubModel | None = None,
+    ) -> tuple[Update, Contribution] | None:
+        """Check a reply against the model or sub-model sent. Record it as finished or rejected."""
+        state = self.state
+        mask, pruned = (sent.mask, bool(sent.ratio_after_training)) if sent else (None, False)
+        try:
+            update = read()
+            checked = read_contribution(
+                update.arrays, layout, mask, pruned, state.plan.own_classes_only
+            )
+        except UnusableReplyError as error:
+            state.rejected[device] = str(error)
+            return None
+        elapsed_s = state.arrivals_s.get(device, state.waited_s)
+        state.finished[device] = Finished(elapsed_s, update.num_examples, update.report)
+        return update, checked
 
     def idle(self, channel: Channel, wait_s: float) -> None:
         """Let a round with no work pass. Nothing can change before the next readings."""

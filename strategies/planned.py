@@ -8,11 +8,11 @@ import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord, RecordDict
 from flwr.serverapp import Grid
 
-from strategies.aggregation import MaskedMean, read_contribution
+from strategies.aggregation import MaskedMean
 from strategies.channel import FleetView
-from strategies.contract import ARRAYS, CONFIG, Instruction, UnusableReplyError, Update
+from strategies.contract import ARRAYS, CONFIG, Instruction, Update
 from strategies.loop import EXPIRY_GRACE_S, RoundStrategy, training_metrics
-from strategies.plan import Finished, Planner, RoundPlan, RoundState
+from strategies.plan import Planner, RoundPlan, RoundState
 from strategies.server_optimiser import ServerOptimiser
 from strategies.settings import ServerSettings
 from strategies.submodels import SubModel, SubModelPolicy
@@ -102,26 +102,11 @@ class PlannedStrategy(RoundStrategy):
         state.waited_s = self._fleet.now_s() - state.started_s
         # In the order of invitation, so that the sum does not depend on the order of replies.
         for node_id, (device, submodel) in self._invited.items():
-            if node_id not in readers:
-                continue
-            try:
-                update = readers[node_id]()
-                contribution = read_contribution(
-                    update.arrays,
-                    self.policy.layout,
-                    submodel.mask,
-                    bool(submodel.ratio_after_training),
-                    state.plan.own_classes_only,
-                )
-            except UnusableReplyError as error:
-                state.rejected[device] = str(error)
-                continue
-            weight = (
-                min(update.num_examples, 1) if state.plan.equal_weights else update.num_examples
-            )
-            mean.add(contribution, weight)
-            elapsed_s = state.arrivals_s.get(device, state.waited_s)
-            state.finished[device] = Finished(elapsed_s, update.num_examples, update.report)
+            read = readers.get(node_id)
+            if read and (sound := self.accept(device, read, self.policy.layout, submodel)):
+                update, contribution = sound
+                examples = update.num_examples
+                mean.add(contribution, min(examples, 1) if state.plan.equal_weights else examples)
         self.planner.learn(server_round, state)
 
         if not any(reply.num_examples for reply in state.finished.values()):

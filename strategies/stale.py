@@ -2,17 +2,17 @@
 
 from abc import abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord, RecordDict
 
-from strategies.aggregation import read_contribution
 from strategies.channel import Channel, Reply
-from strategies.contract import ARRAYS, CONFIG, Instruction, UnusableReplyError, Update
+from strategies.contract import ARRAYS, CONFIG, Instruction, Update
 from strategies.layout import ModelLayout
 from strategies.loop import RoundStrategy, training_metrics
-from strategies.plan import Finished, RoundPlan, RoundState
+from strategies.plan import RoundPlan, RoundState
 from strategies.server_optimiser import ServerOptimiser
 from strategies.settings import RoundSettings
 from strategies.wire import from_record, to_record
@@ -114,15 +114,10 @@ class StaleStrategy(RoundStrategy):
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
         state, deltas = self.state, []
         for device in sorted(state.arrivals_s):
-            try:
-                update = Update.from_content(self.replies[device].message.content)
-                trained = read_contribution(update.arrays, self.layout, None).arrays
-            except UnusableReplyError as error:
-                state.rejected[device] = str(error)
+            read = partial(Update.from_content, self.replies[device].message.content)
+            if (accepted := self.accept(device, read, self.layout)) is None:
                 continue
-            state.finished[device] = Finished(
-                state.arrivals_s[device], update.num_examples, update.report
-            )
+            update, trained = accepted[0], accepted[1].arrays
             first_round = self.ended[device].server_round
             start = self.models[first_round]
             if update.num_examples:

@@ -2,17 +2,20 @@
 
 import threading
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 import pytest
 from flwr.app import ConfigRecord, Message, RecordDict
+from flwr.serverapp.strategy import FedAvg, QFedAvg
 from torch import nn
 
 import dtfl_flower as dtfl
 from simulation.batch_grid import LocalGrid
-from strategies import live
+from strategies import live, wire
 from strategies.contract import Introduction, Report, Update
 from strategies.directory import NodeDirectory
+from strategies.flower_adapter import FlowerAdapter
 from strategies.puller import Puller
 from strategies.wire import from_record, to_record
 from twins.snapshot import capture, restore
@@ -241,3 +244,30 @@ def test_resuming_is_not_mistaken_for_a_restart():
     assert np.isnan(after.poll(np.array([0]), 1).round_trip_s)
     after.hear(12, {"name": "a", "session": "rebooted"}, round_trip_s=5.0)
     assert after.poll(np.array([0]), 1).round_trip_s == 5
+
+
+def test_a_device_whose_reply_is_unread_is_not_available(play):
+    """Or a score asked of it would be confused with that update."""
+    grid, strategy, events, _ = play(1)
+    channel = strategy.live
+    channel.push(strategy.configure_train(2, events[0].arrays, ConfigRecord(), grid))
+    first = channel.next_reply(grid.time_s + 60)
+    assert channel.available().tolist() == [first.device]
+    assert {channel.next_reply(grid.time_s).device for _ in range(2)} == {0, 1, 2} - {first.device}
+
+
+@pytest.mark.parametrize("flower", [FedAvg, partial(QFedAvg, 0.1)])
+def test_flowers_strategies_get_replies_in_the_models_own_form(play, monkeypatch, flower):
+    def mangled(arrays):
+        record = wire.to_record(dict(reversed(arrays.items())))
+        for array in record.values():
+            array.stype = "other"
+        return record
+
+    grid, _, events, _ = play(1)
+    monkeypatch.setitem(globals(), "to_record", mangled)
+    adapter = FlowerAdapter(flower(), dtfl.describe_model(MODEL, (4,)), dtfl.RoundSettings())
+    config = ConfigRecord({"local-steps": 1})
+    result = adapter.start(grid, events[0].arrays, 1, train_config=config)
+    assert len(adapter.state.finished) == 3
+    assert list(result.arrays) == list(MODEL.state_dict())
