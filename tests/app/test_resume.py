@@ -3,6 +3,7 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -172,7 +173,11 @@ def test_ten_kills_lose_and_double_nothing(tmp_path):
             folder,
             "--resume",
         ]
-        return subprocess.Popen([*command, *options], stdout=subprocess.PIPE, text=True)
+        # A shell's background job ignores SIGINT, and its children would inherit that.
+        heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+        return subprocess.Popen(
+            [*command, *options], stdout=subprocess.PIPE, text=True, preexec_fn=heed
+        )
 
     assert start(tmp_path / "whole").communicate()[0].endswith(f"Results: {tmp_path / 'whole'}\n")
     rng = random.Random(0)
