@@ -73,14 +73,13 @@ class LiveChannel(NodeDirectory):
         self._listen(began_s)
         while True:
             self._query_newcomers()
-            ready = self.devices_of(self._answering.intersection(self._idle_nodes()))
+            ready = self._ready_devices()
             waited_s = self.now_s() - began_s
             gathered = len(ready) >= self._expected_nodes and (
                 not self._sent or waited_s > GATHERING_S
             )
-            working = self._arrived or any(sent.awaited for sent in self._sent.values())
             if (
-                working
+                self._working_devices()
                 or (len(ready) and (self._started or gathered))
                 or waited_s > self._settings.wait_s
             ):
@@ -93,7 +92,7 @@ class LiveChannel(NodeDirectory):
             for message in messages:
                 config_of(message.content).setdefault("bandwidth-share", 1 / len(messages))
         self._send(messages, awaited=True)
-        idle = self.devices_of(self._answering.intersection(self._idle_nodes())).tolist()
+        idle = self._ready_devices().tolist()
         self._query(self.node_id(d) for d in idle if self.age_s(d) > self._settings.stale_s)
 
     def recall(self, message: Message, sent_s: float) -> None:
@@ -122,11 +121,17 @@ class LiveChannel(NodeDirectory):
         """Return the introductions that have come since the last call, for the records."""
         return [self._heard.popleft() for _ in range(len(self._heard))]
 
+    def _ready_devices(self) -> Ints:
+        return self.devices_of(self._answering & self._idle_nodes())
+
+    def _working_devices(self) -> set[int | None]:
+        """Return the devices whose reply the round still wants, or has yet to read."""
+        awaited = {sent.device for sent in self._sent.values() if sent.awaited}
+        return awaited | {reply.device for reply in self._arrived}
+
     def _idle_nodes(self) -> set[int]:
         """Return the nodes with no message outstanding, and no reply waiting to be read."""
-        busy = {sent.node_id for sent in self._sent.values()}
-        working = {sent.device for sent in self._sent.values() if sent.awaited}
-        working |= {reply.device for reply in self._arrived}
+        busy, working = {sent.node_id for sent in self._sent.values()}, self._working_devices()
         return {n for n in self._connected if n not in busy and self.device_of(n) not in working}
 
     def _query_newcomers(self) -> None:
