@@ -18,6 +18,7 @@ from dtfl_flower.learning.settings import (
 )
 from predictor.settings import PredictorSettings
 from strategies.baselines import settings as baselines
+from strategies.hierarchy.settings import HierarchySettings
 from strategies.settings import (
     NodeSettings,
     PruningSettings,
@@ -26,12 +27,13 @@ from strategies.settings import (
     TwinSettings,
 )
 from twins.errors import InputError
-from twins.settings import HardwareSettings, Settings, SyntheticSettings
+from twins.settings import HardwareSettings, Settings, SquareSettings, SyntheticSettings
 
 Values = dict[str, Any]
 """Settings by dotted key."""
 
-NAMED_FLEETS = ("auto", "synthetic", "ideal", "real")
+NAMED_FLEETS = ("auto", "synthetic", "ideal", "square", "real")
+HIERARCHIES = ("hierarchical", "game", "dacm", "hierfavg")
 DEFAULT_NUM_CLIENTS = 50
 MAX_CLIENTS = 1_000_000
 PRESETS: dict[str, Values] = {
@@ -56,9 +58,11 @@ class RunSettings(Settings):
     """`fit` runs the strategy's `configure_fit` face with a NumPyClient."""
     model: str = "mlp"
     """`mlp`, `2nn`, `lenet`, `cnn`, `resnet18` or `module:callable`."""
+    model_mbit: float = Field(0.0, ge=0)
+    """The size at which the whole model is charged, to follow a paper; 0 is its true size."""
     fleet: str = "auto"
-    """`auto`, `synthetic`, `ideal`, `real`, or a fleet file. `auto` is `real` on SuperNodes and
-    `synthetic` elsewhere."""
+    """`auto`, `synthetic`, `ideal`, `square`, `real`, or a fleet file. `auto` is `real` on
+    SuperNodes and `synthetic` elsewhere."""
     uplink: Literal["auto", "shared", "independent"] = "auto"
     """Whether devices split one band. `auto` is `independent` on a real fleet, else `shared`."""
     num_clients: int = Field(0, ge=0, le=MAX_CLIENTS)
@@ -92,6 +96,8 @@ class Config(
     nodes: NodeSettings = Field(default_factory=NodeSettings)
     hardware: HardwareSettings = Field(default_factory=HardwareSettings)
     synthetic: SyntheticSettings = Field(default_factory=SyntheticSettings)
+    square: SquareSettings = Field(default_factory=SquareSettings)
+    hierarchy: HierarchySettings = Field(default_factory=HierarchySettings)
     over_selection: baselines.OverSelectionSettings = Field(
         default_factory=baselines.OverSelectionSettings
     )
@@ -105,6 +111,10 @@ class Config(
     federated_dropout: baselines.DropoutSettings = Field(default_factory=baselines.DropoutSettings)
     fedbuff: baselines.FedBuffSettings = Field(default_factory=baselines.FedBuffSettings)
     flower: baselines.FlowerSettings = Field(default_factory=baselines.FlowerSettings)
+
+    @property
+    def has_edges(self) -> bool:
+        return self.strategy in HIERARCHIES
 
     def values(self) -> Values:
         return flatten(self.model_dump())

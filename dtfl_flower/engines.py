@@ -48,7 +48,9 @@ def connect(config: Config, flower_grid: Grid | None) -> tuple[Experiment, Grid]
 def fleet_grid(experiment: Experiment, inner: Grid, node_ids: Sequence[int]) -> FleetGrid:
     config, samples = experiment.config, experiment.clients.partition.sizes
     world = World(experiment.fleet, experiment.uplink, config.hardware)
-    workload = Workload(experiment.layout, samples, config.batch_size, config.local_epochs)
+    workload = Workload(
+        experiment.layout, samples, config.batch_size, config.local_epochs, config.hardware.max_ghz
+    )
     return FleetGrid(inner, node_ids, world, workload)
 
 

@@ -1,7 +1,7 @@
 """The parts of a run that follow from its config: data, model, clients and fleet."""
 
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from dtfl_flower.learning.datasets import Dataset, shared_dataset
 from dtfl_flower.learning.description import describe_model
 from dtfl_flower.learning.models import build_model
 from dtfl_flower.learning.partitions import partition
-from simulation.fleets import Fleet, ideal_fleet, synthetic_fleet, trace_fleet
+from simulation.fleets import Fleet, ideal_fleet, square_fleet, synthetic_fleet, trace_fleet
 from strategies.estimator import Estimator
 from strategies.layout import ModelLayout
 from strategies.settings import PruningSettings
@@ -45,12 +45,17 @@ class Experiment:
 
     @cached_property
     def layout(self) -> ModelLayout:
-        return describe_model(self.model, self.input_shape, prunable=False)
+        return self._described(prunable=False)
 
     def layout_for(self, pruning: PruningSettings) -> ModelLayout:
         """Return a layout that has coupled units, if these settings will cut any."""
         cuts = pruning.mode == "structured" and pruning.min_width < 1
-        return describe_model(self.model, self.input_shape) if cuts else self.layout
+        return self._described(prunable=True) if cuts else self.layout
+
+    def _described(self, prunable: bool) -> ModelLayout:
+        layout = describe_model(self.model, self.input_shape, prunable)
+        true_mbit = layout.cost(None, 1).upload_bytes * 8e-6
+        return replace(layout, wire_scale=self.config.model_mbit / true_mbit or 1.0)
 
     def policy(
         self, pruning: PruningSettings | None = None, choices: tuple[float, ...] = ()
@@ -68,11 +73,18 @@ class Experiment:
 
     @cached_property
     def fleet(self) -> Fleet:
+        fleet = self._devices()
+        return fleet.with_edges(self.config.hierarchy.edges) if self.config.has_edges else fleet
+
+    def _devices(self) -> Fleet:
         config, count = self.config, self.config.num_clients or DEFAULT_NUM_CLIENTS
         if config.fleet in ("auto", "synthetic"):
             return synthetic_fleet(count, config.seed, config.synthetic, config.hardware)
         if config.fleet == "ideal":
             return ideal_fleet(count, config.hardware)
+        if config.fleet == "square":
+            flops = self.layout.cost(None, 1).flops_per_sample
+            return square_fleet(count, config.seed, config.square, config.hardware, flops)
         return trace_fleet(Path(config.fleet), config.num_clients, config.hardware)
 
     @property

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
@@ -24,6 +25,10 @@ from strategies.baselines.power_of_choice import PowerOfChoicePlanner
 from strategies.baselines.refl import Refl
 from strategies.fit_face import FitFace, FitLoop
 from strategies.flower_adapter import FlowerAdapter
+from strategies.foresight import Foresight
+from strategies.hierarchy.cloud import Cloud
+from strategies.hierarchy.policies import POLICIES, Policy
+from strategies.hierarchy.strategy import Hierarchy
 from strategies.loop import RoundStrategy
 from strategies.plan import Planner
 from strategies.server_optimiser import ServerOptimiser
@@ -80,6 +85,19 @@ def _optimiser(run: Experiment) -> ServerOptimiser:
     return ServerOptimiser(run.layout, run.config.server)
 
 
+def _hierarchy(association: Policy, run: Experiment) -> Hierarchy:
+    config, settings = run.config, run.config.hierarchy
+    policy = run.policy(config.pruning if settings.guidance else None)
+    estimator = replace(run.estimator(policy), full_batch=settings.full_batch)
+    cloud = Cloud(estimator, association, settings, config.hardware, config.fleet != "real")
+    foresight = None
+    if settings.guidance:
+        if config.predictor.features == "seven":
+            raise InputError('hierarchy.guidance needs predictor.features = "full"')
+        foresight = Foresight(estimator, config.predictor, config.hardware, cache_dir())
+    return Hierarchy(cloud, config, _optimiser(run), foresight, config.twin)
+
+
 FACTORIES: dict[str, Factory] = {
     "twin": _twin,
     "twin-paper": _twin,
@@ -94,6 +112,7 @@ FACTORIES: dict[str, Factory] = {
     "fedrolex": partial(_halving, "rolling"),
     "federated-dropout": _dropout,
     "fedbuff": lambda run: FedBuff(run.layout, run.config, _optimiser(run), run.config.fedbuff),
+    **{name: partial(_hierarchy, policy) for name, policy in POLICIES.items()},
 }
 
 

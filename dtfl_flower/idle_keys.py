@@ -1,6 +1,6 @@
 """Finds the keys that a config does not use, so that no experiment is labelled by one."""
 
-from dtfl_flower.config import FIELDS, Config
+from dtfl_flower.config import FIELDS, HIERARCHIES, Config
 from dtfl_flower.registry import FLOWER_STRATEGIES, STRATEGIES
 
 PARTITION_OF = {
@@ -14,6 +14,7 @@ USERS_OF = {
     "twin": ("twin", "twin-paper", "oracle"),
     "pruning": ("twin", "twin-paper", "oracle"),
     "heterofl": ("heterofl", "fedrolex"),
+    "hierarchy": HIERARCHIES,
     "flower": FLOWER_STRATEGIES,
 }
 """The strategies that read each topic."""
@@ -29,6 +30,12 @@ def idle_keys(config: Config) -> dict[str, str]:
         topic = key.rpartition(".")[0]
         if topic == "synthetic" and config.fleet not in ("auto", "synthetic"):
             idle[key] = "the fleet is not synthetic"
+        elif topic == "square" and config.fleet != "square":
+            idle[key] = "the fleet is not square"
+        elif config.has_edges and key in ("cohort-size", "local-epochs"):
+            idle[key] = f"strategy is {strategy}"
+        elif config.has_edges and config.hierarchy.guidance and topic in ("twin", "pruning"):
+            continue
         elif strategy in STRATEGIES + FLOWER_STRATEGIES and strategy not in USERS_OF.get(
             topic, [strategy]
         ):

@@ -3,7 +3,7 @@
 import tomllib
 from typing import Any
 
-from dtfl_flower.config import suggestion
+from dtfl_flower.config import HIERARCHIES, suggestion
 from dtfl_flower.references import is_reference, load_callable
 from twins.errors import InputError
 
@@ -21,6 +21,7 @@ STRATEGIES = (
     "fedrolex",
     "federated-dropout",
     "fedbuff",
+    *HIERARCHIES,
 )
 """Each has its line in `factories.FACTORIES`."""
 

@@ -27,6 +27,7 @@ class Settlement:
     """What really became of one invitation. It is for the records; no strategy sees it."""
 
     device: int
+    sent_s: float
     failure: str | None
     duration_s: float
     energy_j: float
@@ -214,7 +215,9 @@ class FleetGrid(LocalGrid):
         trains = [m.metadata.message_type.startswith(MessageType.TRAIN) for m in messages]
         work = self.workload.work(devices, instructions, shares, trains)
         ttl_s = np.array([message.metadata.ttl for message in messages])
-        run = self.world.execute(devices, self.clock_s, work, ttl_s)
+        pairs = zip(devices.tolist(), instructions, strict=True)
+        attached = {device: each.edge for device, each in pairs if each.edge is not None}
+        run = self.world.execute(devices, self.clock_s, work, ttl_s, attached)
         arrivals_s = np.where(run.fate == Fate.COMPLETED, self.clock_s + run.ended_s, np.inf)
         for row, (arrival_s, device) in enumerate(
             zip(arrivals_s.tolist(), devices.tolist(), strict=True)
@@ -251,9 +254,11 @@ class FleetGrid(LocalGrid):
                 continue
             # The simulated device's own measurements replace those of this machine.
             run = flight.run
+            asked = Instruction.from_scalars(config_of(message.content))
             measured = Report(
                 compute_s=float(run.computed_s - run.downloaded_s),
                 energy_j=float(run.energy_j(math.inf, self.world.hardware)),
+                frequency_ghz=asked.frequency_ghz,
             )
             report_of(reply.content).update(measured.to_scalars())
             flight.reply = Message(reply.content, reply_to=flight.message)
@@ -284,6 +289,7 @@ class FleetGrid(LocalGrid):
             self._settlements.append(
                 Settlement(
                     flight.device,
+                    flight.sent_s,
                     fate.name.lower() if failed else None,
                     duration_s,
                     energy,

@@ -1,16 +1,30 @@
-"""The simulated fleets: synthetic, from a trace, or ideal."""
+"""The simulated fleets: synthetic, from a trace, ideal, or still in a square."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
+from simulation.edges import EdgeProcess, Edges, Square
 from simulation.trace_file import Trace, read_trace
 from twins.errors import InputError
 from twins.process import SyntheticProcess
-from twins.settings import HardwareSettings, SyntheticSettings
-from twins.state import CHARGING, LINK, SENSORS, Bools, Floats, Ints, StateProcess, States
+from twins.radio import Terrain, channel_to, link_mbps_at
+from twins.settings import HardwareSettings, SquareSettings, SyntheticSettings
+from twins.state import (
+    CHARGING,
+    DISTANCE,
+    LINK,
+    SENSORS,
+    SNR,
+    Bools,
+    Floats,
+    Ints,
+    StateProcess,
+    States,
+)
+from twins.streams import uniform_field
 
 IDEAL_LINK_MBPS = 100.0
 CONSTANT_PERIOD_S = 3600.0
@@ -22,6 +36,16 @@ class Fleet:
     process: StateProcess
     band_mhz: float | None = None
     """Set where upload rates follow the radio formula."""
+    terrain: Terrain | None = None
+    """Set where devices have positions."""
+    edges: Edges | None = None
+
+    def with_edges(self, count: int) -> "Fleet":
+        """Put edge servers among the devices. Without positions, each has one edge in reach."""
+        if self.terrain is None:
+            return self
+        edges = Edges(self.terrain, count)
+        return replace(self, process=EdgeProcess(self.process, edges), edges=edges)
 
 
 def _numbered(count: int) -> list[str]:
@@ -31,21 +55,35 @@ def _numbered(count: int) -> list[str]:
 def synthetic_fleet(
     count: int, seed: int, settings: SyntheticSettings, hardware: HardwareSettings
 ) -> Fleet:
-    return Fleet(_numbered(count), SyntheticProcess(seed, settings, hardware), hardware.band_mhz)
+    process = SyntheticProcess(seed, settings, hardware)
+    return Fleet(_numbered(count), process, hardware.band_mhz, process)
 
 
 def ideal_fleet(count: int, hardware: HardwareSettings) -> Fleet:
     """Identical, idle, mains-powered devices on a fast link."""
+    return _constant_fleet(np.full(count, hardware.gflops), {LINK: IDEAL_LINK_MBPS})
+
+
+def square_fleet(
+    count: int, seed: int, settings: SquareSettings, hardware: HardwareSettings, flops: float
+) -> Fleet:
+    """`flops` is the cost of training the whole model on one example."""
+    devices, terrain = np.arange(count), Square(seed, settings.side_m, hardware)
+    spread = settings.most_cycles - settings.least_cycles
+    cycles = settings.least_cycles + spread * uniform_field(seed, "cycles", devices)
+    distance_m, snr_db = channel_to(terrain, devices, np.zeros(1), 0, np.zeros(1, complex))
+    readings = {LINK: link_mbps_at(snr_db, hardware.band_mhz), SNR: snr_db, DISTANCE: distance_m}
+    fleet = _constant_fleet(flops / cycles * hardware.max_ghz, readings)
+    return replace(fleet, band_mhz=hardware.band_mhz, terrain=terrain)
+
+
+def _constant_fleet(gflops: Floats, readings: Mapping[int, Floats | float]) -> Fleet:
+    count = len(gflops)
     sensors = np.full((count, len(SENSORS)), np.nan)
-    sensors[:, LINK] = IDEAL_LINK_MBPS
-    trace = Trace(
-        _numbered(count),
-        np.arange(count + 1),
-        np.zeros(count),
-        sensors,
-        np.ones(count, bool),
-        np.full(count, hardware.gflops),
-    )
+    for sensor, values in readings.items():
+        sensors[:, sensor] = values
+    rows, online = np.arange(count + 1), np.ones(count, bool)
+    trace = Trace(_numbered(count), rows, np.zeros(count), sensors, online, gflops)
     return Fleet(trace.names, TraceProcess(trace, start_s=-np.inf))
 
 

@@ -1,18 +1,19 @@
 """A fleet at work: who is online, what work costs, and what training has drained."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from simulation.edges import EdgeProcess
 from simulation.fleets import Fleet
 from strategies.contract import Instruction
-from strategies.layout import ModelLayout
+from strategies.layout import Cost, ModelLayout
 from strategies.masks import Mask
 from twins.integrator import Execution, Fate, execute
 from twins.radio import Uplink
 from twins.settings import HardwareSettings
-from twins.state import BATTERY, Floats, Ints, Telemetry, recent_sensors
+from twins.state import BATTERY, TELEMETRY_INTERVAL_S, Floats, Ints, Telemetry, recent_sensors
 from twins.work import TRAINING_PASSES, Work, steps_per_epoch
 
 
@@ -24,6 +25,7 @@ class Workload:
     samples: Ints
     batch_size: int
     local_epochs: int
+    max_ghz: float = 1.0
 
     def work(
         self,
@@ -33,32 +35,36 @@ class Workload:
         trains: Sequence[bool],
     ) -> Work:
         """Price training, or else evaluation: one forward pass over the data, and no upload."""
-        costs = {
-            (packed, ratio): asdict(
-                self.layout.cost(
-                    Mask.unpack(packed, self.layout.shapes) if packed else None,
-                    self.batch_size,
-                    ratio or 0.0,
-                )
-            )
-            for packed, ratio in {(each.mask, each.pruning_ratio) for each in instructions}
-        }
-        rows = [costs[each.mask, each.pruning_ratio] for each in instructions]
+        samples = self.samples[devices]
+        full_batch = [bool(each.full_batch) for each in instructions]
+        batch_sizes = np.where(full_batch, samples, self.batch_size).clip(1)
+        kinds = [
+            (each.mask, each.pruning_ratio or 0.0, size)
+            for each, size in zip(instructions, batch_sizes.tolist(), strict=True)
+        ]
+        costs = {kind: vars(self._cost(*kind)) for kind in set(kinds)}
+        rows = [costs[kind] for kind in kinds]
         columns = {name: np.array([row[name] for row in rows], float) for name in rows[0]}
         columns["flops_per_sample"] /= np.where(trains, 1, TRAINING_PASSES)
         columns["upload_bytes"] *= trains
-        samples = self.samples[devices]
-        epoch = steps_per_epoch(samples, self.batch_size)
+        epoch = steps_per_epoch(samples, batch_sizes)
         asked = np.array([each.local_steps for each in instructions], float)
         steps = np.where(np.isnan(asked), epoch * np.where(trains, self.local_epochs, 1), asked)
+        top_ghz = self.max_ghz
         return Work.of(
             **columns,
             samples=samples,
-            batch_size=self.batch_size,
+            batch_size=batch_sizes,
             steps=np.where(samples > 0, steps, 0).astype(np.int64),
             share=shares,
             budget_s=[each.time_budget_s or np.inf for each in instructions],
+            clock_share=[(each.frequency_ghz or top_ghz) / top_ghz for each in instructions],
+            broadcast_mbps=[each.broadcast_mbps or np.inf for each in instructions],
         )
+
+    def _cost(self, packed: bytes | None, ratio: float, batch_size: int) -> Cost:
+        mask = Mask.unpack(packed, self.layout.shapes) if packed else None
+        return self.layout.cost(mask, batch_size, ratio)
 
 
 class World:
@@ -82,13 +88,27 @@ class World:
         time_s, sensors = recent_sensors(self.fleet.process, devices, now_s, window)
         drained = self._drain_j(devices, now_s)[:, None] / self.hardware.battery_j
         sensors[..., BATTERY] = np.maximum(sensors[..., BATTERY] - drained, 0)
-        return Telemetry(devices, time_s, sensors, samples.astype(float))
-
-    def execute(self, devices: Ints, now_s: float, work: Work, limit_s: Floats) -> Execution:
-        drain_j = self._drain_j(devices, now_s)
-        return execute(
-            self.fleet.process, devices, now_s, work, limit_s, self.uplink, self.hardware, drain_j
+        edges = self.fleet.edges
+        edge_mbps = (
+            edges.channels(devices, time_s[:, -1:] - TELEMETRY_INTERVAL_S)[0, :, 0]
+            if edges
+            else None
         )
+        return Telemetry(devices, time_s, sensors, samples.astype(float), edge_mbps=edge_mbps)
+
+    def execute(
+        self,
+        devices: Ints,
+        now_s: float,
+        work: Work,
+        limit_s: Floats,
+        attached: dict[int, int] | None = None,
+    ) -> Execution:
+        """`attached` gives the edge that each device talks to."""
+        process, drain_j = self.fleet.process, self._drain_j(devices, now_s)
+        if isinstance(process, EdgeProcess):
+            process = replace(process, attached=attached)
+        return execute(process, devices, now_s, work, limit_s, self.uplink, self.hardware, drain_j)
 
     def spend(self, devices: Ints, run: Execution, started_s: Floats, now_s: float) -> Floats:
         """Take from the batteries what work has used by now, and return that energy."""

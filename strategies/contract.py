@@ -67,6 +67,12 @@ class Instruction(_Scalars):
     """How much of that budget goes on downloading and on Flower's own delays."""
     upload_s: float | None = None
     """How long past link rates say that the upload will take."""
+    edge: int | None = None
+    frequency_ghz: float | None = None
+    broadcast_mbps: float | None = None
+    """The rate at which its edge sends the model to all of its devices at once."""
+    full_batch: bool | None = None
+    """Each step uses all of the device's examples."""
     proximal_mu: float | None = None
     own_classes_only: bool | None = None
     held_out: bool | None = None
@@ -85,6 +91,10 @@ class Report(_Scalars):
     """The moving average of squared per-sample losses that Oort ranks by."""
     compute_s: float | None = None
     energy_j: float | None = None
+    first_loss: float | None = None
+    """Of the model as it was received, on the first batch."""
+    frequency_ghz: float | None = None
+    """What the processor was set to, if the device set it."""
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():

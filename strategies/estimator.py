@@ -31,11 +31,14 @@ class Estimator:
     local_epochs: int = 1
     uplink: Uplink = field(default_factory=Uplink)
     window: int = 8
+    full_batch: bool = False
 
-    STATE = ("twins",)
+    STATE = ("twins", "links_to_edges")
 
     def __post_init__(self) -> None:
         self.twins = TwinStore(self.window)
+        self.links_to_edges: Floats | None = None
+        """[device, edge], where devices can reach more than one edge."""
         self._missed: dict[int, Work] = {}
         self.widths = self.policy.widths
         self.costs = [asdict(self.policy.cost(width)) for width in self.widths]
@@ -45,6 +48,10 @@ class Estimator:
         """Refresh the twins of up to `count` available devices; return those that hold data."""
         rng = stream(self.policy.seed, "poll", server_round)
         devices = uniform_sample(fleet.available(), count, rng)
+        self.refresh(fleet, devices)
+        return outlook_of(self.twins, devices[self.samples(devices) > 0], fleet.now_s())
+
+    def refresh(self, fleet: FleetView, devices: Ints) -> None:
         self._learn_from_late(fleet)
         self.twins.make_room(devices)
         age_s = fleet.now_s() - self.twins.table["time_s"][devices, -1]
@@ -52,8 +59,14 @@ class Estimator:
         if len(devices) and (
             isinstance(fleet, NodeDirectory) or not (age_s < TELEMETRY_INTERVAL_S).all()
         ):
-            self.twins.observe(fleet.poll(devices, self.window))
-        return outlook_of(self.twins, devices[self.samples(devices) > 0], fleet.now_s())
+            telemetry = fleet.poll(devices, self.window)
+            self.twins.observe(telemetry)
+            if (edge_mbps := telemetry.edge_mbps) is not None:
+                known = edge_mbps[:0] if self.links_to_edges is None else self.links_to_edges
+                self.links_to_edges = np.pad(
+                    known, [(0, len(self.twins.table) - len(known)), (0, 0)]
+                )
+                self.links_to_edges[devices] = edge_mbps
 
     def samples(self, devices: Ints) -> Floats:
         return self.twins.estimate("samples", devices, UNKNOWN_SAMPLES).round()
@@ -71,12 +84,15 @@ class Estimator:
         share: ArrayLike,
         deadline_s: float,
         stop_in_time: bool = False,
+        **more_work: ArrayLike,
     ) -> Forecast:
         """Cost plans that broadcast to [device, plan]; `level` indexes `widths`."""
+        samples = self.samples(outlook.devices)[:, None]
         work = Work.of(
             **{name: column[np.asarray(level)] for name, column in self._cost_columns.items()},
-            samples=self.samples(outlook.devices)[:, None],
-            batch_size=self.policy.batch_size,
+            **more_work,
+            samples=samples,
+            batch_size=samples if self.full_batch else self.policy.batch_size,
             steps=steps,
             share=share,
             budget_s=deadline_s if stop_in_time else np.inf,

@@ -48,6 +48,8 @@ class ModelLayout:
     group_sizes: tuple[int, ...] = ()
     classifier: tuple[str, ...] = ()
     """The tensors of the last layer, which have a row for each class."""
+    wire_scale: float = 1.0
+    """Bytes charged for each byte sent. A paper may assume another size than its model has."""
 
     @cached_property
     def shapes(self) -> dict[str, Shape]:
@@ -74,8 +76,8 @@ class ModelLayout:
         if ratio_after_training:
             upload_bytes += (weights + 7) // 8 - (weights - sent) * weight_bytes // weights
         return Cost(
-            download_bytes=size_bytes + (len(mask.packed) if mask else 0),
-            upload_bytes=upload_bytes,
+            download_bytes=round(self.wire_scale * (size_bytes + len(mask.packed if mask else ""))),
+            upload_bytes=round(self.wire_scale * upload_bytes),
             flops_per_sample=TRAINING_PASSES * 2 * multiply_adds,
             memory_bytes=COPIES_IN_MEMORY * size_bytes
             + BYTES_PER_ACTIVATION * activations * batch_size,

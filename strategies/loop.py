@@ -30,11 +30,13 @@ class RoundEnded:
     server_round: int
     clock_s: float
     state: RoundState
-    outcomes: dict[int, str]
-    """What the server can tell of each invited device. A silent failure looks late."""
     notes: tuple[str, ...]
     arrays: ArrayRecord
     evaluation: MetricRecord | None
+
+    @property
+    def outcomes(self) -> dict[int, str]:
+        return self.state.outcomes
 
 
 Listener = Callable[[RoundEnded], bool | None]
@@ -102,7 +104,6 @@ class RoundStrategy(Strategy):
                 server_round,
                 channel.now_s(),
                 self.state,
-                _outcomes(self.state),
                 tuple(_notes(self.state, channel)),
                 result.arrays,
                 evaluation,
@@ -173,16 +174,6 @@ def training_metrics(state: RoundState) -> MetricRecord:
     replies = state.finished.values()
     loss = sum(reply.num_examples * (reply.report.loss or 0.0) for reply in replies)
     return MetricRecord({"train_loss": loss / sum(reply.num_examples for reply in replies)})
-
-
-def _outcomes(state: RoundState) -> dict[int, str]:
-    quorum_met = state.plan.quorum is not None and len(state.arrivals_s) >= state.plan.quorum
-    return {
-        **dict.fromkeys(state.plan.devices.tolist(), "discarded" if quorum_met else "late"),
-        **dict.fromkeys(state.errors, "error"),
-        **dict.fromkeys(state.rejected, "rejected"),
-        **dict.fromkeys(state.finished, "completed"),
-    }
 
 
 def _notes(state: RoundState, channel: Channel) -> Iterable[str]:

@@ -49,6 +49,10 @@ class RoundPlan:
     explored: Bools | None = None
     candidates: Candidates | None = None
     skip_reason: str = ""
+    frequencies_ghz: Floats | None = None
+    edge: int | None = None
+    broadcast_mbps: float | None = None
+    full_batch: bool = False
 
     def __post_init__(self) -> None:
         """Take lists too, and refuse a plan that would make wrong records. Users write planners."""
@@ -91,6 +95,20 @@ class Finished:
     report: Report
 
 
+@dataclass(frozen=True)
+class Tiers:
+    """A round of the hierarchy, with an entry for each polled device."""
+
+    devices: Ints
+    edges: Ints
+    frequency_ghz: Floats
+    importance: Floats
+    budget_j: float
+    spent_j: Floats
+    queue_j: Floats
+    """Once the round has ended, what the queue was charged and where it then stood."""
+
+
 @dataclass
 class RoundState:
     """The round in progress. The loop reads its deadline and closing rule from it."""
@@ -106,6 +124,20 @@ class RoundState:
     waited_s: float = 0.0
     sent_s: dict[int, float] = field(default_factory=dict)
     """For devices that were not invited at `started_s`, when they were."""
+    exchanges: "list[RoundState] | None" = None
+    """For a round of several exchanges, each of them."""
+    tiers: Tiers | None = None
+
+    @property
+    def outcomes(self) -> dict[int, str]:
+        """What the server can tell of each invited device. A silent failure looks late."""
+        quorum_met = self.plan.quorum is not None and len(self.arrivals_s) >= self.plan.quorum
+        return {
+            **dict.fromkeys(self.plan.devices.tolist(), "discarded" if quorum_met else "late"),
+            **dict.fromkeys(self.errors, "error"),
+            **dict.fromkeys(self.rejected, "rejected"),
+            **dict.fromkeys(self.finished, "completed"),
+        }
 
     def timed(self, devices: Ints) -> Bools:
         """Say who finished or ran out of time. An error or a bad reply tells nothing of speed."""

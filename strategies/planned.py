@@ -18,6 +18,11 @@ from strategies.settings import ServerSettings
 from strategies.submodels import SubModel, SubModelPolicy
 from strategies.wire import from_record, to_record
 from twins.errors import InputError
+from twins.state import Floats
+
+
+def _entry(values: Floats | None, row: int) -> float | None:
+    return None if values is None else float(values[row])
 
 
 class PlannedStrategy(RoundStrategy):
@@ -82,10 +87,14 @@ class PlannedStrategy(RoundStrategy):
                 mask=submodel.mask.packed if submodel.mask else None,
                 activation_scaling=self.policy.settings.scaling if submodel.mask else None,
                 pruning_ratio=submodel.ratio_after_training or None,
-                bandwidth_share=None if plan.shares is None else float(plan.shares[row]),
+                bandwidth_share=_entry(plan.shares, row),
                 time_budget_s=float(plan.deadline_s) if plan.stop_in_time else None,
-                lead_s=None if plan.leads_s is None else float(plan.leads_s[row]),
-                upload_s=None if plan.uploads_s is None else float(plan.uploads_s[row]),
+                lead_s=_entry(plan.leads_s, row),
+                upload_s=_entry(plan.uploads_s, row),
+                edge=plan.edge,
+                frequency_ghz=_entry(plan.frequencies_ghz, row),
+                broadcast_mbps=plan.broadcast_mbps,
+                full_batch=plan.full_batch or None,
                 own_classes_only=plan.own_classes_only or None,
             )
             node_id = fleet.node_id(device)

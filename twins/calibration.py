@@ -52,7 +52,7 @@ def calibrate(
     seen = _measured_step(forecast, measured, transfer_s, variance)
     seen[1, 1] *= link_share
     shift, shrink = np.where(missed, _censored_step(forecast, variance), seen)
-    rows["log_gflops"] = twins.log_gflops(devices) + shift[0]
+    rows["log_gflops"] = outlook.log_idle_gflops[:, 0] + shift[0]
     rows["log_link_factor"] += shift[1]
     rows["speed_variance"], rows["link_variance"] = variance * (1 - shrink)
 
@@ -98,7 +98,7 @@ def _measured_step(
     forecast: Forecast, measured: Measurements, transfer_s: Floats, variance: Floats
 ) -> Floats:
     """Return the shift of both means and the share by which both variances shrink."""
-    flops = forecast.work[:, 0].flops(np.nan_to_num(measured.steps))
+    flops = forecast.work[:, 0].effort(np.nan_to_num(measured.steps))
     expected_s = np.stack(
         [flops / (forecast.outlook.gflops[:, 0] * 1e9), forecast.transfer_s[:, 0]]
     )

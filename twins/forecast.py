@@ -33,6 +33,7 @@ class Outlook:
     link_swing: Floats
     """Typical change of the logarithm of the link rate from one sample to the next."""
     link_variance: Floats
+    log_idle_gflops: Floats
     gflops: Floats
     """Speed under the expected load."""
     speed_variance: Floats
@@ -72,6 +73,7 @@ def outlook_of(twins: TwinStore, devices: Ints, now_s: float) -> Outlook:
         np.isnan(log_link).all(1), UNREPORTED_LINK_VARIANCE, REPORTED_LINK_VARIANCE
     )
     load = _recent_mean(sensors[..., CPU_LOAD], LOAD_MEMORY, 0.0)
+    log_idle_gflops = twins.log_gflops(devices)[:, None]
     return Outlook(
         devices=devices,
         sensors=sensors,
@@ -80,7 +82,8 @@ def outlook_of(twins: TwinStore, devices: Ints, now_s: float) -> Outlook:
         link_mbps=np.exp(reported + rows["log_link_factor"][:, None]),
         link_swing=_recent_mean(np.abs(np.diff(log_link)), 0.9, np.nan),
         link_variance=np.fmin(rows["link_variance"], prior_variance)[:, None],
-        gflops=np.exp(twins.log_gflops(devices))[:, None] * free_share(load),
+        log_idle_gflops=log_idle_gflops,
+        gflops=np.exp(log_idle_gflops) * free_share(load),
         speed_variance=rows["speed_variance"][:, None],
         power_w=twins.power_w(devices)[:, None],
         miss_rate=rows["miss_rate"][:, None],
@@ -109,8 +112,8 @@ class Forecast:
             work,
             uplink,
             np.broadcast_to(np.asarray(deadline_s, float), work.steps.shape),
-            transfer_s(work.download_bytes, outlook.link_mbps),
-            work.flops(work.steps) / (outlook.gflops * 1e9),
+            transfer_s(work.download_bytes, np.minimum(outlook.link_mbps, work.broadcast_mbps)),
+            work.effort(work.steps) / (outlook.gflops * 1e9),
             transfer_s(work.upload_bytes, uplink.rate_mbps(outlook.link_mbps, work.share)),
         )
 

@@ -33,16 +33,35 @@ class Execution:
     computed_s: Floats
     ended_s: Floats
     """When the upload finished or the device failed."""
+    clock_share: Floats
 
     def __getitem__(self, index: Any) -> "Execution":
         return Execution(*(getattr(self, field.name)[index] for field in fields(self)))
 
     def energy_j(self, until_s: ArrayLike, hardware: HardwareSettings) -> Floats:
         active_s = np.minimum(self.ended_s, until_s)
-        computing_s = np.minimum(self.computed_s, active_s) - np.minimum(
-            self.downloaded_s, active_s
+        downloaded_s = np.minimum(self.downloaded_s, active_s)
+        computed_s = np.minimum(self.computed_s, active_s)
+        return phases_energy_j(
+            downloaded_s,
+            computed_s - downloaded_s,
+            active_s - computed_s,
+            self.clock_share,
+            hardware,
         )
-        return hardware.compute_w * computing_s + hardware.transfer_w * (active_s - computing_s)
+
+
+def phases_energy_j(
+    download_s: ArrayLike,
+    compute_s: ArrayLike,
+    upload_s: ArrayLike,
+    clock_share: ArrayLike,
+    hardware: HardwareSettings,
+) -> Floats:
+    """Return the energy of the three phases. The clock and the planners both use it."""
+    transfers_s = np.multiply(download_s, hardware.receive_share) + upload_s
+    computing_w = hardware.compute_w * np.power(clock_share, 3)
+    return np.asarray(hardware.transfer_w * transfers_s + np.multiply(computing_w, compute_s))
 
 
 class _Integral:
@@ -91,7 +110,7 @@ def execute(
     limit = np.broadcast_to(np.asarray(limit_s, float), devices.shape)
     drain = np.broadcast_to(np.asarray(drain_j, float), devices.shape)
     fate, steps = np.zeros((2, len(devices)), np.int64)
-    result = Execution(fate, steps, *np.zeros((3, len(devices))))
+    result = Execution(fate, steps, *np.zeros((4, len(devices))))
     open_rows, segments = np.arange(len(devices)), FIRST_SEGMENTS
     while len(open_rows):
         edges_s = np.zeros((len(open_rows), segments + 1))
@@ -130,15 +149,15 @@ def _execute_within(
     upload_mbps = uplink.rate_mbps(link_mbps, work.share)
     computing = _Integral(edges_s, states.gflops * 1e9 * free_share(states.sensors[..., CPU_LOAD]))
 
-    downloaded_s = _Integral(edges_s, link_mbps * 1e6 / 8).time_of(work.download_bytes)
+    download_mbps = np.minimum(link_mbps, work.broadcast_mbps)
+    downloaded_s = _Integral(edges_s, download_mbps * 1e6 / 8).time_of(work.download_bytes)
     steps = _steps_taken(work, computing, downloaded_s, upload_mbps)
-    computed_s = computing.finish_s(downloaded_s, work.flops(steps))
+    computed_s = computing.finish_s(downloaded_s, work.effort(steps))
     uploaded_s = _Integral(edges_s, upload_mbps * 1e6 / 8).finish_s(computed_s, work.upload_bytes)
 
     phases_s = np.hstack([edges_s[:, :1], downloaded_s, computed_s, uploaded_s])
-    power_w = np.tile(
-        [hardware.transfer_w, hardware.compute_w, hardware.transfer_w], (len(steps), 1)
-    )
+    downloading, working, uploading = np.eye(3)  # One second of each phase.
+    power_w = phases_energy_j(downloading, working, uploading, work.clock_share, hardware)
     energy = _Integral(np.minimum(phases_s, edges_s[:, -1:]), power_w)
     free_bytes = hardware.memory_mb * 2**20 * (1 - np.nan_to_num(states.sensors[..., MEMORY_LOAD]))
     ends_s = np.stack(  # In the order of Fate: a failure must come strictly before the finish.
@@ -149,9 +168,8 @@ def _execute_within(
             np.where(work.memory_bytes > free_bytes, edges_s[:, :-1], np.inf).min(1),
         ]
     )
-    return Execution(
-        ends_s.argmin(0), steps[:, 0], downloaded_s[:, 0], computed_s[:, 0], ends_s.min(0)
-    )
+    times_s = downloaded_s[:, 0], computed_s[:, 0], ends_s.min(0)
+    return Execution(ends_s.argmin(0), steps[:, 0], *times_s, work.clock_share[:, 0])
 
 
 def _steps_taken(
@@ -160,7 +178,7 @@ def _steps_taken(
     if np.isinf(work.budget_s).all() or work.steps.max() <= 1:
         return work.steps
     done = np.arange(1, work.steps.max() + 1)[None]
-    elapsed_s = computing.finish_s(downloaded_s, work.flops(done))
+    elapsed_s = computing.finish_s(downloaded_s, work.effort(done))
     # The device knows the last segment that has ended; in the first, its download told it the rate.
     past_mbps = upload_mbps[computing.rows, np.maximum(computing.segment_of(elapsed_s) - 1, 0)]
     stops = should_stop(

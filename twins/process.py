@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from twins.radio import NEAREST_M, SHADOWING_DB, link_mbps_at, snr_db_at
+from twins.radio import SHADOWING_DB, Places, channel_to, link_mbps_at
 from twins.settings import HardwareSettings, SyntheticSettings
 from twins.state import TELEMETRY_INTERVAL_S, Bools, Floats, Ints, States
 from twins.streams import normal_field, uniform_field
@@ -29,7 +29,7 @@ class SyntheticProcess:
         device = devices[:, None]
         tick = np.floor(time_s / TELEMETRY_INTERVAL_S).astype(np.int64)
         time_s = tick.astype(float) * TELEMETRY_INTERVAL_S
-        distance_m, snr_db = self._channel(device, tick)
+        distance_m, snr_db = channel_to(self, device, time_s, 0, np.zeros(1, complex))
         cpu_load = (
             self.settings.cpu_load
             + 0.13 * self._trait("cpu", device)
@@ -85,24 +85,27 @@ class SyntheticProcess:
         before, after = (normal_field(self.seed, purpose, device, knot + step) for step in (0, 1))
         return np.sqrt(1 - fraction) * before + np.sqrt(fraction) * after
 
-    def _channel(self, device: Ints, tick: Ints) -> tuple[Floats, Floats]:
-        """Move devices between random waypoints in the cell."""
+    def _travelled_m(self, device: Ints, time_s: Floats) -> Floats:
         moving = self._between("moving", device, 0, 1) < MOVING_SHARE
         speed_m_s = moving * self.settings.speed_m_s * np.exp(0.7 * self._trait("pace", device))
-        travelled_m = speed_m_s * tick * TELEMETRY_INTERVAL_S
-        leg, progress = self._knots("leg", device, travelled_m / self.settings.radius_m)
-        origin, goal = (
-            np.sqrt(uniform_field(self.seed, "range", device, leg + step))
-            * np.exp(2j * np.pi * uniform_field(self.seed, "bearing", device, leg + step))
-            for step in (0, 1)
-        )
-        distance_m = self.settings.radius_m * np.abs(origin + progress * (goal - origin))
-        snr_db = (
-            snr_db_at(distance_m, self.hardware.band_mhz)
-            + SHADOWING_DB * self._drift("shadowing", device, travelled_m / SHADOWING_DISTANCE_M)
-            + self.settings.fading_db * normal_field(self.seed, "fading", device, tick)
-        )
-        return np.maximum(distance_m, NEAREST_M), snr_db
+        return speed_m_s * np.floor(time_s / TELEMETRY_INTERVAL_S) * TELEMETRY_INTERVAL_S
+
+    def place_m(self, purpose: tuple[str, str], *keys: Ints) -> Places:
+        distance, bearing = (uniform_field(self.seed, each, *keys) for each in purpose)
+        return self.settings.radius_m * np.sqrt(distance) * np.exp(2j * np.pi * bearing)
+
+    def position_m(self, device: Ints, time_s: Floats) -> Places:
+        """Move devices between random waypoints in the cell."""
+        legs = self._travelled_m(device, time_s) / self.settings.radius_m
+        leg, progress = self._knots("leg", device, legs)
+        origin, goal = (self.place_m(("range", "bearing"), device, leg + step) for step in (0, 1))
+        return origin + progress * (goal - origin)
+
+    def gain_db(self, device: Ints, path: Ints, time_s: Floats) -> Floats:
+        tick = np.floor(time_s / TELEMETRY_INTERVAL_S).astype(np.int64)
+        position = self._travelled_m(device, time_s) / SHADOWING_DISTANCE_M
+        fading_db = self.settings.fading_db * normal_field(self.seed, "fading", path, tick)
+        return SHADOWING_DB * self._drift("shadowing", path, position) + fading_db
 
     def _battery(self, device: Ints, time_s: Floats) -> tuple[Floats, Floats]:
         """Return the level, which drains to the owner's habit and is then charged full, and the

@@ -32,9 +32,13 @@ class HardwareSettings(Settings):
     gflops: float = Field(0.7, gt=0)
     """Idle training speed: the synthetic fleet's median, and a trace's where it gives none."""
     compute_w: float = Field(3.0, ge=0)
-    """Power drawn while computing."""
+    """Power drawn while computing at the highest frequency."""
+    max_ghz: float = Field(2.5, gt=0)
+    """That frequency. At the share s of it, speed is s times as high and power s cubed."""
     transfer_w: float = Field(1.0, ge=0)
-    """Power drawn while downloading or uploading."""
+    """Power drawn while uploading."""
+    receive_share: float = Field(1.0, ge=0)
+    """Power drawn while downloading, as a share of that."""
     battery_wh: float = Field(10.0, gt=0)
     """Battery capacity."""
     memory_mb: float = Field(2048.0, gt=0)
@@ -64,3 +68,14 @@ class SyntheticSettings(Settings):
     """Mean share of the time that a device is online."""
     session_s: float = Field(300.0, ge=5)
     """How often a device may go offline or come back."""
+
+
+class SquareSettings(Settings):
+    """The fleet of the hierarchy's paper: still, idle devices on mains power, in a square."""
+
+    side_m: float = Field(500.0, ge=50)
+    """Side of the square."""
+    least_cycles: float = Field(1e4, gt=0)
+    """Processor cycles to train on an example, whatever the model, on the best device."""
+    most_cycles: float = Field(3e4, gt=0)
+    """The same on the worst device. Devices are uniform in between."""

@@ -40,6 +40,8 @@ class Telemetry:
     """How many training examples each device holds."""
     round_trip_s: Floats | None = None
     """How long an empty message took to be answered, for real nodes that have just started."""
+    edge_mbps: Floats | None = None
+    """[device, edge]: the newest link rates, where a device can reach more than one edge."""
 
 
 class StateProcess(Protocol):

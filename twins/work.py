@@ -30,10 +30,15 @@ class Work:
     share: Floats
     budget_s: Floats
     """The device stops computing in time to reply within this; infinite if it never stops."""
+    clock_share: Floats
+    """The processor's frequency over its highest. Power goes with its cube."""
+    broadcast_mbps: Floats
+    """The download is no faster than this."""
 
     @classmethod
     def of(cls, **values: ArrayLike) -> "Work":
         """Build from scalars and arrays, broadcast to one shape."""
+        values = {"clock_share": 1.0, "broadcast_mbps": np.inf, **values}
         return cls(**dict(zip(values, np.broadcast_arrays(*values.values()), strict=True)))
 
     def __getitem__(self, index: Any) -> "Work":
@@ -41,6 +46,10 @@ class Work:
 
     def flops(self, steps: ArrayLike) -> Floats:
         return self.flops_per_sample * examples_in(steps, self.samples, self.batch_size)
+
+    def effort(self, steps: ArrayLike) -> Floats:
+        """Return the FLOPs that would take as long at the highest frequency."""
+        return self.flops(steps) / self.clock_share
 
 
 def steps_per_epoch(samples: ArrayLike, batch_size: ArrayLike) -> Ints:

@@ -97,6 +97,7 @@ class Clients:
             instruction.activation_scaling or 0.0,
             instruction.proximal_mu or 0.0,
             self._classes(examples) if instruction.own_classes_only else None,
+            bool(instruction.full_batch),
         )
 
     @cached_property
@@ -116,9 +117,7 @@ class Clients:
         if job.classes is not None:
             arrays = {**arrays, HELD_CLASSES: job.classes}
         # Training that has diverged reports no loss; the server then judges the arrays.
-        losses = (
-            (trained.loss, trained.squared_loss)
-            if trained.squared_loss < LARGEST_REPORT and trained.loss < LARGEST_REPORT
-            else ()
-        )
-        return Update(to_record(arrays), len(job.examples), Report(trained.steps, *losses))
+        losses = {key: getattr(trained, key) for key in ("loss", "squared_loss", "first_loss")}
+        sound = all(loss < LARGEST_REPORT for loss in losses.values())
+        report = Report(trained.steps, **(losses if sound else {}))
+        return Update(to_record(arrays), len(job.examples), report)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from dtfl_flower.learning.dual import DualLayer
 from dtfl_flower.learning.shrinking import BATCH_NORMS, input_gain
 from twins.storage import Arrays
 
@@ -40,17 +41,24 @@ def add_gradient(target: Tensor, gradient: Gradient, factor: float) -> None:
 class Batch:
     """One step's examples, [device, example], for the first devices of a cohort."""
 
-    x: Tensor
+    inputs: Tensor
+    """The whole training set."""
+    rows: Tensor
+    positions: Tensor
+    """Where each example stands in the training set, and among its device's own."""
     y: Tensor
     shares: Tensor
     """Each example's weight in its device's loss; 0 for padding."""
     classes: Tensor | None = None
     """[device, 1, class]: the logits that count. The others become 0."""
 
+    def x(self) -> Tensor:
+        return self.inputs.index_select(0, self.rows.flatten()).unflatten(0, self.rows.shape)
+
     def losses(self, logits: Tensor) -> Tensor:
         kept = logits if self.classes is None else logits * self.classes
-        flat = functional.cross_entropy(kept.flatten(0, 1), self.y.flatten(), reduction="none")
-        return flat.view_as(self.y)
+        # Examples go last, as there are too few classes to vectorise over.
+        return -kept.mT.contiguous().log_softmax(1).gather(1, self.y[:, None])[:, 0]
 
     def total(self, losses: Tensor) -> Tensor:
         # Passing the shares to autograd instead would import SymPy, a second on every message.
@@ -79,7 +87,7 @@ class SingleDevice:
     def gradients(self, batch: Batch) -> tuple[Tensor, Sequence[Gradient]]:
         for norm in self._norms:  # One example has no batch statistics.
             norm.training = batch.y.numel() > 1
-        losses = batch.losses(self._model(batch.x[0])[None])
+        losses = batch.losses(self._model(batch.x()[0])[None])
         found = torch.autograd.grad(batch.total(losses), self._parameters, materialize_grads=True)
         return losses.detach(), [gradient[None] for gradient in found]
 
@@ -104,14 +112,20 @@ def can_stack(model: nn.Module) -> bool:
             supported = type(layer) is nn.ReLU or (type(layer) is nn.MaxPool2d and not flat)
         if not supported:
             return False
-    return len(set(model)) == len(model) and type(model[-1]) is nn.Linear
+    sound_ends = type(model[0]) is not nn.ReLU and type(model[-1]) is nn.Linear
+    return len(set(model)) == len(model) and sound_ends
 
 
 class StackedCohort:
     """Dense layers are one batched product, and convolutions one grouped, channels-last call."""
 
     def __init__(
-        self, model: nn.Module, starts: Sequence[Arrays], scaling: float, processor: torch.device
+        self,
+        model: nn.Module,
+        starts: Sequence[Arrays],
+        scaling: float,
+        processor: torch.device,
+        dual: DualLayer | None = None,
     ) -> None:
         self._names = list(starts[0])
         self._layers = _pooling_first(list(model.children()))
@@ -123,13 +137,23 @@ class StackedCohort:
             for whole, stacked in zip(model.parameters(), self.weights, strict=True)
             if whole.ndim > 1
         ]
+        self._dual = dual
+        if dual:
+            self.weights[0] = dual.start_from(self.weights[0])
+            first = next(i for i, layer in enumerate(self._layers) if isinstance(layer, nn.Linear))
+            self._layers = self._layers[first + 1 :]
 
     def gradients(self, batch: Batch) -> tuple[Tensor, Sequence[Gradient]]:
-        x, (devices, examples) = batch.x, batch.y.shape
+        devices, examples = batch.y.shape
         learning = iter(zip(self.weights[::2], self.weights[1::2], self._gains, strict=True))
         side_by_side = False  # Whether x is [example, device x channel, height, width].
         leaves: list[Tensor] = []
         dense_inputs: list[tuple[Tensor, float]] = []
+        if self._dual:
+            x = self._dual.outputs(batch.positions) + next(learning)[1][:devices, None]
+            leaves.append(x.requires_grad_())
+        else:
+            x = batch.x()
         for layer in self._layers:
             if isinstance(layer, nn.Conv2d | nn.MaxPool2d) and not side_by_side:
                 x, side_by_side = x.permute(1, 3, 4, 0, 2).flatten(3).permute(0, 3, 1, 2), True
@@ -159,13 +183,18 @@ class StackedCohort:
 
         found = torch.autograd.grad(batch.total(losses), leaves)
         first_dense = len(leaves) - len(dense_inputs)
-        gradients: list[Gradient] = [g.unflatten(0, (devices, -1)) for g in found[:first_dense]]
+        gradients: list[Gradient]
+        if self._dual:
+            gradients = [self._dual.gradient(batch.positions, found[0]), found[0].sum(1)]
+        else:
+            gradients = [g.unflatten(0, (devices, -1)) for g in found[:first_dense]]
         for at_output, (inputs, gain) in zip(found[first_dense:], dense_inputs, strict=True):
             gradients += [Product(at_output.mT, inputs, gain), at_output.sum(1)]
         return losses.detach(), gradients
 
     def arrays(self) -> list[Arrays]:
-        stacked = [weight.cpu().numpy() for weight in self.weights]
+        first = self._dual.weight() if self._dual else self.weights[0]
+        stacked = [weight.cpu().numpy() for weight in (first, *self.weights[1:])]
         return [dict(zip(self._names, own, strict=True)) for own in zip(*stacked, strict=True)]
 
 

@@ -1,5 +1,6 @@
 """Local training: the one update rule, for a cohort of any size."""
 
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from dtfl_flower.learning.cohorts import (
     add_gradient,
     can_stack,
 )
+from dtfl_flower.learning.dual import DualLayer, gram_cache, pays_off
 from dtfl_flower.learning.processors import full_precision, processor_named, seeded
 from dtfl_flower.learning.settings import TrainingSettings
 from dtfl_flower.learning.shrinking import shrink
@@ -47,6 +49,7 @@ class Job:
     proximal_mu: float = 0.0
     classes: Bools | None = None
     """If set, the loss sees only these classes' logits."""
+    full_batch: bool = False
 
 
 @dataclass(frozen=True)
@@ -56,17 +59,20 @@ class Trained:
     loss: float
     """The mean over all the examples trained on."""
     squared_loss: float
+    first_loss: float
 
 
 def batches_of(job: Job, batch_size: int) -> Ints:
-    """Return rows [step, example], padded with -1. Each epoch is a fresh shuffle."""
+    """Return positions in its examples, [step, example], padded with -1.
+
+    Each epoch is a fresh shuffle, unless it is a single batch."""
     count = len(job.examples)
-    width = min(batch_size, count)
+    width = count if job.full_batch else min(batch_size, count)
     per_epoch = -(-count // width)
-    rows = np.full((-(-job.steps // per_epoch), per_epoch * width), -1)
-    for epoch in rows:
-        epoch[:count] = job.rng.permutation(job.examples)
-    return rows.reshape(-1, width)[: job.steps]
+    positions = np.full((-(-job.steps // per_epoch), per_epoch * width), -1)
+    for epoch in positions:
+        epoch[:count] = job.rng.permutation(count) if per_epoch > 1 else np.arange(count)
+    return positions.reshape(-1, width)[: job.steps]
 
 
 class Sgd:
@@ -107,7 +113,8 @@ class Trainer:
         self._processor = processor_named(settings.device)
         self._x, self._y = self._tensor(x), self._tensor(y)
         self._stacks = can_stack(model)
-        self._convolves = any(isinstance(layer, nn.Conv2d) for layer in model.modules())
+        self._convolves = any(isinstance(m, nn.Conv2d | nn.MaxPool2d) for m in model.modules())
+        self._grams = gram_cache(self._x)
 
     def _tensor(self, values: np.ndarray) -> Tensor:
         return torch.from_numpy(values).to(self._processor)
@@ -120,9 +127,10 @@ class Trainer:
         for position, job in enumerate(jobs):
             if job.steps and len(job.examples):
                 shapes = tuple(values.shape for values in job.start.values())
-                alike[shapes, job.scaling, job.proximal_mu, job.classes is None].append(position)
+                rule = job.scaling, job.proximal_mu, job.classes is None
+                alike[shapes, rule, not stop and self._goes_dual(job)].append(position)
             else:
-                yield position, Trained(job.start, 0, 0.0, 0.0)
+                yield position, Trained(job.start, 0, 0.0, 0.0, 0.0)
         for positions in alike.values():
             # Longest first, so that the devices still training are always the first of a stack.
             positions.sort(key=lambda position: -jobs[position].steps)
@@ -131,11 +139,21 @@ class Trainer:
                 results = self._train_piece([jobs[position] for position in piece], stop)
                 yield from zip(piece.tolist(), results, strict=True)
 
+    def _width(self, job: Job) -> int:
+        return min(len(job.examples), sys.maxsize if job.full_batch else self.settings.batch_size)
+
+    def _goes_dual(self, job: Job) -> bool:
+        """Weight decay would take the first layer out of the span of the examples."""
+        dense = self._stacks and not self._convolves and not self.settings.weight_decay
+        count = len(job.examples)
+        return dense and pays_off(count, self._x[0].numel(), job.steps * self._width(job) / count)
+
     def _stack_size(self, job: Job) -> int:
         if not self._stacks:
             return 1
         copies = 1 + bool(self.settings.momentum) + bool(job.proximal_mu)
-        batch_bytes = min(self.settings.batch_size, len(job.examples)) * self._x[0].nbytes
+        held = len(job.examples) if self._goes_dual(job) else self._width(job)
+        batch_bytes = held * self._x[0].nbytes
         size_bytes = copies * sum(values.nbytes for values in job.start.values()) + batch_bytes
         if self._processor.type == "cuda":
             return max(
@@ -149,29 +167,33 @@ class Trainer:
     @full_precision()
     def _train_piece(self, jobs: list[Job], stop: Callable[[int], bool] | None) -> list[Trained]:
         batches = [batches_of(job, self.settings.batch_size) for job in jobs]
-        rows = np.full((jobs[0].steps, len(jobs), max(b.shape[1] for b in batches)), -1)
+        positions = np.full((jobs[0].steps, len(jobs), max(b.shape[1] for b in batches)), -1)
         for device, own in enumerate(batches):
-            rows[: len(own), device, : own.shape[1]] = own
+            positions[: len(own), device, : own.shape[1]] = own
         first = jobs[0]
         if self._stacks:
-            cohort = StackedCohort(
-                self.model, [job.start for job in jobs], first.scaling, self._processor
-            )
-            return self._descend(cohort, rows, jobs, stop)
+            dual = None
+            if not stop and self._goes_dual(first):
+                dual = DualLayer(self._x, [job.examples for job in jobs], self._grams)
+            starts = [job.start for job in jobs]
+            cohort = StackedCohort(self.model, starts, first.scaling, self._processor, dual)
+            return self._descend(cohort, positions, jobs, stop)
         with seeded(self._processor, int(first.rng.integers(2**63))):
             model = shrink(self.model, first.mask, first.scaling)
             return self._descend(
-                SingleDevice(model, first.start, self._processor), rows, jobs, stop
+                SingleDevice(model, first.start, self._processor), positions, jobs, stop
             )
 
     @np.errstate(invalid="ignore", over="ignore")  # The server judges training that diverges.
     def _descend(
-        self, cohort: Cohort, rows: Ints, jobs: list[Job], stop: Callable[[int], bool] | None
+        self, cohort: Cohort, positions: Ints, jobs: list[Job], stop: Callable[[int], bool] | None
     ) -> list[Trained]:
-        real = rows >= 0
+        real = positions >= 0
         counts = real.sum(2)
         shares = self._tensor((real / np.maximum(counts, 1)[..., None]).astype(np.float32))
-        indices = self._tensor(rows.clip(0))
+        positions = positions.clip(0)
+        rows = [job.examples[positions[:, device]] for device, job in enumerate(jobs)]
+        indices, places = self._tensor(np.stack(rows, 1)), self._tensor(positions)
         labels = self._y[indices]
         losses = torch.zeros_like(shares)
         held = [job.classes for job in jobs if job.classes is not None]
@@ -180,11 +202,9 @@ class Trainer:
         extents = zip((counts > 0).sum(1).tolist(), counts.max(1).tolist(), strict=True)
         for step, (devices, width) in enumerate(extents):
             batch = step, slice(devices), slice(width)
-            x = self._x.index_select(0, indices[batch].flatten()).unflatten(0, (devices, width))
+            kept = None if classes is None else classes[:devices]
             losses[batch], gradients = cohort.gradients(
-                Batch(
-                    x, labels[batch], shares[batch], None if classes is None else classes[:devices]
-                )
+                Batch(self._x, indices[batch], places[batch], labels[batch], shares[batch], kept)
             )
             optimiser.step(gradients, devices)
             if stop and stop(step + 1):
@@ -198,6 +218,7 @@ class Trainer:
             (counts > 0).sum(0).tolist(),
             mean_losses.tolist(),
             squares.tolist(),
+            (per_example[0].sum(1) / counts[0]).tolist(),
         )
         return [Trained(*values) for values in zip(*columns, strict=True)]
 

@@ -20,6 +20,7 @@ NODE_KEYS = [
     "num-partitions",
     "telemetry",
     "share-hook",
+    "frequency-hook",
     *READING_KEYS,
 ]
 MEMORY = "dtfl"

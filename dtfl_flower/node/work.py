@@ -59,6 +59,9 @@ def _train(context: Context, arrays: ArrayRecord, instruction: Instruction) -> U
     hook, share = context.node_config.get("share-hook"), instruction.bandwidth_share
     if hook and context.run_config.get("uplink") == "shared":
         load_callable("share-hook", str(hook))(share or 1.0)
+    hook, set_ghz = context.node_config.get("frequency-hook"), None
+    if hook and (asked_ghz := instruction.frequency_ghz):
+        set_ghz = float(load_callable("frequency-hook", str(hook))(asked_ghz) or asked_ghz)
     budget_s, started_s = instruction.time_budget_s, time.monotonic()
 
     def stop(steps: int) -> bool:
@@ -67,7 +70,8 @@ def _train(context: Context, arrays: ArrayRecord, instruction: Instruction) -> U
         return bool(budget_s and should_stop(elapsed_s, computing_s / steps, upload_s, budget_s))
 
     (update,) = clients.train([Invitation(device, arrays, instruction)], stop if budget_s else None)
-    return replace(update, report=replace(update.report, compute_s=time.monotonic() - started_s))
+    report = replace(update.report, compute_s=time.monotonic() - started_s, frequency_ghz=set_ghz)
+    return replace(update, report=report)
 
 
 def _readings(context: Context, instruction: Instruction) -> dict[str, Any]:

@@ -18,11 +18,14 @@ from dtfl_flower.records.folder import Run
 from dtfl_flower.records.rows import (
     CandidateRow,
     ClientRow,
+    EdgeRow,
+    HierarchyRow,
     RoundRow,
     TelemetryRow,
     TwinRow,
 )
 from dtfl_flower.records.tables import append_rows
+from dtfl_flower.records.tier_rows import edge_rows, hierarchy_rows
 from dtfl_flower.records.totals import Totals
 from simulation.fleet_grid import FleetGrid, Settlement
 from strategies.channel import Channel
@@ -30,6 +33,7 @@ from strategies.contract import READING_LIMITS
 from strategies.layout import ModelLayout
 from strategies.live import LiveChannel
 from strategies.loop import RoundEnded
+from strategies.plan import RoundState
 from strategies.wire import from_record
 from twins.errors import InputError
 from twins.storage import replacing, sync_file
@@ -51,7 +55,12 @@ class Recorder:
     def __init__(self, folder: Path, config: Config, channel: Channel, layout: ModelLayout) -> None:
         self.folder, self.config, self._channel = folder, config, channel
         self._whole_model = layout.cost(None, config.batch_size)
-        self._tables = TABLES | ({"telemetry.csv": TelemetryRow} if config.fleet == "real" else {})
+        self._edges = channel.world.fleet.edges if isinstance(channel, FleetGrid) else None
+        self._tables = dict(TABLES)
+        if config.fleet == "real":
+            self._tables["telemetry.csv"] = TelemetryRow
+        if config.has_edges:
+            self._tables["hierarchy.csv"] = HierarchyRow
         self.totals = Totals(config.target_accuracy)
         self.sizes = dict.fromkeys(self._tables, 0)
         """The bytes of each table that the last checkpoint covers."""
@@ -71,6 +80,9 @@ class Recorder:
             os.truncate(self.folder / name, self.sizes[name])
             if not self.sizes[name]:
                 append_rows(self.folder / name, [row._fields])
+        if self._edges:
+            with replacing(self.folder / "edges.csv") as scratch:
+                append_rows(scratch, [EdgeRow._fields, *edge_rows(self._edges)])
         if self.totals.target_accuracy != config.target_accuracy:
             evaluated = Run(self.folder).rounds.dropna(subset="accuracy")
             pairs = zip(evaluated.accuracy, evaluated.clock_s, strict=True)
@@ -85,7 +97,13 @@ class Recorder:
 
     def record(self, event: RoundEnded) -> RoundRow:
         truths = self._channel.take_settlements() if isinstance(self._channel, FleetGrid) else []
-        clients = list(self._client_rows(event, {truth.device: truth for truth in truths}))
+        by_start = {(truth.device, truth.sent_s): truth for truth in truths}
+        exchanges = [event.state] if event.state.exchanges is None else event.state.exchanges
+        clients = [
+            row
+            for each in exchanges
+            for row in self._client_rows(event.server_round, each, by_start)
+        ]
         work = truths or clients  # The fleet also knows of work besides training, such as polls.
         energies_j = [each.energy_j for each in work if each.energy_j is not None]
         scores: dict[str, Any] = dict(event.evaluation or {})
@@ -107,6 +125,9 @@ class Recorder:
         append_rows(self.folder / "candidates.csv", self._candidate_rows(event))
         if isinstance(self._channel, LiveChannel):
             append_rows(self.folder / "telemetry.csv", self._telemetry_rows(event, self._channel))
+        if event.state.tiers:
+            rows = hierarchy_rows(event, clients, self._channel.name, self._edges)
+            append_rows(self.folder / "hierarchy.csv", rows)
         append_rows(self.folder / "clients.csv", clients)
         append_rows(self.folder / "rounds.csv", [row])
         self.totals.add(row, clients)
@@ -135,18 +156,20 @@ class Recorder:
         with replacing(self.folder / "summary.json") as scratch:
             scratch.write_text(json.dumps(self.totals.summary(population), indent=2) + "\n")
 
-    def _client_rows(self, event: RoundEnded, truths: dict[int, Settlement]) -> Iterator[ClientRow]:
-        state, plan = event.state, event.state.plan
+    def _client_rows(
+        self, server_round: int, state: RoundState, truths: dict[tuple[int, float], Settlement]
+    ) -> Iterator[ClientRow]:
+        plan, outcomes = state.plan, state.outcomes
         for index, device in enumerate(plan.devices.tolist()):
             reply, cost = state.finished.get(device), state.costs.get(device, self._whole_model)
             row = ClientRow(
-                round=event.server_round,
+                round=server_round,
                 device=self._channel.name(device),
                 probability=None if plan.probability is None else float(plan.probability[index]),
                 pruning_ratio=cost.pruning_ratio,
                 bandwidth_share=None if plan.shares is None else float(plan.shares[index]),
                 local_steps=reply.report.local_steps if reply else None,
-                outcome=event.outcomes[device],
+                outcome=outcomes[device],
                 duration_s=state.arrivals_s.get(device),
                 energy_j=reply.report.energy_j if reply else None,
                 started_s=state.sent_s.get(device, state.started_s),
@@ -154,7 +177,7 @@ class Recorder:
                 bytes_down=cost.download_bytes,
                 explored=int(plan.explored is not None and plan.explored[index]),
             )
-            if truth := truths.get(device):
+            if truth := truths.get((device, row.started_s)):
                 row = row._replace(
                     bandwidth_share=truth.bandwidth_share,
                     local_steps=truth.local_steps,

@@ -88,3 +88,27 @@ class TwinRow(NamedTuple):
     overhead_s: float
     power_w: float
     miss_rate: float
+
+
+class HierarchyRow(NamedTuple):
+    """A row of hierarchy.csv: one polled device in one round, attached or not."""
+
+    round: int
+    device: str
+    edge: int | None
+    frequency_ghz: float
+    importance: float
+    queue_j: float
+    energy_j: float
+    budget_j: float
+    latency_s: float
+    x_m: float
+    y_m: float
+
+
+class EdgeRow(NamedTuple):
+    """A row of edges.csv."""
+
+    edge: int
+    x_m: float
+    y_m: float

@@ -98,6 +98,17 @@ def test_stacked_and_single_devices_equal_a_plain_loop(name, sgd, extras):
             assert result.loss == pytest.approx(mean_loss, abs=1e-4)
 
 
+@pytest.mark.parametrize("sgd", [{}, {"momentum": 0.5}])
+def test_many_passes_over_few_examples_equal_a_plain_loop(sgd):
+    model = build_model("2nn", SHAPE, 3, seed=0)
+    cohort = [(1, 20, 12), (1, 17, 10), (1, 8, 3), (0.5, 8, 5), (0.5, 8, 4)]
+    jobs = jobs_for(model, cohort, scaling=0.5, proximal_mu=0.3)
+    for job, result in zip(jobs, train(model, jobs, **sgd), strict=True):
+        expected, losses = plain_loop(model, job, **sgd)
+        assert_close(result.arrays, expected)
+        assert result.first_loss == pytest.approx(losses[0].mean(), abs=1e-5)
+
+
 @pytest.mark.parametrize(
     "layers",
     [
@@ -156,7 +167,7 @@ def test_each_epoch_sees_every_example_once_in_a_new_order():
     rows = batches_of(Job({}, np.arange(10, 20), 6, np.random.default_rng(0)), 4)
     assert (rows >= 0).sum(1).tolist() == [4, 4, 2, 4, 4, 2]
     first, second = rows[rows >= 0].reshape(2, 10).tolist()
-    assert sorted(first) == sorted(second) == list(range(10, 20))
+    assert sorted(first) == sorted(second) == list(range(10))
     assert first != second
 
 

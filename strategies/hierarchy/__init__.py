@@ -1,0 +1,1 @@
+"""Energy-aware hierarchical learning: devices, edge servers and a cloud."""

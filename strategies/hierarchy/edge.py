@@ -1,0 +1,147 @@
+"""What an edge asks of its devices in one edge round."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from strategies.channel import FleetView
+from strategies.foresight import Foresight
+from strategies.hierarchy.cloud import Cloud, Orders
+from strategies.plan import Planner, RoundPlan, RoundState
+from strategies.settings import DEFAULT_DEADLINE_S, RoundSettings, TwinSettings
+from twins.forecast import Forecast, Outlook, outlook_of
+from twins.integrator import phases_energy_j
+from twins.state import Floats, Ints
+from twins.streams import stream
+
+
+class EdgePlanner(Planner):
+    """Invites the edge's devices that are online, as the cloud ordered."""
+
+    def __init__(self, cloud: Cloud, orders: Orders, rounds: RoundSettings) -> None:
+        self._cloud, self._estimator, self._orders = cloud, cloud.estimator, orders
+        self._rounds = rounds
+        self.spent_j: dict[int, float] = {}
+
+    def plan(self, server_round: int, fleet: FleetView) -> RoundPlan:
+        orders, settings = self._orders, self._cloud.settings
+        rows = np.flatnonzero(np.isin(orders.devices, fleet.available()))
+        outlook = self._outlook(fleet, orders.devices[rows])
+        outlook = replace(outlook, link_mbps=outlook.link_mbps * orders.link_shares[rows, None])
+        least_s = DEFAULT_DEADLINE_S * outlook.untimed.any()
+        deadline_s = self._rounds.deadline_s or max(settings.patience * orders.planned_s, least_s)
+        self._sent = self._forecast(
+            outlook, orders.levels[rows, None], orders.clock_shares[rows, None], deadline_s
+        )
+        return self._plan(server_round, orders.levels[rows], deadline_s)
+
+    def learn(self, server_round: int, state: RoundState) -> None:
+        sent, hardware = self._sent, self._cloud.hardware
+        replies = [state.finished.get(device) for device in sent.outlook.devices.tolist()]
+        # A real node without a frequency hook runs at its highest frequency, whatever was asked.
+        clock_shares = [
+            min(max((reply.report.frequency_ghz or np.inf) / hardware.max_ghz, asked / 10), 1)
+            if reply
+            else asked
+            for reply, asked in zip(replies, sent.work.clock_share[:, 0].tolist(), strict=True)
+        ]
+        work = replace(sent.work, clock_share=np.array(clock_shares)[:, None])
+        sent = Forecast.of(sent.outlook, work, sent.uplink, sent.deadline_s)
+        for row, (device, reply) in enumerate(
+            zip(state.plan.devices.tolist(), replies, strict=True)
+        ):
+            if not reply or (energy_j := reply.report.energy_j) is None:
+                # Whoever missed is taken to have computed for all of the wait.
+                compute_s = (reply and reply.report.compute_s) or state.waited_s
+                download_s, compute_s, upload_s = np.minimum(
+                    [sent.download_s[row, 0], compute_s, sent.upload_s[row, 0]], state.waited_s
+                )
+                energy_j = float(
+                    phases_energy_j(download_s, compute_s, upload_s, clock_shares[row], hardware)
+                )
+            self.spent_j[device] = self.spent_j.get(device, 0.0) + energy_j
+        self._teach(server_round, sent, state)
+
+    def _outlook(self, fleet: FleetView, devices: Ints) -> Outlook:
+        return outlook_of(self._estimator.twins, devices, fleet.now_s())
+
+    def _teach(self, server_round: int, sent: Forecast, state: RoundState) -> None:
+        self._estimator.calibrate(sent, state)
+
+    def _forecast(
+        self, outlook: Outlook, levels: Ints, clock_shares: Floats, deadline_s: float
+    ) -> Forecast:
+        settings, worst_mbps = self._cloud.settings, outlook.link_mbps.min(initial=np.inf)
+        return self._estimator.forecast(
+            outlook,
+            levels,
+            settings.local_steps,
+            self._orders.share,
+            deadline_s,
+            stop_in_time=settings.guidance,
+            clock_share=clock_shares,
+            broadcast_mbps=worst_mbps if self._cloud.broadcasts else np.inf,
+        )
+
+    def _plan(self, server_round: int, levels: Ints, deadline_s: float) -> RoundPlan:
+        sent, settings = self._sent, self._cloud.settings
+        broadcast_mbps = float(sent.work.broadcast_mbps.min(initial=np.inf))
+        return RoundPlan(
+            sent.outlook.devices,
+            deadline_s,
+            self._estimator.widths[levels],
+            sent.work.steps[:, 0],
+            sent.work.share[:, 0] if sent.uplink.shared else None,
+            stop_in_time=settings.guidance,
+            leads_s=sent.before_computing_s[:, 0],
+            uploads_s=sent.upload_s[:, 0],
+            frequencies_ghz=sent.work.clock_share[:, 0] * self._cloud.hardware.max_ghz,
+            edge=self._orders.edge,
+            broadcast_mbps=broadcast_mbps if broadcast_mbps < np.inf else None,
+            full_batch=settings.full_batch,
+        )
+
+
+class GuidedEdgePlanner(EdgePlanner):
+    """Looks at fresh readings first. A device that is unlikely to finish as ordered gets the
+    highest frequency, then a narrower model; if that will not do, it sits the edge round out."""
+
+    def __init__(
+        self,
+        cloud: Cloud,
+        orders: Orders,
+        rounds: RoundSettings,
+        foresight: Foresight,
+        twin: TwinSettings,
+    ) -> None:
+        super().__init__(cloud, orders, rounds)
+        self._foresight, self._twin = foresight, twin
+
+    def _outlook(self, fleet: FleetView, devices: Ints) -> Outlook:
+        self._estimator.refresh(fleet, devices)
+        return super()._outlook(fleet, devices)
+
+    def _teach(self, server_round: int, sent: Forecast, state: RoundState) -> None:
+        self._foresight.learn(server_round, sent, state)
+
+    def _plan(self, server_round: int, levels: Ints, deadline_s: float) -> RoundPlan:
+        if not len(levels):
+            return super()._plan(server_round, levels, deadline_s)
+        narrowing = np.arange(-1, len(self._estimator.widths))
+        options = (levels[:, None] - narrowing.clip(0)).clip(0)
+        clock_shares = np.where(narrowing < 0, self._sent.work.clock_share, 1.0)
+        outlook = self._sent.outlook
+        chance = self._foresight.probability(
+            self._forecast(outlook, options, clock_shares, deadline_s)
+        )
+        likely = chance > self._twin.threshold
+        rng = stream(self._rounds.seed, "exploration", server_round, self._orders.edge)
+        invited = likely.any(1) | (rng.random(len(levels)) < self._twin.exploration)
+        invited[chance.max(1).argmax()] = True
+        rows = np.flatnonzero(invited)
+        picks = rows, np.where(likely.any(1), likely.argmax(1), -1)[rows]
+        self._sent = self._forecast(
+            outlook[rows], options[picks][:, None], clock_shares[picks][:, None], deadline_s
+        )
+        plan = super()._plan(server_round, options[picks], deadline_s)
+        return replace(plan, probability=chance[picks], explored=~likely[picks])
