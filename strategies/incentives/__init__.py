@@ -1,0 +1,1 @@
+"""Paying participants, and the game that payments set up."""
