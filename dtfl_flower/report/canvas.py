@@ -4,6 +4,7 @@ Margins are worked out here in inches, since matplotlib's layout engines draw ev
 """
 
 import io
+import math
 import textwrap
 import warnings
 from collections.abc import Iterator, Sequence
@@ -155,6 +156,36 @@ def panels(
         for text, label in zip(drawn.get_texts(), labels, strict=True):
             text.set_text(label)
     return figure, axes
+
+
+def facets(
+    titles: Sequence[str],
+    x_label: str,
+    y_label: str,
+    legend: Sequence[tuple[Artist, str]],
+    *,
+    square: bool = False,
+) -> tuple[Figure, list[Axes]]:
+    """Return a titled panel for each of `titles`, up to three abreast."""
+    columns = 2 if len(titles) == 4 else min(3, len(titles))
+    margin_in = 1.3 if square and columns == 1 else 0.0
+    panel_in = (WIDTH_IN - 0.8 - 2 * margin_in - 0.5 * (columns - 1)) / columns
+    titles = [wrapped(title, int(16 * panel_in)) for title in titles]
+    figure, axes = panels(
+        columns,
+        panel_in if square else min(panel_in, 2.0),
+        rows=math.ceil(len(titles) / columns),
+        left_in=0.6 + margin_in,
+        right_in=0.2 + margin_in,
+        gap_in=0.5,
+        top_in=0.15 + most_lines(titles) * LINE_IN,
+        legend=legend,
+    )
+    for index, (each, title) in enumerate(zip(axes, titles, strict=False)):
+        each.set(title=title, xlabel=x_label, ylabel="" if index % columns else y_label)
+    for spare in axes[len(titles) :]:
+        spare.remove()
+    return figure, axes[: len(titles)]
 
 
 def scale_x(axes: Axes, least: float, most: float, *, whole: bool = False) -> bool:

@@ -38,6 +38,10 @@ TASK_KEYS = (
     "samples-per-client",
     "hardware.",
     "synthetic.",
+    "square.",
+    "hierarchy.edges",
+    "hierarchy.budget-j",
+    "participants.",
 )
 """The keys, by their start, that set the task. Times on different tasks do not compare."""
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
@@ -12,6 +13,7 @@ from dtfl_flower.report.measures import Band, accuracy_band, calibration
 from dtfl_flower.report.series import Series
 
 FEW_INVITATIONS = 10
+BY_ROUND = "Over several seeds, a line is the median and its band the range."
 
 
 def accuracy_chart(series: Sequence[Series]) -> Chart | None:
@@ -60,6 +62,17 @@ def _draw_band(axes: Axes, band: Band, look: dict[str, Any], opacity: float) -> 
         marker = None if len(x) else look["marker"]
         x, percent = band.x[held], 100 * band.median[held]
         axes.plot(x, percent, drawstyle="steps-post", linestyle=":", color=colour, marker=marker)
+
+
+def draw_by_round(axes: Axes, runs: Sequence[pd.Series], look: dict[str, Any]) -> None:
+    """Draw the median and range of some runs' values, each indexed by round."""
+    table = pd.concat(runs, axis=1).sort_index().dropna(how="all")
+    rounds, low, high = table.index.to_numpy(float), table.min(axis=1), table.max(axis=1)
+    if (low < high).any():
+        axes.fill_between(rounds, low, high, color=look["color"], alpha=0.15, linewidth=0)
+    axes.plot(rounds, table.median(axis=1), markevery=max(1, len(table) // 5), **look)
+    scale_x(axes, 0, 1, whole=True)
+    axes.grid(True)
 
 
 def calibration_chart(series: Sequence[Series]) -> Chart | None:

@@ -30,7 +30,8 @@ def remarks(series: Sequence[Series], comparison: pd.DataFrame) -> Iterator[str]
     if comparison["speed_up_is_lower_bound"].any():
         yield "A speed-up with > is a lower bound: its baseline stopped short of the target."
     tasks = [task(each) for each in series]
-    if differing := [key for key in tasks[0] if len({each.get(key) for each in tasks}) > 1]:
+    keys = dict.fromkeys(key for each in tasks for key in each)
+    if differing := [key for key in keys if len({each.get(key) for each in tasks}) > 1]:
         yield (
             f"The series differ in {', '.join(differing)}. Only those that agree on these get "
             "speed-ups against each other."

@@ -91,6 +91,8 @@ class Timeline:
     invited_devices: int
     """How many were invited in the rounds shown."""
     is_cut_short: bool
+    has_repeats: bool
+    """Whether some device was invited more than once in a round."""
 
 
 def timeline(run: Run) -> Timeline | None:
@@ -107,5 +109,8 @@ def timeline(run: Run) -> Timeline | None:
     rows = rows[rows["device"].isin(devices)]
     outcomes = np.full((len(devices), last - first + 1), np.nan)
     cells = pd.Index(devices).get_indexer(pd.Index(rows["device"])), rows["round"].to_numpy(int)
-    outcomes[cells[0], cells[1] - first] = [OUTCOMES.index(each) for each in rows["outcome"]]
-    return Timeline(devices, first, outcomes, len(invited), last < end)
+    # Edge rounds invite a device several times a round. "completed" is 0, so any loss shows.
+    codes = [OUTCOMES.index(each) for each in rows["outcome"]]
+    np.fmax.at(outcomes, (cells[0], cells[1] - first), codes)
+    repeats = bool(rows.duplicated(["round", "device"]).any())
+    return Timeline(devices, first, outcomes, len(invited), last < end, repeats)

@@ -8,7 +8,14 @@ import jinja2
 import pandas as pd
 
 from dtfl_flower.records.folder import Run
-from dtfl_flower.report import curve_charts, details, row_charts, tables
+from dtfl_flower.report import (
+    curve_charts,
+    details,
+    hierarchy_charts,
+    incentive_charts,
+    row_charts,
+    tables,
+)
 from dtfl_flower.report.canvas import Chart, paper_style
 from dtfl_flower.report.checks import check_tables
 from dtfl_flower.report.comparison import compare, comparison_table
@@ -32,6 +39,13 @@ CHARTS = {
     "timeline": timeline_chart,
     "allocation": row_charts.allocation_chart,
     "calibration": curve_charts.calibration_chart,
+    "edges": hierarchy_charts.map_chart,
+    "energy-budget": hierarchy_charts.energy_chart,
+    "latency": hierarchy_charts.latency_chart,
+    "payments": incentive_charts.payments_chart,
+    "reputation": incentive_charts.reputation_chart,
+    "honest-share": incentive_charts.honesty_chart,
+    "game": incentive_charts.game_chart,
 }
 """By file name. Each returns None if the runs give it nothing to show."""
 

@@ -39,17 +39,27 @@ def _rows(
     right_in: float = 0.25,
     legend: Sequence[tuple[Artist, str]] = (),
 ) -> tuple[Figure, list[Axes]]:
-    labels = [canvas.wrapped(each.label, 38) for each in series]
-    height_in = 0.1 + len(series) * max(0.21, canvas.most_lines(labels) * canvas.LINE_IN)
+    return labelled_rows([each.label for each in series], columns, right_in, legend)
+
+
+def labelled_rows(
+    labels: Sequence[str],
+    columns: int,
+    right_in: float = 0.25,
+    legend: Sequence[tuple[Artist, str]] = (),
+    row_in: float = 0.21,
+) -> tuple[Figure, list[Axes]]:
+    labels = [canvas.wrapped(label, 38) for label in labels]
+    height_in = 0.1 + len(labels) * max(row_in, canvas.most_lines(labels) * canvas.LINE_IN)
     left_in = min(3.5, canvas.width_in(labels) + 0.2)
     figure, panels = canvas.panels(
         columns, height_in, left_in=left_in, right_in=right_in, gap_in=0.3, legend=legend
     )
     for axes in panels:
-        axes.set(ylim=(len(series) - 0.4, -0.6), yticks=[])
+        axes.set(ylim=(len(labels) - 0.4, -0.6), yticks=[])
         axes.xaxis.set_major_locator(MaxNLocator(7 - columns, steps=[1, 2, 5, 10]))
         axes.grid(axis="x")
-    panels[0].set_yticks(range(len(series)), labels)
+    panels[0].set_yticks(range(len(labels)), labels)
     return figure, panels
 
 

@@ -81,6 +81,8 @@ def _caption(series: Sequence[Series], grids: Sequence[Timeline]) -> str:
     sentences = ["A row is a device that was invited at least once; white means not invited."]
     if any(len(each.runs) > 1 for each in series):
         sentences.append("Each series shows its lowest seed.")
+    if any(grid.has_repeats for grid in grids):
+        sentences.append("A device invited several times in a round shows a loss if it had any.")
     if any(grid.is_cut_short for grid in grids):
         sentences.append(f"Only the first {MOST_ROUNDS} rounds are shown.")
     if (most := max(grid.invited_devices for grid in grids)) > MOST_DEVICES:

@@ -1,62 +1,23 @@
 """The report, on small fabricated run folders."""
 
-import base64
 import csv
-import json
 import math
 import re
-from collections import Counter
 from pathlib import Path
-from xml.etree import ElementTree
 
 import matplotlib as mpl
 import pytest
-import tomli_w
+from fabricated import figure_texts, make_run, page_of
 
-from dtfl_flower.records.folder import Run
-from dtfl_flower.records.rows import OUTCOMES, ClientRow, RoundRow
+from dtfl_flower.records.rows import OUTCOMES
 from dtfl_flower.records.tables import append_rows
 from dtfl_flower.report import details, measures, tables
 from dtfl_flower.report.canvas import OUTCOME_COLOURS, paper_style
 from dtfl_flower.report.curve_charts import accuracy_chart
 from dtfl_flower.report.discovery import search
-from dtfl_flower.report.page import comparison_table, find_runs, write_report, write_run_report
+from dtfl_flower.report.page import comparison_table, find_runs, write_report
 from dtfl_flower.report.series import group_runs
 from twins.errors import InputError
-
-CURVE = ((10, 0.2), (20, 0.5), (30, 0.8))
-INVITATIONS = ((1, "a", 0.9, "completed"), (1, "b", 0.3, "late"), (2, "a", 0.9, "completed"))
-
-
-def make_run(folder, time_s=None, *, curve=CURVE, invited=INVITATIONS, notes=None, **settings):
-    """Write a run. `curve` holds (clock_s, accuracy); `invited` (round, device, p, outcome)."""
-    folder.mkdir(parents=True)
-    config = {"strategy": "twin", "seed": 0, "fleet": "synthetic", "target-accuracy": 0.8}
-    config |= {key.replace("_", "-"): value for key, value in settings.items()}
-    (folder / "config.toml").write_text(tomli_w.dumps(config), encoding="utf-8")
-    rounds = [
-        RoundRow(n, clock_s, 1, 1, 1, accuracy, 1, 1, 1, 1, 0, 9, (notes or {}).get(n, ""))
-        for n, (clock_s, accuracy) in enumerate(curve, start=1)
-    ]
-    clients = [ClientRow(n, d, p, 0.25, 0.5, 1, o, 1, 1, 0, 1, 1, 0) for n, d, p, o in invited]
-    append_rows(folder / "rounds.csv", [RoundRow._fields, *rounds])
-    append_rows(folder / "clients.csv", [ClientRow._fields, *clients])
-    summary = {
-        "format_version": 1,
-        "rounds": len(curve),
-        "clock_s": time_s or curve[-1][0],
-        "time_to_target_s": time_s,
-        "final_accuracy": curve[-1][1],
-        "worst_class_accuracy": 0.4,
-        "lost_share": 0.25,
-        "energy_j": 1500.0,
-        "fairness": 0.5,
-        "bytes_up": 2_000_000,
-        "bytes_down": 3_000_000,
-        "outcomes": Counter(client.outcome for client in clients),
-    }
-    (folder / "summary.json").write_text(json.dumps(summary))
-    return Run(folder)
 
 
 def make_seeds(folder, times_s, **settings):
@@ -69,16 +30,6 @@ def compared(folder):
 
 def labels(folder):
     return [series.label for series in group_runs(find_runs([folder]))]
-
-
-def page_of(run):
-    write_run_report(run)
-    return (run.folder / "report.html").read_text(encoding="utf-8")
-
-
-def figure_texts(page):
-    svgs = (base64.b64decode(each) for each in re.findall(r"svg\+xml;base64,([^\"]+)", page))
-    return [e.text for svg in svgs for e in ElementTree.fromstring(svg).findall(".//{*}text")]
 
 
 def test_runs_that_differ_in_seed_engine_or_folder_are_one_series(tmp_path):
