@@ -76,6 +76,30 @@ def report(
     plain_console().print(f"Report: {write_report(folders, out or folders[0] / 'report')}")
 
 
+@app.command()
+def game(
+    run_folder: Annotated[Path | None, typer.Argument(help="A run to estimate from.")] = None,
+    s1: Annotated[float | None, typer.Option(help="Payment for an honest update.")] = None,
+    s2: Annotated[float | None, typer.Option(help="Payment for a dishonest update.")] = None,
+    c1: Annotated[float | None, typer.Option(help="True cost of an honest update.")] = None,
+    c2: Annotated[float | None, typer.Option(help="True cost of a dishonest update.")] = None,
+    e1: Annotated[float | None, typer.Option(help="Benefit of an honest update.")] = None,
+    e2: Annotated[float | None, typer.Option(help="Benefit of a dishonest update.")] = None,
+    value: Annotated[
+        float | None,
+        typer.Option(help="What a unit of quality is worth. Default: two budgets a round."),
+    ] = None,
+    out: Annotated[Path | None, typer.Option(help="The phase portrait: .png, .pdf, .svg.")] = None,
+) -> None:
+    """Say whether honesty is stable, given six payoffs or a run's payments."""
+    if out:
+        _require_new(out)
+    from dtfl_flower.game_tools import analyse
+
+    payoffs = {"s1": s1, "s2": s2, "c1": c1, "c2": c2, "e1": e1, "e2": e2}
+    analyse(run_folder, payoffs, value, out, plain_console())
+
+
 @predictor_app.command("train")
 def train_predictor(
     out: Annotated[Path, typer.Option(help="The file to write.")],

@@ -17,8 +17,10 @@ from dtfl_flower.learning.settings import (
     TrainingSettings,
 )
 from predictor.settings import PredictorSettings
+from simulation.conduct import ParticipantSettings
 from strategies.baselines import settings as baselines
 from strategies.hierarchy.settings import HierarchySettings
+from strategies.incentives.settings import IncentiveSettings
 from strategies.settings import (
     NodeSettings,
     PruningSettings,
@@ -98,6 +100,8 @@ class Config(
     synthetic: SyntheticSettings = Field(default_factory=SyntheticSettings)
     square: SquareSettings = Field(default_factory=SquareSettings)
     hierarchy: HierarchySettings = Field(default_factory=HierarchySettings)
+    incentive: IncentiveSettings = Field(default_factory=IncentiveSettings)
+    participants: ParticipantSettings = Field(default_factory=ParticipantSettings)
     over_selection: baselines.OverSelectionSettings = Field(
         default_factory=baselines.OverSelectionSettings
     )

@@ -11,6 +11,7 @@ from dtfl_flower.experiment import Experiment
 from dtfl_flower.replies import evaluation_content, invitation_of
 from simulation.batch_grid import FIRST_NODE_ID, BatchGrid
 from simulation.fleet_grid import FleetGrid
+from simulation.participants import Participants
 from simulation.world import Workload, World
 from strategies.flower_internals import is_simulation
 from strategies.live import PULL_INTERVAL_S
@@ -51,7 +52,10 @@ def fleet_grid(experiment: Experiment, inner: Grid, node_ids: Sequence[int]) -> 
     workload = Workload(
         experiment.layout, samples, config.batch_size, config.local_epochs, config.hardware.max_ghz
     )
-    return FleetGrid(inner, node_ids, world, workload)
+    people = Participants(
+        len(samples), config.participants, config.seed, config.incentive.cost_price
+    )
+    return FleetGrid(inner, node_ids, world, workload, people)
 
 
 def batched_grid(experiment: Experiment) -> FleetGrid:

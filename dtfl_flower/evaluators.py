@@ -1,4 +1,4 @@
-"""How the global model is scored: on the server's test set, or by the nodes on their own."""
+"""How models are scored: on the server's test or validation data, or by the nodes on their own."""
 
 from collections.abc import Callable
 from dataclasses import asdict
@@ -7,10 +7,14 @@ from flwr.app import ArrayRecord, MetricRecord
 
 from dtfl_flower.experiment import Experiment
 from dtfl_flower.learning.evaluation import Evaluator
+from dtfl_flower.learning.validation import validation_rows
+from dtfl_flower.node.own_data import load_own_data
 from strategies.channel import Channel
+from strategies.incentives.quality import Judge
 from strategies.loop import RoundStrategy
 from strategies.scoring import ask_for_scores
 from strategies.wire import from_record
+from twins.errors import InputError
 
 Scorer = Callable[[ArrayRecord], MetricRecord | None]
 
@@ -35,3 +39,21 @@ def _federated(channel: Channel, arrays: ArrayRecord, wait_s: float) -> MetricRe
             "loss": sum(score.num_examples * score.loss for score in scores) / examples,
         }
     )
+
+
+def judge_for(experiment: Experiment) -> Judge:
+    config, settings = experiment.config, experiment.config.incentive
+    if config.nodes_hold_data != bool(settings.validation_data):
+        raise InputError(
+            "incentive.validation-data: the server needs examples of its own if, and only if, "
+            "the nodes hold their own data"
+        )
+    if settings.validation_data:
+        data = load_own_data(settings.validation_data, config, config.model, config.label_column)
+        x, y = data.x_train, data.y_train
+    else:
+        data = experiment.data
+        rows = validation_rows(len(data.y_train), settings, config.seed)
+        x, y = data.x_train[rows], data.y_train[rows]
+    evaluator = Evaluator(experiment.model, config.device)
+    return Judge(lambda arrays: evaluator.load(arrays).logits(x).numpy(), y, settings)

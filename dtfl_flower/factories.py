@@ -9,6 +9,7 @@ from typing import Any, Literal
 import flwr.serverapp.strategy as flower
 
 from dtfl_flower.cache import cache_dir
+from dtfl_flower.evaluators import judge_for
 from dtfl_flower.experiment import Experiment
 from dtfl_flower.references import load_callable
 from dtfl_flower.registry import FLOWER_STRATEGIES, flower_arguments
@@ -29,10 +30,13 @@ from strategies.foresight import Foresight
 from strategies.hierarchy.cloud import Cloud
 from strategies.hierarchy.policies import POLICIES, Policy
 from strategies.hierarchy.strategy import Hierarchy
+from strategies.incentives.layer import Incentives
 from strategies.loop import RoundStrategy
 from strategies.plan import Planner
+from strategies.planned import PlannedStrategy
 from strategies.server_optimiser import ServerOptimiser
 from strategies.settings import PruningSettings
+from strategies.stale import StaleStrategy
 from strategies.twin import TwinStrategy
 from twins.errors import InputError
 
@@ -152,6 +156,13 @@ def build_strategy(run: Experiment) -> RoundStrategy:
         built = FlowerAdapter(built, run.layout, config)
     if not isinstance(built, RoundStrategy):
         raise InputError(f"strategy: {config.strategy!r} returned neither a Strategy nor a Planner")
+    if config.incentive.scheme != "none":
+        if not isinstance(built, PlannedStrategy | StaleStrategy | Hierarchy):
+            raise InputError(
+                f"incentive.scheme: {config.strategy} aggregates by itself, so its updates cannot "
+                "be screened; use one of our strategies, such as fedavg"
+            )
+        built.incentives = Incentives(judge_for(run))
     if config.api == "train":
         return built
     if not isinstance(built, FitFace):

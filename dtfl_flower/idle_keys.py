@@ -32,6 +32,12 @@ def idle_keys(config: Config) -> dict[str, str]:
             idle[key] = "the fleet is not synthetic"
         elif topic == "square" and config.fleet != "square":
             idle[key] = "the fleet is not square"
+        elif (
+            topic == "incentive" and key != "incentive.scheme" and config.incentive.scheme == "none"
+        ):
+            idle[key] = "incentive.scheme is none"
+        elif topic == "participants" and config.fleet == "real":
+            idle[key] = "the fleet is real"
         elif config.has_edges and key in ("cohort-size", "local-epochs"):
             idle[key] = f"strategy is {strategy}"
         elif config.has_edges and config.hierarchy.guidance and topic in ("twin", "pruning"):

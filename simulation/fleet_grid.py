@@ -3,18 +3,23 @@
 import heapq
 import math
 import sys
-from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 from flwr.app import ConfigRecord, Error, Message, MessageType, RecordDict
 from flwr.serverapp import Grid
 
 from simulation.batch_grid import FIRST_NODE_ID, LocalGrid
+from simulation.conduct import BEHAVIOURS
+from simulation.participants import Participants
 from simulation.world import Workload, World
 from strategies.channel import Reply
 from strategies.contract import REPORT, Instruction, Introduction, Report
 from strategies.flower_internals import config_key, config_of, report_of
+from strategies.loop import EXPIRY_GRACE_S
 from twins.errors import InputError
 from twins.integrator import Execution, Fate
 from twins.state import SENSORS, TELEMETRY_INTERVAL_S, Floats, Ints, Telemetry
@@ -35,6 +40,17 @@ class Settlement:
     bandwidth_share: float
     bytes_down: int
     bytes_up: int
+    behaviour: str
+    work_s: float
+    """Its true cost: the duration less any stalling."""
+
+
+def true_costs_s(settlements: Iterable[Settlement]) -> dict[int, float]:
+    """Add up the work of each device's delivered updates."""
+    costs_s: defaultdict[int, float] = defaultdict(float)
+    for each in settlements:
+        costs_s[each.device] += each.work_s * bool(each.bytes_up)
+    return costs_s
 
 
 @dataclass(order=True)
@@ -48,6 +64,9 @@ class _Flight:
     share: float = field(compare=False)
     size_bytes: tuple[int, int] = field(compare=False)
     run: Execution = field(compare=False)
+    cost: float = field(compare=False)
+    behaviour: str = field(compare=False)
+    misconduct: dict[str, Any] = field(compare=False)
     reply: Message | None = field(default=None, compare=False)
 
 
@@ -57,15 +76,22 @@ class FleetGrid(LocalGrid):
     `inner_ids` gives the inner grid's node for each device. It is also the strategies' `Channel`.
     """
 
-    STATE = ("clock_s", "world")
+    STATE = ("clock_s", "world", "participants")
 
     def __init__(
-        self, inner: Grid, inner_ids: Sequence[int], world: World, workload: Workload
+        self,
+        inner: Grid,
+        inner_ids: Sequence[int],
+        world: World,
+        workload: Workload,
+        participants: Participants | None = None,
     ) -> None:
         super().__init__()
         self._inner, self._inner_ids = inner, inner_ids
         self.world, self.workload = world, workload
+        self.participants = participants or Participants(len(inner_ids))
         self.clock_s = 0.0
+        self.barred: set[int] = set()
         self._flights: list[_Flight] = []  # A heap.
         self._landed: list[_Flight] = []
         self._answers: dict[str, Message] = {}
@@ -86,7 +112,7 @@ class FleetGrid(LocalGrid):
 
     def available(self) -> Ints:
         online = self._online()
-        return online[~np.isin(online, [flight.device for flight in self._flights])]
+        return online[~np.isin(online, [*self.barred, *(f.device for f in self._flights)])]
 
     def poll(self, devices: Ints, window: int) -> Telemetry:
         self._settle()
@@ -101,6 +127,10 @@ class FleetGrid(LocalGrid):
 
     def push(self, messages: Sequence[Message]) -> None:
         self.push_messages(messages)
+
+    def announce(self, payments: Mapping[int, float]) -> None:
+        self._settle()
+        self.participants.adapt(payments, true_costs_s(self._settlements))
 
     def recall(self, message: Message, sent_s: float) -> None:
         now_s, self.clock_s = self.clock_s, sent_s
@@ -214,17 +244,27 @@ class FleetGrid(LocalGrid):
         shares = self._shares(instructions)
         trains = [m.metadata.message_type.startswith(MessageType.TRAIN) for m in messages]
         work = self.workload.work(devices, instructions, shares, trains)
+        work = replace(work, steps=self.participants.steps(devices, work.steps))
         ttl_s = np.array([message.metadata.ttl for message in messages])
         pairs = zip(devices.tolist(), instructions, strict=True)
         attached = {device: each.edge for device, each in pairs if each.edge is not None}
         run = self.world.execute(devices, self.clock_s, work, ttl_s, attached)
-        arrivals_s = np.where(run.fate == Fate.COMPLETED, self.clock_s + run.ended_s, np.inf)
-        for row, (arrival_s, device) in enumerate(
-            zip(arrivals_s.tolist(), devices.tolist(), strict=True)
-        ):
-            sizes = int(work.download_bytes[row]), int(work.upload_bytes[row])
+        ended_s, costs = self.participants.replies(
+            devices, work, run, self.world.uplink, ttl_s - EXPIRY_GRACE_S
+        )
+        arrivals_s = np.where(run.fate == Fate.COMPLETED, self.clock_s + ended_s, np.inf)
+        for row, device in enumerate(devices.tolist()):
             flight = _Flight(
-                arrival_s, device, messages[row], self.clock_s, float(shares[row]), sizes, run[row]
+                float(arrivals_s[row]),
+                device,
+                messages[row],
+                self.clock_s,
+                float(shares[row]),
+                (int(work.download_bytes[row]), int(work.upload_bytes[row])),
+                run[row],
+                float(costs[row]),
+                BEHAVIOURS[self.participants.behaviours[device]],
+                self.participants.misconduct(device),
             )
             heapq.heappush(self._flights, flight)
 
@@ -259,6 +299,7 @@ class FleetGrid(LocalGrid):
                 compute_s=float(run.computed_s - run.downloaded_s),
                 energy_j=float(run.energy_j(math.inf, self.world.hardware)),
                 frequency_ghz=asked.frequency_ghz,
+                cost=flight.cost,
             )
             report_of(reply.content).update(measured.to_scalars())
             flight.reply = Message(reply.content, reply_to=flight.message)
@@ -269,6 +310,7 @@ class FleetGrid(LocalGrid):
         config = ConfigRecord({**config_of(content), "simulated": True})
         if config.pop("time-budget-s", None):
             config["local-steps"] = int(flight.run.steps)
+        config.update(flight.misconduct)
         content = RecordDict({**content, config_key(content): config})
         node_id = self._inner_ids[flight.device]
         return Message(content, node_id, about.message_type, group_id=about.group_id)
@@ -283,7 +325,10 @@ class FleetGrid(LocalGrid):
         energy_j = self.world.spend(devices, run, sent_s, self.clock_s).tolist()
         for flight, energy in zip(flights, energy_j, strict=True):
             ended_s, fate = float(flight.run.ended_s), Fate(int(flight.run.fate))
-            ended = flight.sent_s + ended_s <= self.clock_s
+            work_s = ended_s
+            if flight.arrival_s < math.inf and flight.behaviour == "stalling":
+                ended_s = flight.arrival_s - flight.sent_s
+            ended = min(flight.sent_s + ended_s, flight.arrival_s) <= self.clock_s
             failed = ended and fate not in (Fate.COMPLETED, Fate.LATE)
             duration_s = ended_s if ended else self.clock_s - flight.sent_s
             self._settlements.append(
@@ -297,5 +342,7 @@ class FleetGrid(LocalGrid):
                     flight.share,
                     flight.size_bytes[0] if flight.run.downloaded_s <= duration_s else 0,
                     flight.size_bytes[1] if ended and fate == Fate.COMPLETED else 0,
+                    flight.behaviour,
+                    work_s,
                 )
             )

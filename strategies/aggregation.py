@@ -1,5 +1,6 @@
 """Aggregation under masks: each parameter is the weighted mean over the devices that held it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -63,14 +64,20 @@ def read_contribution(
     return Contribution(arrays, mask, held)
 
 
+Weighted = dict[int, tuple[Contribution, float]]
+"""Each device's update and its weight in the mean."""
+
+
 class MaskedMean:
     """A running sum. Updates under one mask are summed in its small shape and spread out once."""
 
-    def __init__(self, current: Arrays) -> None:
+    def __init__(self, current: Arrays, updates: Iterable[tuple[Contribution, float]] = ()) -> None:
         self._current = current
         self.held: Arrays = {}
         """After `result`, which parameters anybody held."""
         self._sums: dict[Mask | None, tuple[Arrays, dict[str, Any]]] = {}
+        for update, weight in updates:
+            self.add(update, weight)
 
     def add(self, update: Contribution, weight: float) -> None:
         sums, weights = self._sums.setdefault(update.mask, ({}, {}))

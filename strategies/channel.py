@@ -3,7 +3,7 @@
 A device is a small integer that stays the same for the whole run; Flower's node ids do not.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
@@ -45,11 +45,17 @@ class FleetView(Protocol):
 class Channel(FleetView, Protocol):
     """What the round loop waits through."""
 
+    barred: set[int]
+    """Devices that are no longer available to any strategy."""
+
     @property
     def population(self) -> int:
         """How many devices could have taken part."""
 
     def push(self, messages: Sequence[Message]) -> None: ...
+
+    def announce(self, payments: Mapping[int, float]) -> None:
+        """Make a round's payments known. Simulated participants may change their ways."""
 
     def recall(self, message: Message, sent_s: float) -> None:
         """On resuming, take back work that was in flight, if its reply can still come."""

@@ -77,6 +77,9 @@ class Instruction(_Scalars):
     own_classes_only: bool | None = None
     held_out: bool | None = None
     """Evaluate on the device's held-out examples rather than on those it trains on."""
+    flipped_labels: bool | None = None
+    added_noise: float | None = None
+    """A simulated fleet sets these two, to make a device misbehave."""
     simulated: bool | None = None
     """A simulated fleet supplies this device's state, so the node measures nothing."""
 
@@ -95,6 +98,8 @@ class Report(_Scalars):
     """Of the model as it was received, on the first batch."""
     frequency_ghz: float | None = None
     """What the processor was set to, if the device set it."""
+    cost: float | None = None
+    """What it claims the round cost: the seconds from invitation to reply, if it is honest."""
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():

@@ -140,7 +140,7 @@ class FitLoop(RoundStrategy):
     STATE = ("strategy",)
 
     def __init__(self, strategy: FitFace) -> None:
-        self.strategy = strategy
+        self.strategy, self.incentives = strategy, strategy.incentives
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections import deque
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from flwr.app import Message, MessageType, RecordDict
@@ -62,6 +62,7 @@ class LiveChannel(NodeDirectory):
         self._late: deque[Reply] = deque(maxlen=BACKLOG)
         self._heard: deque[Heard] = deque(maxlen=BACKLOG)
         self._started = False
+        self.barred: set[int] = set()
 
     @property
     def population(self) -> int:
@@ -95,6 +96,9 @@ class LiveChannel(NodeDirectory):
         idle = self._ready_devices().tolist()
         self._query(self.node_id(d) for d in idle if self.age_s(d) > self._settings.stale_s)
 
+    def announce(self, payments: Mapping[int, float]) -> None:
+        """Do nothing: paying real participants, from the ledger, is up to the organiser."""
+
     def recall(self, message: Message, sent_s: float) -> None:
         """Do nothing: replies to a run that has ended are gone, so the work counts as late."""
 
@@ -122,7 +126,8 @@ class LiveChannel(NodeDirectory):
         return [self._heard.popleft() for _ in range(len(self._heard))]
 
     def _ready_devices(self) -> Ints:
-        return self.devices_of(self._answering & self._idle_nodes())
+        ready = self._answering & self._idle_nodes()
+        return self.devices_of(node for node in ready if self.device_of(node) not in self.barred)
 
     def _working_devices(self) -> set[int | None]:
         """Return the devices whose reply the round still wants, or has yet to read."""

@@ -12,6 +12,7 @@ from flwr.serverapp.strategy import Result, Strategy
 from strategies.aggregation import Contribution, read_contribution
 from strategies.channel import Channel, Reply
 from strategies.contract import UnusableReplyError, Update, printable
+from strategies.incentives.layer import Incentives
 from strategies.layout import ModelLayout
 from strategies.live import LiveChannel
 from strategies.plan import Finished, RoundState
@@ -48,6 +49,7 @@ class RoundStrategy(Strategy):
 
     state: RoundState
     live: LiveChannel | None = None
+    incentives: Incentives | None = None
 
     def channel(self, grid: Grid) -> Channel:
         """Return the grid itself if it keeps a clock, or else a wall clock over it."""
@@ -89,10 +91,15 @@ class RoundStrategy(Strategy):
         if first_round == 1 and evaluate_fn and (metrics := evaluate_fn(0, initial_arrays)):
             result.evaluate_metrics_serverapp[0] = metrics
         for server_round in range(first_round, num_rounds + 1):
+            if self.incentives:
+                channel.barred = self.incentives.expelled
             config = ConfigRecord(dict(train_config or {}))
             messages = self.configure_train(server_round, result.arrays, config, grid)
             replies = self.exchange(channel, messages, timeout)
             arrays, metrics = self.aggregate_train(server_round, replies)
+            if self.incentives:
+                self.state.payments = self.incentives.settle()
+                channel.announce({each.device: each.payment for each in self.state.payments})
             if arrays is not None:
                 result.arrays = arrays
             if metrics is not None:

@@ -109,6 +109,18 @@ class Tiers:
     """Once the round has ended, what the queue was charged and where it then stood."""
 
 
+@dataclass(frozen=True)
+class Payment:
+    device: int
+    quality: float
+    reported_cost: float
+    audited_cost: float
+    reputation: float
+    payment: float
+    flagged: bool
+    accepted: bool
+
+
 @dataclass
 class RoundState:
     """The round in progress. The loop reads its deadline and closing rule from it."""
@@ -127,6 +139,9 @@ class RoundState:
     exchanges: "list[RoundState] | None" = None
     """For a round of several exchanges, each of them."""
     tiers: Tiers | None = None
+    screened_out: set[int] = field(default_factory=set)
+    """Devices that finished, but whose updates were too poor to use."""
+    payments: list[Payment] = field(default_factory=list)
 
     @property
     def outcomes(self) -> dict[int, str]:
@@ -137,6 +152,7 @@ class RoundState:
             **dict.fromkeys(self.errors, "error"),
             **dict.fromkeys(self.rejected, "rejected"),
             **dict.fromkeys(self.finished, "completed"),
+            **dict.fromkeys(self.screened_out, "discarded"),
         }
 
     def timed(self, devices: Ints) -> Bools:

@@ -8,7 +8,7 @@ import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord, RecordDict
 from flwr.serverapp import Grid
 
-from strategies.aggregation import MaskedMean
+from strategies.aggregation import MaskedMean, Weighted
 from strategies.channel import FleetView
 from strategies.contract import ARRAYS, CONFIG, Instruction, Update
 from strategies.loop import EXPIRY_GRACE_S, RoundStrategy, training_metrics
@@ -28,7 +28,7 @@ def _entry(values: Floats | None, row: int) -> float | None:
 class PlannedStrategy(RoundStrategy):
     """`open_round` and `close_round` hold the logic; Flower's hooks only translate messages."""
 
-    STATE = ("planner", "optimiser")
+    STATE = ("planner", "optimiser", "incentives")
 
     def __init__(
         self, planner: Planner, policy: SubModelPolicy, server: ServerSettings | None = None
@@ -107,19 +107,23 @@ class PlannedStrategy(RoundStrategy):
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
         """Aggregate the sound updates, given by node id, and let the planner learn."""
         state, current = self.state, from_record(self._arrays)
-        mean = MaskedMean(current)
         state.waited_s = self._fleet.now_s() - state.started_s
         # In the order of invitation, so that the sum does not depend on the order of replies.
+        updates: Weighted = {}
         for node_id, (device, submodel) in self._invited.items():
             read = readers.get(node_id)
             if read and (sound := self.accept(device, read, self.policy.layout, submodel)):
-                update, contribution = sound
-                examples = update.num_examples
-                mean.add(contribution, min(examples, 1) if state.plan.equal_weights else examples)
+                examples = sound[0].num_examples
+                updates[device] = (
+                    sound[1],
+                    min(examples, 1) if state.plan.equal_weights else examples,
+                )
+        if self.incentives:
+            updates = self.incentives.screen(current, updates, state)
         self.planner.learn(server_round, state)
 
-        if not any(reply.num_examples for reply in state.finished.values()):
+        if not any(weight for _, weight in updates.values()):
             return None, None
-        return to_record(self.optimiser.step(current, mean.result(), mean.held)), training_metrics(
-            state
-        )
+        mean = MaskedMean(current, updates.values())
+        moved = self.optimiser.step(current, mean.result(), mean.held)
+        return to_record(moved), training_metrics(state)

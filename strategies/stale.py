@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord, RecordDict
 
+from strategies.aggregation import Weighted
 from strategies.channel import Channel, Reply
 from strategies.contract import ARRAYS, CONFIG, Instruction, Update
 from strategies.layout import ModelLayout
@@ -37,7 +38,7 @@ class Delta(NamedTuple):
 class StaleStrategy(RoundStrategy):
     """Devices train the whole model. A round's `state` lists the work that ended in that round."""
 
-    STATE: tuple[str, ...] = ("optimiser", "models", "dispatches")
+    STATE: tuple[str, ...] = ("optimiser", "models", "dispatches", "incentives")
 
     def __init__(
         self, layout: ModelLayout, rounds: RoundSettings, optimiser: ServerOptimiser
@@ -112,21 +113,21 @@ class StaleStrategy(RoundStrategy):
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
-        state, deltas = self.state, []
+        state, current, deltas = self.state, self.models[server_round], []
+        updates: Weighted = {}
         for device in sorted(state.arrivals_s):
             read = partial(Update.from_content, self.replies[device].message.content)
-            if (accepted := self.accept(device, read, self.layout)) is None:
-                continue
-            update, trained = accepted[0], accepted[1].arrays
+            if (sound := self.accept(device, read, self.layout)) and sound[0].num_examples:
+                updates[device] = sound[1], 1.0
+        if self.incentives:
+            updates = self.incentives.screen(current, updates, state)
+        for device, (update, _) in updates.items():
             first_round = self.ended[device].server_round
-            start = self.models[first_round]
-            if update.num_examples:
-                change = {
-                    name: np.subtract(trained[name], start[name], dtype=np.float32)
-                    for name in start
-                }
-                deltas.append(Delta(change, server_round - first_round))
-        current = self.models[server_round]
+            change = {
+                name: np.subtract(update.arrays[name], start, dtype=np.float32)
+                for name, start in self.models[first_round].items()
+            }
+            deltas.append(Delta(change, server_round - first_round))
         needed = {dispatch.server_round for dispatch in self.in_flight.values()}
         self.models = {key: model for key, model in self.models.items() if key in needed}
         if not deltas:

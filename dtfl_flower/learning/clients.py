@@ -98,6 +98,7 @@ class Clients:
             instruction.proximal_mu or 0.0,
             self._classes(examples) if instruction.own_classes_only else None,
             bool(instruction.full_batch),
+            self._num_classes - 1 if instruction.flipped_labels else None,
         )
 
     @cached_property
@@ -112,6 +113,11 @@ class Clients:
 
     def _update(self, instruction: Instruction, job: Job, trained: Trained) -> Update:
         arrays = trained.arrays
+        if deviation := instruction.added_noise:
+            arrays = arrays | {
+                name: job.rng.normal(arrays[name], deviation).astype(arrays[name].dtype)
+                for name in self._weight_names
+            }
         if instruction.pruning_ratio:
             arrays = keep_largest(arrays, self._weight_names, instruction.pruning_ratio)
         if job.classes is not None:

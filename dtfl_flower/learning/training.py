@@ -50,6 +50,8 @@ class Job:
     classes: Bools | None = None
     """If set, the loss sees only these classes' logits."""
     full_batch: bool = False
+    flip_around: int | None = None
+    """If set, it trains on this less each label."""
 
 
 @dataclass(frozen=True)
@@ -195,6 +197,9 @@ class Trainer:
         rows = [job.examples[positions[:, device]] for device, job in enumerate(jobs)]
         indices, places = self._tensor(np.stack(rows, 1)), self._tensor(positions)
         labels = self._y[indices]
+        for device, job in enumerate(jobs):
+            if job.flip_around is not None:
+                labels[:, device] = job.flip_around - labels[:, device]
         losses = torch.zeros_like(shares)
         held = [job.classes for job in jobs if job.classes is not None]
         classes = self._tensor(np.array(held)[:, None]) if held else None

@@ -20,6 +20,7 @@ NODE_KEYS = [
     "num-partitions",
     "telemetry",
     "share-hook",
+    "cost-hook",
     "frequency-hook",
     *READING_KEYS,
 ]

@@ -20,7 +20,7 @@ from dtfl_flower.node.identity import describe_node, name_of, partition_of
 from dtfl_flower.node.own_data import load_own_data
 from dtfl_flower.references import load_callable
 from dtfl_flower.replies import evaluation_content, invitation_of
-from strategies.contract import Instruction, Update
+from strategies.contract import Instruction, Report, Update
 from strategies.flower_internals import is_fit_instruction, report_of
 from strategies.wire import from_record, to_record
 from twins.errors import InputError
@@ -108,13 +108,30 @@ fit_app = ClientApp(client_fn=lambda context: TwinClient(context).to_client())
 
 
 def answer_training(message: Message, context: Context) -> Message:
+    received_s = time.monotonic()
     if is_fit_instruction(message.content):
-        return fit_app(message, context)
-    invitation = invitation_of(message, 0)
-    readings = _readings(context, invitation.instruction)
-    content = _train(context, invitation.arrays, invitation.instruction).to_content()
-    report_of(content).update(readings)
-    return Message(content, reply_to=message)
+        reply = fit_app(message, context)
+    else:
+        invitation = invitation_of(message, 0)
+        readings = _readings(context, invitation.instruction)
+        content = _train(context, invitation.arrays, invitation.instruction).to_content()
+        report_of(content).update(readings)
+        reply = Message(content, reply_to=message)
+    if context.run_config.get("incentive.scheme", "none") != "none":
+        cost = _cost(message, context, time.monotonic() - received_s)
+        report_of(reply.content).update(Report(cost=cost).to_scalars())
+    return reply
+
+
+def _cost(message: Message, context: Context, working_s: float) -> float:
+    """Return the seconds since the invitation was made, as far as this node can tell.
+
+    The way back is still to come, so Flower's delays can only make an honest report too low.
+    """
+    since_s = time.time() - message.metadata.created_at
+    seconds = since_s if working_s < since_s < message.metadata.ttl else working_s
+    hook = context.node_config.get("cost-hook")
+    return float(load_callable("cost-hook", str(hook))(seconds)) if hook else seconds
 
 
 def answer_evaluation(message: Message, context: Context) -> Message:

@@ -20,6 +20,7 @@ from dtfl_flower.records.rows import (
     ClientRow,
     EdgeRow,
     HierarchyRow,
+    PaymentRow,
     RoundRow,
     TelemetryRow,
     TwinRow,
@@ -27,7 +28,7 @@ from dtfl_flower.records.rows import (
 from dtfl_flower.records.tables import append_rows
 from dtfl_flower.records.tier_rows import edge_rows, hierarchy_rows
 from dtfl_flower.records.totals import Totals
-from simulation.fleet_grid import FleetGrid, Settlement
+from simulation.fleet_grid import FleetGrid, Settlement, true_costs_s
 from strategies.channel import Channel
 from strategies.contract import READING_LIMITS
 from strategies.layout import ModelLayout
@@ -61,6 +62,8 @@ class Recorder:
             self._tables["telemetry.csv"] = TelemetryRow
         if config.has_edges:
             self._tables["hierarchy.csv"] = HierarchyRow
+        if config.incentive.scheme != "none":
+            self._tables["payments.csv"] = PaymentRow
         self.totals = Totals(config.target_accuracy)
         self.sizes = dict.fromkeys(self._tables, 0)
         """The bytes of each table that the last checkpoint covers."""
@@ -128,6 +131,8 @@ class Recorder:
         if event.state.tiers:
             rows = hierarchy_rows(event, clients, self._channel.name, self._edges)
             append_rows(self.folder / "hierarchy.csv", rows)
+        if event.state.payments:
+            append_rows(self.folder / "payments.csv", self._payment_rows(event, truths))
         append_rows(self.folder / "clients.csv", clients)
         append_rows(self.folder / "rounds.csv", [row])
         self.totals.add(row, clients)
@@ -188,6 +193,23 @@ class Recorder:
                     bytes_down=truth.bytes_down,
                 )
             yield row
+
+    def _payment_rows(self, event: RoundEnded, truths: list[Settlement]) -> Iterator[PaymentRow]:
+        behaviours, costs_s = {t.device: t.behaviour for t in truths}, true_costs_s(truths)
+        for each in event.state.payments:
+            yield PaymentRow(
+                event.server_round,
+                self._channel.name(each.device),
+                each.quality,
+                each.reported_cost,
+                each.audited_cost,
+                each.reputation,
+                each.payment,
+                int(each.flagged),
+                int(each.accepted),
+                behaviours.get(each.device),
+                costs_s.get(each.device),
+            )
 
     def _telemetry_rows(self, event: RoundEnded, channel: LiveChannel) -> Iterator[TelemetryRow]:
         state = event.state

@@ -112,3 +112,20 @@ class EdgeRow(NamedTuple):
     edge: int
     x_m: float
     y_m: float
+
+
+class PaymentRow(NamedTuple):
+    """A row of payments.csv: one device that delivered an update in one round."""
+
+    round: int
+    device: str
+    quality: float
+    reported_cost: float
+    audited_cost: float
+    reputation: float
+    payment: float
+    flagged: int
+    accepted: int
+    behaviour: str | None
+    true_cost: float | None
+    """These two are known in simulation only."""

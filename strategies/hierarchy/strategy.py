@@ -37,8 +37,13 @@ class _Edge:
     @property
     def examples(self) -> float:
         """Of the devices that are in its model."""
-        ended = (item for state in self.exchanges for item in state.finished.items())
-        return sum({device: reply.num_examples for device, reply in ended}.values())
+        used = {
+            device: reply.num_examples
+            for state in self.exchanges
+            for device, reply in state.finished.items()
+            if device not in state.screened_out
+        }
+        return sum(used.values())
 
 
 class Hierarchy(RoundStrategy):
@@ -47,7 +52,7 @@ class Hierarchy(RoundStrategy):
     With `foresight`, the twins guide each edge.
     """
 
-    STATE = ("cloud", "foresight", "optimiser")
+    STATE = ("cloud", "foresight", "optimiser", "incentives")
 
     def __init__(
         self,
@@ -130,7 +135,7 @@ class Hierarchy(RoundStrategy):
             else EdgePlanner(*parts)
         )
         strategy = PlannedStrategy(planner, self.cloud.estimator.policy)
-        strategy.live = self.live
+        strategy.live, strategy.incentives = self.live, self.incentives
         return _Edge(planner, strategy, self._arrays)
 
     def _number(self, edge: _Edge) -> int:

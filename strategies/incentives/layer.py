@@ -1,0 +1,82 @@
+"""The incentive layer: screens each exchange's updates, and pays once a round."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+import numpy as np
+
+from strategies.aggregation import Weighted
+from strategies.incentives import payment
+from strategies.incentives.quality import Judge
+from strategies.plan import Payment, RoundState
+from twins.storage import Arrays
+
+
+class _Claim(NamedTuple):
+    quality: float
+    accepted: bool
+    gain: float
+    reported: float
+    elapsed_s: float
+
+
+class Incentives:
+    STATE = ("reputation", "rounds", "strikes")
+
+    def __init__(self, judge: Judge) -> None:
+        self._judge, self._settings = judge, judge.settings
+        self.reputation: dict[int, float] = {}
+        self.rounds: dict[int, int] = {}
+        self.strikes: dict[int, int] = {}
+        """Updates in a row that were left out."""
+        self._claims: defaultdict[int, list[_Claim]] = defaultdict(list)
+
+    @property
+    def expelled(self) -> set[int]:
+        limit = self._settings.expel_after
+        return {device for device, strikes in self.strikes.items() if 0 < limit <= strikes}
+
+    def screen(self, current: Arrays, updates: Weighted, state: RoundState) -> Weighted:
+        """Return the updates that pass. Note the others in `state`, and all of them for payment."""
+        updates = {device: updates[device] for device in sorted(updates) if updates[device][1]}
+        if not updates:
+            return updates
+        quality, passes = self._judge.assess(current, updates)
+        kept = {d: updates[d] for d, passed in zip(updates, passes, strict=True) if passed}
+        gains = np.zeros(len(updates))
+        if self._settings.scheme == "marginal":
+            gains[passes] = self._judge.marginal_gains(current, kept)
+        for row, device in enumerate(updates):
+            reply = state.finished[device]
+            claim = quality[row], passes[row], gains[row], reply.report.cost or 0.0, reply.elapsed_s
+            self._claims[device].append(_Claim(*claim))
+            self.strikes[device] = 0 if passes[row] else self.strikes.get(device, 0) + 1
+        state.screened_out = updates.keys() - kept.keys()
+        return kept
+
+    def settle(self) -> list[Payment]:
+        """Pay for the updates screened since the last call."""
+        claims, self._claims, settings = self._claims, defaultdict(list), self._settings
+        if not (devices := sorted(claims)):
+            return []
+        totals = np.array([np.sum(claims[device], 0) for device in devices])
+        quality = totals[:, 0] / [len(claims[device]) for device in devices]
+        accepted, gain, reported, audited = totals[:, 1:].T
+        if settings.audit == "quality":
+            audited = payment.cost_by_quality(reported, totals[:, 0])
+        candour = payment.candour(reported, audited, settings.tolerance)
+        rounds = np.array([self.rounds.get(device, 0) for device in devices])
+        before = np.array([self.reputation.get(device, 1.0) for device in devices])
+        reputation = payment.smoothed(before, rounds, candour, settings.smoothing)
+        self.reputation.update(zip(devices, reputation.tolist(), strict=True))
+        self.rounds.update(zip(devices, (rounds + 1).tolist(), strict=True))
+        flagged = reputation < payment.FLAGGED_BELOW
+
+        if settings.scheme == "ebflim":
+            honest = (candour == 1) & ~flagged
+            paid = payment.ebflim(quality * accepted, reputation, honest, settings.budget)
+        else:  # Where no update helped at the margin, `marginal` pays as `equal` does.
+            paid = payment.shares(gain.clip(0) if gain.max() > 0 else accepted, settings.budget)
+        paid = payment.rounded_down(paid, settings.budget)
+        columns = quality, reported, audited, reputation, paid, flagged, accepted > 0
+        return [Payment(*row) for row in zip(devices, *(c.tolist() for c in columns), strict=True)]
