@@ -21,23 +21,40 @@ from twins.errors import InputError
 Arrays = dict[str, NDArray[Any]]
 
 
+class WriteError(OSError):
+    """A full disk, say. The system's own error names no file, or only a scratch one."""
+
+    def __str__(self) -> str:
+        return f"{self.filename}: cannot be written ({self.strerror})"
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Name `path` in any error of the system's within the block."""
+    try:
+        yield
+    except OSError as error:
+        raise WriteError(error.errno, error.strerror or str(error), str(path)) from None
+
+
 def sync_file(path: Path) -> None:
     """Return once the file would survive a power cut."""
-    with path.open("ab") as file:
+    with writing(path), path.open("ab") as file:
         os.fsync(file.fileno())
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a scratch path that takes the place of `path` only if the block succeeds."""
-    path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f".{uuid.uuid4().hex}.{path.name}")
-    try:
-        yield scratch
-        sync_file(scratch)
-        scratch.replace(path)
-    finally:
-        scratch.unlink(missing_ok=True)
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            yield scratch
+            sync_file(scratch)
+            scratch.replace(path)
+        finally:
+            scratch.unlink(missing_ok=True)
 
 
 def write_arrays(
@@ -55,14 +72,35 @@ def read_arrays(path: Path, kind: str, version: int) -> tuple[Arrays, Any]:
     try:
         with safe_open(path, "np") as file:
             header = json.loads((file.metadata() or {}).get("dtfl", "{}"))
-            arrays = file.get_tensors()
-    except (OSError, SafetensorError, ValueError) as error:
-        raise InputError(f"{path}: not a readable {kind} file ({error})") from error
-    if header.get("kind") != kind:
-        raise InputError(f"{path}: not a {kind} file")
+            _check_header(path, header, kind, version)
+            return file.get_tensors(), header.get("details")
+    except (OSError, SafetensorError, ValueError, TypeError) as error:
+        raise InputError(f"{path}: not a readable {kind} file ({_cause(path, error)})") from error
+
+
+def _check_header(path: Path, header: Any, kind: str, version: int) -> None:
+    found = header.get("kind") if isinstance(header, dict) else None
+    if found != kind:
+        cause = f"it is a {found} file" if found else "it holds other arrays"
+        raise InputError(f"{path}: not a {kind} file ({cause})")
+    if not isinstance(header.get("format_version"), int):
+        raise InputError(f"{path}: not a readable {kind} file (it has no format version)")
     if header["format_version"] > version:
         raise InputError(f"{path}: written by a newer dtfl-flower; upgrade to open it")
-    return arrays, header["details"]
+
+
+def _cause(path: Path, error: Exception) -> str:
+    """Put the library's errors, such as "header too large", in a user's terms."""
+    try:
+        with path.open("rb") as file:
+            start = file.read(9)  # Eight bytes of length, then JSON.
+    except OSError as unreadable:
+        return str(unreadable.strerror)
+    if not start:
+        return "it is empty"
+    if start[8:] not in (b"{", b""):
+        return "it is not in the safetensors format"
+    return f"it is cut short or damaged: {error}"
 
 
 def cached_arrays(folder: Path, kind: str, key: Any, build: Callable[[], Arrays]) -> Arrays:
@@ -81,6 +119,6 @@ def cached_arrays(folder: Path, kind: str, key: Any, build: Callable[[], Arrays]
             write_arrays(path, f"cached {kind}", 1, arrays)
         except OSError as error:
             logging.getLogger("dtfl").warning(
-                "Could not cache the %s in %s: %s", kind, folder, error
+                "Could not cache the %s in %s: %s", kind, folder, error.strerror
             )
         return arrays

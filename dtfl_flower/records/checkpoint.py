@@ -75,7 +75,7 @@ class Checkpoint:
                         f"cannot resume with another {what}: it was {then}, and is now {now}"
                     )
             restore(self, details["state"], arrays)
-        except (KeyError, TypeError, ValueError, AttributeError, RuntimeError) as error:
+        except (LookupError, TypeError, ValueError, AttributeError, RuntimeError) as error:
             raise InputError(
                 f"{self._path}: the checkpoint does not fit this run ({error!r})"
             ) from error

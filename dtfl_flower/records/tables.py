@@ -1,8 +1,11 @@
 """CSV files that grow by rows, and in which text stays text in a spreadsheet."""
 
 import csv
+import io
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+
+from twins.storage import writing
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
 
@@ -23,5 +26,15 @@ def _cell(value: object) -> object:
 
 
 def append_rows(path: Path, rows: Iterable[Sequence[object]]) -> None:
-    with path.open("a", newline="", encoding="utf-8") as file:
-        csv.writer(file).writerows([_cell(value) for value in row] for row in rows)
+    """Add all of the rows or, on a full disk, none: half a row could pass for a whole one."""
+    text = io.StringIO()
+    csv.writer(text).writerows([_cell(value) for value in row] for row in rows)
+    rest = memoryview(text.getvalue().encode())
+    with writing(path), path.open("ab", buffering=0) as file:
+        size = file.tell()
+        try:
+            while rest:
+                rest = rest[file.write(rest) :]
+        except OSError:
+            file.truncate(size)
+            raise
