@@ -2,24 +2,23 @@
 
 import csv
 import difflib
-import gzip
 import logging
 import re
 import zlib
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import TextIO
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 from numpy.typing import ArrayLike
 
+from simulation.table_cells import read_text, split_cells, split_line
 from twins.errors import InputError
 from twins.state import Ints
 
-MAX_ROWS = 10_000_000
 HEADER_WITHIN_ROWS = 100
 DELIMITERS = ",;\t|"
 
@@ -31,7 +30,8 @@ class Column:
     path: Path
     name: str
     texts: pd.Series
-    """The distinct texts, without surrounding space, in order of first appearance."""
+    """The distinct texts, without surrounding space, in order of first appearance.
+    A column that was read as `measured` has a text for every cell instead."""
     codes: Ints
     """Each cell's position in `texts`."""
     rows: Ints
@@ -39,9 +39,9 @@ class Column:
 
     def reject(self, wrong: ArrayLike, reason: str) -> None:
         """Raise for the first cell whose text is marked as `wrong`, if there is one."""
-        cells = np.flatnonzero(np.asarray(wrong, bool)[self.codes])
-        if len(cells):
-            text = self.texts[self.codes[cells[0]]]
+        wrong = np.asarray(wrong, bool)
+        if wrong.any() and len(cells := np.flatnonzero(wrong[self.codes])):
+            text = self.texts[self.codes[cells[0]]][:80]
             raise InputError(
                 f"{self.path}, row {self.rows[cells[0]]}, column {self.name}: {text!r} {reason}"
             )
@@ -53,119 +53,108 @@ class Table:
     delimiter: str
 
 
-def read_table(path: Path, required: Sequence[str], optional: Sequence[str]) -> Table:
-    """Return the `required` columns and those of the `optional` ones that the file has."""
-    opener = gzip.open if path.suffix.lower() == ".gz" else open
+def read_table(
+    path: Path,
+    required: Sequence[str],
+    optional: Sequence[str],
+    *,
+    measured: Collection[str] = (),
+    keys: Mapping[str, str] | None = None,
+) -> Table:
+    """Return the `required` columns and those of the `optional` ones that the file has.
+
+    `measured` columns seldom repeat a text, so no time is spent on looking for repeats. `keys` are
+    the config keys that choose each column, for messages.
+    """
     try:
-        with opener(path, "rt", encoding="utf-8-sig") as file:
-            header_row, delimiter, header = _find_header(path, file, required)
-            positions = _locate_columns(path, header, [*required, *optional])
-            cells, widths = _read_cells(path, file, header_row, delimiter)
+        text = read_text(path)
+        start, header_row, delimiter, header = _find_header(path, text, required, keys or {})
+        positions = _locate_columns(path, header, [*required, *optional], keys or {})
+        cells, rows = split_cells(path, text, start, header_row, delimiter, len(header))
     except UnicodeDecodeError as error:
         raise InputError(f"{path}: not UTF-8 text; save it as CSV in UTF-8 ({error})") from error
-    except (OSError, EOFError, zlib.error, csv.Error, pd.errors.ParserError) as error:
-        raise InputError(f"{path}: not a readable CSV file ({error})") from error
+    except (OSError, EOFError, zlib.error, csv.Error) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise InputError(f"{path}: not a readable CSV file ({cause})") from error
+    del text
 
-    fields = [_distinct_texts(cells[position]) for position in cells]
-    filled = np.array([np.asarray(texts != "")[codes] for codes, texts in fields])
+    fields = [_trimmed(cells.pop(0)) for _ in header]
     # Files joined end to end repeat their header.
-    is_header = np.all(
-        [np.asarray(fields[p][1] == header[p])[fields[p][0]] for p in positions.values()], axis=0
-    )
-    is_data = filled.any(0) & ~is_header
+    is_header = np.all([np.asarray(fields[p] == header[p]) for p in positions.values()], axis=0)
+    is_header[0] = True
+    is_data = np.any([np.asarray(field != "") for field in fields], axis=0) & ~is_header
     if not is_data.any():
         raise InputError(f"{path}: has no rows below its header")
-    rows = header_row + np.arange(len(cells))
-    ragged = is_data & ((widths < len(header)) | filled[len(header) :].any(0))
-    if ragged.any():
-        raise InputError(
-            f"{path}, row {rows[ragged][0]}: has {widths[ragged][0]} values, but the header names "
-            f"{len(header)}; look for a line cut short, a note, or an unquoted {delimiter!r}"
-        )
-    columns, rows = {}, rows[is_data]
+    # A slice copies nothing, and will do for a file with no gaps.
+    kept = slice(1, None) if is_data[1:].all() else is_data
+    columns, rows = {}, rows[kept]
+    each_cell = np.arange(len(rows))
     for name, position in positions.items():
-        codes, texts = fields[position]
-        codes, used = pd.factorize(codes[is_data])
-        columns[name] = Column(path, name, texts[used].reset_index(drop=True), codes, rows)
+        texts = fields[position].array[kept]
+        codes, texts = (each_cell, texts) if name in measured else texts.factorize()
+        columns[name] = Column(path, name, pd.Series(texts), codes, rows)
     return Table(columns, delimiter)
 
 
-def _column_name(title: str) -> str:
+def column_name(title: str) -> str:
     """Return `time_s` for `Time (s)`, and so on."""
     return re.sub(r"[\W_]+", "_", title.lower().replace("%", " percent")).strip("_")
 
 
-def _find_header(path: Path, file: TextIO, required: Sequence[str]) -> tuple[int, str, list[str]]:
-    """Return the row, delimiter and titles of the first line that names the required columns."""
-    lines = list(islice(file, HEADER_WITHIN_ROWS))
-    for row, line in enumerate(lines, start=1):
+def _find_header(
+    path: Path, text: bytearray, required: Sequence[str], keys: Mapping[str, str]
+) -> tuple[int, int, str, list[str]]:
+    """Return the offset, row, delimiter and titles of the line that names the required columns."""
+    nearest, absent = "", list(required)
+    for row, match in enumerate(islice(re.finditer(rb".*\n", text), HEADER_WITHIN_ROWS), start=1):
+        line = match[0].decode()
+        nearest = nearest or line.strip()
         for delimiter in DELIMITERS:
-            titles = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-            if set(required) <= set(map(_column_name, titles)):
+            titles = split_line(line, delimiter)
+            names = set(map(column_name, titles))
+            lacking = [name for name in required if column_name(name) not in names]
+            if titles and not lacking:
                 while not titles[-1].strip():
                     titles.pop()
-                return row, delimiter, [title.strip() for title in titles]
-    first = next(
-        (f"starts with {line.strip()[:80]!r}" for line in lines if line.strip()), "is empty"
-    )
+                return match.start(), row, delimiter, [title.strip() for title in titles]
+            if len(lacking) < len(absent):
+                nearest, absent = line.strip(), lacking
+    if not nearest:
+        raise InputError(f"{path}: the file is empty")
+    advice = " and ".join(keys[name] for name in absent if name in keys)
     raise InputError(
-        f"{path}: needs a header with the columns {' and '.join(required)}; the file {first}"
+        f"{path}: needs a header with the columns {' and '.join(required)}, but "
+        f"{nearest[:200]!r} lacks {' and '.join(absent)}"
+        + (f"; set {advice} to the file's own titles" if advice else "")
     )
 
 
-def _locate_columns(path: Path, header: list[str], known: Sequence[str]) -> dict[str, int]:
-    names = [_column_name(title) for title in header]
-    absent = [name for name in known if name not in names]
+def _locate_columns(
+    path: Path, header: list[str], known: Sequence[str], keys: Mapping[str, str]
+) -> dict[str, int]:
+    names, wanted = [column_name(title) for title in header], {column_name(k): k for k in known}
+    absent = [name for name in wanted if name not in names]
     ignored = []
     for title, name in zip(header, names, strict=True):
-        if name in known and names.count(name) > 1:
+        if name in wanted and names.count(name) > 1:
             raise InputError(f"{path}: the column {name} appears more than once")
-        if name and name not in known:
-            if close := difflib.get_close_matches(name, absent, n=1, cutoff=0.8):
+        if name and name not in wanted:
+            bare = re.sub("_(percent|pct)$", "", name)
+            if close := difflib.get_close_matches(bare, absent, n=1, cutoff=0.8):
+                key = keys.get(wanted[close[0]])
                 raise InputError(
                     f"{path}: unknown column {title!r}; did you mean {close[0]}, in that unit?"
+                    + (f' To use it, set {key} = "{title}"' if key else "")
                 )
             ignored.append(title)
     if ignored:
         logging.getLogger("dtfl").warning("%s: ignoring columns %s", path, ", ".join(ignored))
-    return {name: names.index(name) for name in known if name in names}
+    return {each: names.index(name) for each in known if (name := column_name(each)) in names}
 
 
-def _read_cells(
-    path: Path, file: TextIO, header_row: int, delimiter: str
-) -> tuple[pd.DataFrame, Ints]:
-    """Return the rows from the header down, and how many values each really has."""
-
-    def from_header() -> TextIO:
-        file.seek(0)
-        for _ in range(header_row - 1):
-            file.readline()
-        return file
-
-    # pandas pads short rows without a word, which would hide a truncated file: count first.
-    records = csv.reader(from_header(), delimiter=delimiter, skipinitialspace=True)
-    widths = np.fromiter(map(len, islice(records, MAX_ROWS + 2)), np.int64)
-    if len(widths) > MAX_ROWS + 1:
-        raise InputError(f"{path}: has more than {MAX_ROWS:,} rows; keep fewer devices or times")
-    if widths.max() > 2 * widths[0]:  # One such row would widen every other.
-        raise InputError(
-            f"{path}, row {header_row + widths.argmax()}: has {widths.max()} values, "
-            f"but the header names {widths[0]}"
-        )
-    cells = pd.read_csv(
-        from_header(),
-        sep=delimiter,
-        header=None,
-        names=range(widths.max()),
-        dtype=object,
-        na_filter=False,
-        skip_blank_lines=False,
-        skipinitialspace=True,
-    )
-    return cells, widths
-
-
-def _distinct_texts(cells: pd.Series) -> tuple[Ints, pd.Series]:
-    codes, padded = pd.factorize(cells.to_numpy())
-    merged, texts = pd.factorize(pd.Series(padded, dtype="string").str.strip())
-    return merged[codes], pd.Series(texts)
+def _trimmed(cells: pa.ChunkedArray) -> pd.Series:
+    texts = pd.Series(pd.array(cells, dtype="string[pyarrow]"))
+    # Arrow takes a quote that follows a space for part of the text.
+    if texts[:HEADER_WITHIN_ROWS].str.match(' +"').any():
+        texts = texts.str.replace(r'^ +"(.*)" *$', r"\1", regex=True)
+    return texts.str.strip()

@@ -1,7 +1,10 @@
 """Reads numbers, flags and times from columns of text, and refuses to guess."""
 
+from contextlib import suppress
+
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from simulation.table_file import Column
 from twins.state import Bools, Floats
@@ -15,6 +18,8 @@ LARGEST_TIME_S = 1e11
 SERIAL_DAYS = (36_526, 73_051)
 """The years 2000 to 2099, as the day counts that spreadsheets keep behind their dates."""
 SERIAL_SPAN_DAYS = 100
+MARK_WITHIN_TEXTS = 1000
+"""A column's first texts nearly always show the decimal mark, which saves a search of the rest."""
 
 _SHORT_DATE = r"^(\d\d?)[./-](\d\d?)[./-](\d\d)\b"
 _YEAR_LAST_DATE = r"^(\d\d?)[./-](\d\d?)[./-](\d{4})\b"
@@ -26,33 +31,44 @@ DATE_READINGS = (
 """Rewrites to year-month-day, for dates that start with the day, the month or the year."""
 
 
-def decimal_mark(columns: list[Column], delimiter: str) -> str:
+def decimal_mark(columns: list[Column], delimiter: str, advice: str = "") -> str:
     """Return the file's decimal mark, going by numbers in which it cannot separate thousands."""
-    texts = pd.concat([column.texts for column in columns])
-    telling = texts[texts.str.fullmatch(NUMBER + " ?%?") & ~texts.str.fullmatch(MAYBE_THOUSANDS)]
-    points, commas = (telling.str.contains(mark, regex=False).sum() for mark in ".,")
-    if points or commas:
-        return "." if points >= commas else ","
+    for count in (MARK_WITHIN_TEXTS, None):
+        texts = pd.concat([column.texts[:count] for column in columns])
+        texts = texts[texts.str.contains("[.,]")]
+        telling = texts[
+            texts.str.fullmatch(NUMBER + " ?%?") & ~texts.str.fullmatch(MAYBE_THOUSANDS)
+        ]
+        points, commas = (telling.str.contains(mark, regex=False).sum() for mark in ".,")
+        if points or commas:
+            return "." if points >= commas else ","
     # Semicolons come from regions where 1.234 is more than a thousand.
     doubtful = "[.,]" if delimiter == ";" else ","
     for column in columns:
         column.reject(
             column.texts.str.fullmatch(MAYBE_THOUSANDS) & column.texts.str.contains(doubtful),
             "could have a decimal mark or a thousands separator; "
-            "remove the separator, or add a trailing 0 to the decimals",
+            f"remove the separator, or add a trailing 0 to the decimals{advice}",
         )
     return "."
 
 
-def read_numbers(column: Column, mark: str, low: float, high: float) -> Floats:
-    """Return each cell's number, or NaN where it is missing. Shares may be percentages."""
-    texts, divisor = column.texts, np.ones(len(column.texts))
-    if (low, high) == (0, 1):
-        divisor[np.asarray(texts.str.endswith("%"), bool)] = 100
-        texts = texts.str.removesuffix("%").str.rstrip()
+def read_numbers(
+    column: Column, mark: str, low: float, high: float, scale: float = 1.0, advice: str = ""
+) -> Floats:
+    """Return each cell's number times `scale`, or NaN where it is missing.
+
+    A share may carry a percent sign, which takes the place of `scale`.
+    """
+    texts, divisor = column.texts, np.array(1 / scale)
+    if (low, high) == (0, 1) and (signed := np.asarray(texts.str.endswith("%"), bool)).any():
+        divisor = np.where(signed, 100, divisor)
+        texts = texts.str.replace(r"([0-9.,])\s*%$", r"\1", regex=True)
     values = _parse_numbers(column, texts, mark, "is not a number") / divisor
-    hint = "; write 55% as 0.55" if high == 1 else ""
-    column.reject((values < low) | (values > high), f"is outside {low:g} to {high:g}{hint}")
+    advice = advice or ("; write 55% as 0.55" if high == 1 else "")
+    column.reject(
+        (values < low) | (values > high), f"is outside {low / scale:g} to {high / scale:g}{advice}"
+    )
     return values[column.codes]
 
 
@@ -64,22 +80,25 @@ def read_flags(column: Column, mark: str) -> Floats:
     return values[column.codes]
 
 
-def read_times_s(column: Column, mark: str) -> Floats:
-    """Return each cell's seconds since the column's earliest time."""
+def read_times_s(column: Column, mark: str, scale: float = 1.0, advice: str = "") -> Floats:
+    """Return each cell's seconds since the column's earliest time. A number counts `scale` s."""
     column.reject(_is_missing(column.texts), "is missing, but every row needs a time")
-    if column.texts[:1].str.fullmatch(NUMBER).all():
-        time_s = _parse_numbers(column, column.texts, mark, "is not seconds, as the first row is")
-        column.reject(abs(time_s) > LARGEST_TIME_S, "is too large for seconds; is it milliseconds?")
-        first_day, last_day = SERIAL_DAYS
-        if first_day <= time_s.min() < last_day and 0 < np.ptp(time_s) < SERIAL_SPAN_DAYS:
-            column.reject(
-                time_s % 1 != 0,
-                "looks like a spreadsheet's count of days; "
-                "format the column as a date and time, or count seconds from 0",
-            )
-    else:
+    if not column.texts[:1].str.fullmatch(NUMBER).all():
         time_s = _parse_dates(column)
-    return (time_s - time_s.min())[column.codes]
+        return (time_s - time_s.min())[column.codes]
+    times = _parse_numbers(column, column.texts, mark, "is not a number, as the first row's is")
+    column.reject(
+        abs(times) * scale > LARGEST_TIME_S,
+        f"is too large for a time, unless it is milliseconds or finer{advice}",
+    )
+    first_day, last_day = SERIAL_DAYS
+    if scale == 1 and first_day <= times.min() < last_day and 0 < np.ptp(times) < SERIAL_SPAN_DAYS:
+        column.reject(
+            times % 1 != 0,
+            "looks like a spreadsheet's count of days; "
+            f"format the column as a date and time, or count seconds from 0{advice}",
+        )
+    return ((times - times.min()) * scale)[column.codes]
 
 
 def _is_missing(texts: pd.Series) -> Bools:
@@ -87,21 +106,37 @@ def _is_missing(texts: pd.Series) -> Bools:
 
 
 def _parse_numbers(column: Column, texts: pd.Series, mark: str, reason: str) -> Floats:
-    present = ~_is_missing(texts)
-    column.reject(present & ~texts.str.fullmatch(NUMBER), reason)
+    other = "," if mark == "." else "."
+    # Arrow's cast is many times quicker than the patterns below, which find the cell at fault.
+    with suppress(pa.ArrowInvalid):
+        if mark == "." or not texts.str.contains(other, regex=False).any():
+            return _cast(texts if mark == "." else texts.str.replace(",", "."))
+    column.reject(~_is_missing(texts) & ~texts.str.fullmatch(NUMBER), reason)
     column.reject(
-        texts.str.contains("," if mark == "." else ".", regex=False),
+        texts.str.contains(other, regex=False),
         f"does not fit the decimal mark {mark!r} used elsewhere in the file; "
         "use one mark, and no thousands separators",
     )
-    plain = texts[present].str.replace(",", ".").str.replace("\N{MINUS SIGN}", "-")
-    values = np.full(len(texts), np.nan)
-    values[present] = plain.astype(float)
+    plain = texts.str.replace(",", ".").str.replace("\N{MINUS SIGN}", "-")
+    return plain.mask(_is_missing(texts)).astype("Float64").to_numpy(float, na_value=np.nan)
+
+
+def _cast(texts: pd.Series) -> Floats:
+    """Raise ArrowInvalid unless every text is a plain, finite number or is missing."""
+    missing = _is_missing(texts)
+    present = texts.mask(missing) if missing.any() else texts
+    values = np.asarray(pa.array(present).cast(pa.float64()))
+    if not (np.isfinite(values) | missing).all():
+        raise pa.ArrowInvalid("not finite")
     return values
 
 
 def _parse_dates(column: Column) -> Floats:
     texts = column.texts
+    for zone in (None, "UTC"):  # ISO dates need none of the slow care below.
+        with suppress(pa.ArrowInvalid):
+            ticks = np.asarray(pa.array(texts).cast(pa.timestamp("us", zone)).cast(pa.int64()))
+            return np.asarray((ticks - ticks[0]) / 1e6, float)
     # Wherever dates are written with dots, the day comes first.
     texts = texts.str.replace(r"^(\d\d?)\.(\d\d?)\.(\d{4})\b", r"\3-\2-\1", regex=True)
     rewritten = [texts]

@@ -136,7 +136,7 @@ def test_times(read, times, elapsed_s):
         (at_times(45323.5, 45323.75), "row 2.*count of days"),
         (HEADER + '"a,0,1\nb",5,1\n', "row 2, column device.*line break"),
         (at_times(1700000000000), "milliseconds"),
-        (at_times(0, "2024-01-01"), "row 3.*is not seconds"),
+        (at_times(0, "2024-01-01"), "row 3.*is not a number"),
         (at_times("2024-01-01", 2025), "row 3.*neither seconds nor a date"),
         (at_times("2024-02-30"), "neither seconds nor a date"),
         (at_times("23:59:00", "00:01:00"), "neither seconds nor a date"),
@@ -161,7 +161,55 @@ def test_unknown_columns_are_reported(read, caplog):
 
 
 def test_row_limit(read, monkeypatch):
-    monkeypatch.setattr("simulation.table_file.MAX_ROWS", 2)
+    monkeypatch.setattr("simulation.table_cells.MAX_ROWS", 2)
     assert len(read(at_times(0, 1)).time_s) == 2
     with pytest.raises(InputError, match="more than 2 rows"):
         read(at_times(0, 1, 2))
+
+
+def test_rows_of_other_widths_keep_their_place(read):
+    text = HEADER + 'a,0,1\n  \nb,0,2,,\n,\na, "5", 3\n'
+    assert read(text).sensors[:, LINK].tolist() == [1, 3, 2]
+    with pytest.raises(InputError, match="row 7, column link_mbps"):
+        read(text + "b,9,x,\n")
+
+
+def test_an_unclosed_quote_does_not_swallow_rows(read):
+    with pytest.raises(InputError, match="row 2: has an unclosed quote"):
+        read('device,time_s,link_mbps,note\na,0,1,"so\nb,0,2,\n')
+
+
+def test_names_that_look_alike_are_reported(read, caplog):
+    assert len(read(HEADER + "x,0,1\nPi,0,1\npi,5,1\n").names) == 3
+    assert "'Pi' and 'pi' look alike" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("limit", "rows", "message"),
+    [
+        ("table_cells.MAX_BYTES", "a,0,1\n" * 20, "GB of text"),
+        ("table_cells.MAX_CELLS", "\n" * 40, "more than 100 cells"),
+        ("table_cells.MAX_LINE", "a" * 300, "a line of more than 100"),
+        ("trace_file.MAX_DEVICES", "".join(f"{n},0,1\n" for n in range(101)), "100 devices"),
+    ],
+    ids=["bytes", "cells", "line", "devices"],
+)
+def test_limits(read, monkeypatch, limit, rows, message):
+    monkeypatch.setattr(f"simulation.{limit}", 100)
+    with pytest.raises(InputError, match=message):
+        read(HEADER + rows)
+    with pytest.raises(InputError, match=message):
+        read(gzip.compress((HEADER + rows).encode()), "fleet.csv.gz")
+
+
+@pytest.mark.parametrize(("byte", "message"), [(b"\0", "binary"), (b"a", "line"), (b"\n", "rows")])
+def test_unpacking_stops_at_a_limit(read, byte, message):
+    # Reading on to the damaged end would give another message.
+    with pytest.raises(InputError, match=message):
+        read(gzip.compress(byte * 1_000_000) * 30 + b"damage", "fleet.csv.gz")
+
+
+def test_endless_expansion_is_refused_early(read, monkeypatch):
+    monkeypatch.setattr("simulation.table_cells.EXPANSION_AFTER_BYTES", 1_000_000)
+    with pytest.raises(InputError, match="expands over 200-fold"):
+        read(gzip.compress(b"a,0,1\n" * 200_000) * 200, "fleet.csv.gz")
