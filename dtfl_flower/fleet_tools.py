@@ -1,5 +1,6 @@
 """`dtfl fleet generate`, `export` and `check`."""
 
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
@@ -9,12 +10,14 @@ from rich.console import Console
 from dtfl_flower.config import DEFAULT_NUM_CLIENTS, Config
 from dtfl_flower.records.folder import Run
 from dtfl_flower.records.tables import as_text
-from simulation.fleets import TraceProcess, synthetic_fleet
-from simulation.table_file import MAX_ROWS
+from simulation.fleets import Fleet, TraceProcess, synthetic_fleet
+from simulation.table_cells import MAX_ROWS
 from simulation.trace_file import read_trace
 from twins.errors import InputError
-from twins.state import SENSORS, TELEMETRY_INTERVAL_S
+from twins.state import SENSORS, TELEMETRY_INTERVAL_S, Floats, Ints
 from twins.storage import replacing
+
+ROWS_AT_ONCE = 200_000
 
 
 def generate(config: Config, duration_s: float, out: Path, console: Console) -> None:
@@ -23,17 +26,22 @@ def generate(config: Config, duration_s: float, out: Path, console: Console) -> 
         raise InputError(f"num-clients and --duration-s ask for more than {MAX_ROWS:,} rows")
     fleet = synthetic_fleet(count, config.seed, config.synthetic, config.hardware)
     time_s = np.arange(0, duration_s, TELEMETRY_INTERVAL_S)
-    states = fleet.process.states_at(np.arange(count), np.tile(time_s, (count, 1)))
-    table = pd.DataFrame(
+    groups = np.array_split(np.arange(count), min(count, 1 + count * len(time_s) // ROWS_AT_ONCE))
+    _write((_rows_of(fleet, devices, time_s) for devices in groups), out, console)
+
+
+def _rows_of(fleet: Fleet, devices: Ints, time_s: Floats) -> pd.DataFrame:
+    count = len(devices)
+    states = fleet.process.states_at(devices, np.tile(time_s, (count, 1)))
+    return pd.DataFrame(
         {
-            "device": np.repeat(fleet.names, len(time_s)),
+            "device": np.repeat([fleet.names[device] for device in devices], len(time_s)),
             "time_s": np.tile(time_s.astype(int), count),
             "online": states.online.ravel().astype(int),
             **dict(zip(SENSORS, states.sensors.reshape(-1, len(SENSORS)).T, strict=True)),
             "gflops": states.gflops.ravel(),
         }
     )
-    _write(table, out, console)
 
 
 def export(run_folder: Path, out: Path, console: Console) -> None:
@@ -53,25 +61,55 @@ def export(run_folder: Path, out: Path, console: Console) -> None:
     if not table.online.any():
         raise InputError(f"{run_folder}: no device finished a round, so no link was measured")
     table["device"] = table.device.map(as_text)
-    _write(table[["device", "time_s", "online", *readings]].dropna(axis=1, how="all"), out, console)
+    table = table[["device", "time_s", "online", *readings]].dropna(axis=1, how="all")
+    _write([table], out, console)
 
 
-def _write(table: pd.DataFrame, out: Path, console: Console) -> None:
+def _write(tables: Iterable[pd.DataFrame], out: Path, console: Console) -> None:
+    """Join tables that have no device in common."""
+    if out.suffix.lower() not in (".csv", ".gz"):
+        raise InputError(f"{out}: a fleet file's name ends in .csv or .csv.gz")
+    devices = rows = 0
     with replacing(out) as scratch:
-        table.to_csv(scratch, index=False, float_format="%.7g")
-    console.print(
-        f"Wrote {table.device.nunique()} devices and {len(table):,} rows to {out.resolve()}"
-    )
+        for table in tables:
+            table.to_csv(scratch, mode="a", header=not rows, index=False, float_format="%.7g")
+            devices, rows = devices + table.device.nunique(), rows + len(table)
+    console.print(f"Wrote {devices:,} devices and {rows:,} rows to {out.resolve()}")
 
 
-def check(config: Config, path: Path, console: Console) -> None:
-    trace = read_trace(path, config.hardware)
+def check(config: Config, path: Path, console: Console, plot: Path | None = None) -> None:
+    """Print and plot the values as a run will see them."""
+    plot = plot or Path(f"{path.name.removesuffix('.gz').removesuffix('.csv')}-check.png")
+    if (file_format := plot.suffix[1:].lower()) not in ("png", "pdf", "svg"):
+        raise InputError(f"{plot}: a plot's name ends in .png, .pdf or .svg")
+    trace = read_trace(path, config.hardware, config.trace)
+    period_s = TraceProcess(trace).period_s
     table = pd.DataFrame(trace.sensors, columns=list(SENSORS))
     table["online"], table["gflops"] = trace.online.astype(float), trace.gflops
     console.print(
-        f"{len(trace.names):,} devices, {len(table):,} rows; "
-        f"the trace starts again after {TraceProcess(trace).period_s:,.6g} s."
+        f"{len(trace.names):,} device{'s' * (len(trace.names) > 1)}, {len(table):,} rows; "
+        f"the trace starts again after {period_s:,.9g} s."
     )
+    origins = {
+        each.name: each.title + (f", in {each.unit}" if each.scale != 1 else "")
+        for each in trace.sources
+    }
+    console.print(f"Devices, from {origins['device']}: {', '.join(trace.names[:5])}", end="")
+    console.print(", ..." if len(trace.names) > 5 else "")
+    if len(gaps_s := np.delete(np.diff(trace.time_s), trace.offsets[1:-1] - 1)):
+        console.print(
+            f"Times, from {origins['time_s']}: a device's rows are {gaps_s.min():,.6g} to "
+            f"{gaps_s.max():,.6g} s apart, with a median of {np.median(gaps_s):,.6g} s."
+        )
+    origins = {"link_mbps": "(derived)", "online": "(always)", "gflops": "(a setting)"} | origins
     overview = table.agg(["min", "median", "mean", "max"]).T
     overview["missing"] = table.isna().mean().map("{:.0%}".format)
+    overview["read from"] = [origins.get(name, "-") for name in table.columns]
     console.print(overview.to_string(float_format="{:.4g}".format, na_rep="-"))
+
+    from dtfl_flower.fleet_chart import fleet_picture
+
+    picture = fleet_picture(trace, period_s, file_format)
+    with replacing(plot) as scratch:
+        scratch.write_bytes(picture)
+    console.print(f"Plot: {plot.resolve()}")
