@@ -118,7 +118,7 @@ def _parse_numbers(column: Column, texts: pd.Series, mark: str, reason: str) -> 
         "use one mark, and no thousands separators",
     )
     plain = texts.str.replace(",", ".").str.replace("\N{MINUS SIGN}", "-")
-    return plain.mask(_is_missing(texts)).astype("Float64").to_numpy(float, na_value=np.nan)
+    return np.asarray(plain.mask(_is_missing(texts), "nan").astype(float), float)
 
 
 def _cast(texts: pd.Series) -> Floats:
