@@ -161,15 +161,18 @@ def export_fleet(
 
 @fleet_app.command("check")
 def check_fleet(
-    file: Annotated[Path, typer.Argument(help="A fleet file.")], assignments: Assignments = None
+    file: Annotated[Path, typer.Argument(help="A fleet file.")],
+    config: ConfigFile = None,
+    assignments: Assignments = None,
+    plot: Annotated[Path | None, typer.Option(help="Default: NAME-check.png, here.")] = None,
 ) -> None:
-    """Print what is understood of a fleet file."""
+    """Print and plot what is understood of a fleet file."""
     from dtfl_flower.api import load_config
 
-    settings = load_config(None, _overrides(assignments))
+    settings = load_config(config, _overrides(assignments))
     from dtfl_flower.fleet_tools import check
 
-    check(settings, file, plain_console())
+    check(settings, file, plain_console(), plot)
 
 
 def _require_new(path: Path) -> None:

@@ -18,6 +18,7 @@ from dtfl_flower.learning.settings import (
 )
 from predictor.settings import PredictorSettings
 from simulation.conduct import ParticipantSettings
+from simulation.settings import TraceSettings
 from strategies.baselines import settings as baselines
 from strategies.hierarchy.settings import HierarchySettings
 from strategies.incentives.settings import IncentiveSettings
@@ -102,6 +103,7 @@ class Config(
     hierarchy: HierarchySettings = Field(default_factory=HierarchySettings)
     incentive: IncentiveSettings = Field(default_factory=IncentiveSettings)
     participants: ParticipantSettings = Field(default_factory=ParticipantSettings)
+    trace: TraceSettings = Field(default_factory=TraceSettings)
     over_selection: baselines.OverSelectionSettings = Field(
         default_factory=baselines.OverSelectionSettings
     )

@@ -85,7 +85,7 @@ class Experiment:
         if config.fleet == "square":
             flops = self.layout.cost(None, 1).flops_per_sample
             return square_fleet(count, config.seed, config.square, config.hardware, flops)
-        return trace_fleet(Path(config.fleet), config.num_clients, config.hardware)
+        return trace_fleet(Path(config.fleet), config.num_clients, config.hardware, config.trace)
 
     @property
     def num_clients(self) -> int:

@@ -1,6 +1,6 @@
 """Finds the keys that a config does not use, so that no experiment is labelled by one."""
 
-from dtfl_flower.config import FIELDS, HIERARCHIES, Config
+from dtfl_flower.config import FIELDS, HIERARCHIES, NAMED_FLEETS, Config
 from dtfl_flower.registry import FLOWER_STRATEGIES, STRATEGIES
 
 PARTITION_OF = {
@@ -42,6 +42,8 @@ def idle_keys(config: Config) -> dict[str, str]:
             idle[key] = f"strategy is {strategy}"
         elif config.has_edges and config.hierarchy.guidance and topic in ("twin", "pruning"):
             continue
+        elif topic == "trace" and config.fleet in NAMED_FLEETS:
+            idle[key] = "the fleet is not a file"
         elif strategy in STRATEGIES + FLOWER_STRATEGIES and strategy not in USERS_OF.get(
             topic, [strategy]
         ):

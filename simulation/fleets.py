@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from simulation.edges import EdgeProcess, Edges, Square
+from simulation.settings import TraceSettings
 from simulation.trace_file import Trace, read_trace
 from twins.errors import InputError
 from twins.process import SyntheticProcess
@@ -87,9 +88,11 @@ def _constant_fleet(gflops: Floats, readings: Mapping[int, Floats | float]) -> F
     return Fleet(trace.names, TraceProcess(trace, start_s=-np.inf))
 
 
-def trace_fleet(path: Path, count: int, hardware: HardwareSettings) -> Fleet:
+def trace_fleet(
+    path: Path, count: int, hardware: HardwareSettings, settings: TraceSettings | None = None
+) -> Fleet:
     """The first `count` devices of a fleet file; all of them if `count` is 0."""
-    trace = read_trace(path, hardware)
+    trace = read_trace(path, hardware, settings)
     if count > len(trace.names):
         raise InputError(f"num-clients is {count}, but {path} has {len(trace.names)} devices")
     return Fleet(trace.names[: count or None], TraceProcess(trace))

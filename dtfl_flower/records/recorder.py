@@ -75,9 +75,9 @@ class Recorder:
             path = self.folder / name
             if size > (path.stat().st_size if path.exists() else 0):
                 raise InputError(f"{path} is shorter than when the checkpoint was written")
-        (self.folder / "summary.json").unlink(missing_ok=True)
         with replacing(self.folder / "config.toml") as scratch:
             scratch.write_text(tomli_w.dumps(config.model_dump()), encoding="utf-8")
+        (self.folder / "summary.json").unlink(missing_ok=True)
         for name, row in self._tables.items():
             (self.folder / name).touch()
             os.truncate(self.folder / name, self.sizes[name])

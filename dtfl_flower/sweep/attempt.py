@@ -2,6 +2,7 @@
 
 import shutil
 import traceback
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from dtfl_flower.config import Config, Values, make_config
 from dtfl_flower.console import plain_console
 from dtfl_flower.superlink import stop_flower
 from twins.errors import InputError
+from twins.storage import WriteError
 
 ONE_THREAD = dict.fromkeys(
     ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"), "1"
@@ -35,7 +37,11 @@ class Attempt:
         return self.folder / "flower"
 
     def note(self, text: str) -> None:
-        with self.log.open("a", encoding="utf-8", errors="backslashreplace") as log:
+        """A full disk must not hide the error that is being noted."""
+        with (
+            suppress(OSError),
+            self.log.open("a", encoding="utf-8", errors="backslashreplace") as log,
+        ):
             log.write(text)
 
     def discard(self) -> None:
@@ -56,7 +62,8 @@ def run_attempt(values: Values, attempt: Attempt, cores: int = 1) -> str:
             _run_batched(config, attempt)
     except (Exception, SystemExit) as error:
         attempt.note(traceback.format_exc())
-        return str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
+        plain = isinstance(error, InputError | WriteError)
+        return str(error) if plain else f"{type(error).__name__}: {error}"
     return ""
 
 

@@ -15,6 +15,7 @@ from dtfl_flower.sweep.spec import Sweep, SweepSource, read_sweep
 from dtfl_flower.sweep.store import CellStore, open_store
 from dtfl_flower.sweep.tuning import choose
 from twins.errors import InputError
+from twins.storage import replacing
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -130,6 +131,7 @@ def _distinct(cells: Iterable[Cell]) -> list[Cell]:
 
 def _write_notes(notes: list[str], path: Path) -> None:
     if notes:
-        path.write_text("\n".join(notes) + "\n", encoding="utf-8")
+        with replacing(path) as scratch:
+            scratch.write_text("\n".join(notes) + "\n", encoding="utf-8")
     else:
         path.unlink(missing_ok=True)

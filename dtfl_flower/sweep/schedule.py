@@ -13,6 +13,7 @@ from dtfl_flower.sweep.inputs import input_digests
 from dtfl_flower.sweep.local_pool import LocalPool
 from dtfl_flower.sweep.progress import SweepProgress
 from dtfl_flower.sweep.store import CellStore
+from twins.storage import writing
 
 CORES_PER_FLOWER_CELL = 4
 """A SuperLink, a ServerApp and Ray's own processes run beside the clients."""
@@ -52,7 +53,8 @@ def run_cells(
         with store.attempt() as attempt:
             error = pool.run(cell, attempt) or _changed_input(cell)
             if not stopping:
-                store.keep(cell, attempt, failed=bool(error))
+                with writing(store.folder_of(cell)):
+                    store.keep(cell, attempt, failed=bool(error))
         return cell, _one_line(error), time.monotonic() - started_s
 
     # A worker keeps one data set, so the cells that share one go together.
