@@ -54,11 +54,13 @@ class CompletionNetwork(nn.Module):
 
         encoded = self._encode(last)
         final = self.gru(self._attend(encoded).flatten(0, 1), state.repeat_interleave(plans, 0))
-        final = final.unflatten(0, (batch, plans))
+        context, alpha = self._recall(earlier, final.unflatten(0, (batch, plans)))
+        return self.head(torch.cat([context, encoded], dim=-1))[..., 0], alpha
+
+    def _recall(self, earlier: Tensor, final: Tensor) -> tuple[Tensor, Tensor]:
         scores = torch.cat([final @ earlier.mT, final.square().sum(-1, keepdim=True)], dim=-1)
         alpha = (scores / math.sqrt(self.gru.hidden_size)).softmax(-1)
-        context = alpha[..., :-1] @ earlier + alpha[..., -1:] * final
-        return self.head(torch.cat([context, encoded], dim=-1))[..., 0], alpha
+        return alpha[..., :-1] @ earlier + alpha[..., -1:] * final, alpha
 
     def _encode(self, states: Tensor) -> Tensor:
         # A missing value contributes nothing; a flag among the features says that it is missing.

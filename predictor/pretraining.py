@@ -68,13 +68,24 @@ def pretrain(
 ) -> Predictor:
     trials = rollouts(seed, worlds, window, task.sample_plans if task else any_plans)
     sequences, finished = examples_of(trials, feature_set, HardwareSettings())
-    predictor = Predictor.untrained(feature_set, window, seed)
+    return fit(Predictor.untrained(feature_set, window, seed), sequences, finished, seed, steps)
+
+
+def fit(
+    predictor: Predictor,
+    sequences: Floats32,
+    finished: Floats32,
+    seed: int,
+    steps: int = STEPS,
+    peak_rate: float = PEAK_RATE,
+) -> Predictor:
+    """Train the network in place, and return the predictor with examples to replay."""
     predictor.network.fit_scale(torch.from_numpy(sequences))
     optimiser = Adam(predictor.network)
     rng = stream(seed, "pre-training")
     for step in range(steps):
         batch = rng.integers(len(finished), size=BATCH_SIZE)
-        rate = PEAK_RATE * min((step + 1) / 20, 1 - step / steps)
+        rate = peak_rate * min((step + 1) / 20, 1 - step / steps)
         optimiser.step(predictor.loss(sequences[batch], finished[batch]), rate)
     kept = rng.permutation(len(finished))[:REPLAY_SIZE]
     return replace(predictor, replay_sequences=sequences[kept], replay_finished=finished[kept])
