@@ -47,6 +47,19 @@ def score(probability: Floats, finished: Bools, threshold: float) -> Scores:
     )
 
 
+@torch.inference_mode()
+def inspect(predictor: Predictor, sequence: Floats32) -> tuple[float, list[float]]:
+    """Return one [L, F] input's probability, and the temporal attention over its steps."""
+    steps = torch.from_numpy(sequence)[None]
+    logit, alpha = predictor.network.what_if(steps[:, :-1], steps[:, -1:])
+    return logit.double().sigmoid().item(), alpha[0, 0].tolist()
+
+
+def average_probability(predictor: Predictor) -> float:
+    """The probability that `attribute` starts from."""
+    return inspect(predictor, np.tile(predictor.network.mean.numpy(), (predictor.window, 1)))[0]
+
+
 def attribute(predictor: Predictor, sequence: Floats32, steps: int = 256) -> dict[str, float]:
     """Share out, by integrated gradients, how one [L, F] input's probability differs from that
     of the average input. The feature attention cannot say this: it weighs latent dimensions."""

@@ -29,6 +29,8 @@ ESTIMATES = (
     "memory_over_free",
 )
 FEATURES = {"seven": SEVEN, "full": SEVEN + ESTIMATES}
+WITH_HISTORY = len(MEASURED) + 1
+"""Earlier steps hold only this many features, and the flags that follow from them."""
 
 Floats32 = NDArray[np.float32]
 
@@ -58,6 +60,13 @@ def encode(forecast: Forecast, feature_set: str, hardware: HardwareSettings) -> 
     return Inputs(
         _stack(history, past.shape[:2], len(last)), _stack(last, work.steps.shape, len(last))
     )
+
+
+def with_history(history: Floats32, last: Floats32) -> Floats32:
+    """Return [L, feature], from [L - 1, WITH_HISTORY] and the last step [1, feature]."""
+    earlier = np.full((len(history), last.shape[1]), np.nan, np.float32)
+    earlier[:, : len(SEVEN)] = np.hstack([history, np.isnan(history[:, : len(MEASURED)])])
+    return np.concatenate([earlier, last])
 
 
 def _stack(columns: list[Floats], shape: tuple[int, ...], width: int) -> Floats32:

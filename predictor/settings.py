@@ -18,3 +18,6 @@ class PredictorSettings(Settings):
     """Pre-train on the twins' rollouts; `false` starts from random weights."""
     fine_tune: bool = True
     """Keep learning from the outcomes of real rounds."""
+    explain_rounds: int = Field(500, ge=0)
+    """For how many of the last rounds `dtfl explain` can take a probability apart; 0 is none. Each
+    keeps at most about 120 kB."""

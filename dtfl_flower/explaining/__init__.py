@@ -1,0 +1,1 @@
+"""Why a device was or was not invited to a round."""
