@@ -174,7 +174,7 @@ def main(argv: Sequence[str] | None = None) -> pd.DataFrame:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("fleets", nargs="*", metavar="FLEET", help="besides the synthetic fleet")
     parser.add_argument("--out", type=Path, default=Path("runs", "predictor-study"))
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0])
     arguments = parser.parse_args(argv)
     fleets = dict.fromkeys([*arguments.fleets, "synthetic"])
     for fleet in fleets:

@@ -20,4 +20,4 @@ class PredictorSettings(Settings):
     """Keep learning from the outcomes of real rounds."""
     explain_rounds: int = Field(500, ge=0)
     """For how many of the last rounds `dtfl explain` can take a probability apart; 0 is none. Each
-    keeps at most about 120 kB."""
+    keeps about 115 kB when 256 devices are polled."""
