@@ -26,6 +26,7 @@ _EXPORTS = {
     "Uplink": "twins.radio",
     "comparison_table": "dtfl_flower.report.page",
     "describe_model": "dtfl_flower.learning.description",
+    "explain": "dtfl_flower.explaining.facts",
     "find_runs": "dtfl_flower.report.page",
     "load_config": "dtfl_flower.api",
     "run": "dtfl_flower.api",

@@ -100,6 +100,18 @@ def game(
     analyse(run_folder, payoffs, value, out, plain_console())
 
 
+@app.command()
+def explain(
+    run_folder: Annotated[Path, typer.Argument(help="A run's folder.")],
+    device: Annotated[str, typer.Option(help="The device's name, as in clients.csv.")],
+    server_round: Annotated[int, typer.Option("--round", help="The round, from 1.")],
+) -> None:
+    """Say why a device was or was not invited to a round."""
+    from dtfl_flower.explaining import facts
+
+    plain_console().print(str(facts.explain(run_folder, device, server_round)))
+
+
 @predictor_app.command("train")
 def train_predictor(
     out: Annotated[Path, typer.Option(help="The file to write.")],

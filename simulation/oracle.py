@@ -21,7 +21,7 @@ class Hindsight(Foresight):
 
     grid: FleetGrid
 
-    def outcome(self, forecast: Forecast) -> tuple[Floats, Floats]:
+    def outcome(self, forecast: Forecast, evidence: object = None) -> tuple[Floats, Floats]:
         shape = forecast.work.steps.shape
         work = Work(*(getattr(forecast.work, field.name).ravel() for field in fields(Work)))
         devices = np.repeat(forecast.outlook.devices, shape[1])

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from predictor.evidence import Evidence
 from predictor.features import encode
 from predictor.model import Predictor
 from predictor.online import OnlineLearner
@@ -58,15 +59,19 @@ class Foresight:
         predictor = starting_predictor(self.settings, self.cache_dir, self.task)
         return OnlineLearner(predictor, self.estimator.policy.seed)
 
-    def outcome(self, forecast: Forecast) -> tuple[Floats, Floats]:
+    def outcome(
+        self, forecast: Forecast, evidence: Evidence | None = None
+    ) -> tuple[Floats, Floats]:
         """Return each plan's chance of finishing, and the steps that it would then have taken."""
         if self.needs_fixed_deadline and self.task is None:
             self.task = self._task_like(forecast)
         inputs = encode(forecast, self.settings.features, self.hardware)
+        if evidence is not None:
+            evidence.add(self.learner.predictor, forecast, inputs)
         return self.learner.predictor.probabilities(inputs), forecast.expected_steps
 
-    def probability(self, forecast: Forecast) -> Floats:
-        return self.outcome(forecast)[0]
+    def probability(self, forecast: Forecast, evidence: Evidence | None = None) -> Floats:
+        return self.outcome(forecast, evidence)[0]
 
     def learn(self, server_round: int, sent: Forecast, state: RoundState) -> None:
         """Calibrate the twins and fine-tune the predictor on the plans that were sent."""

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import numpy as np
 from flwr.app import ArrayRecord
@@ -11,6 +12,9 @@ from strategies.contract import Report
 from strategies.layout import Cost
 from twins.errors import InputError
 from twins.state import Bools, Floats, Ints
+
+if TYPE_CHECKING:
+    from predictor.evidence import Evidence
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,7 @@ class Candidates:
     probability: Floats
     """Of the plan sent, or else of the lightest plan."""
     eligible: Bools
+    evidence: "Evidence | None" = None
 
 
 @dataclass(frozen=True)

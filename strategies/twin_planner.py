@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from predictor.evidence import Evidence
 from strategies.allocation import LEFT_OUT, solve_knapsack
 from strategies.channel import FleetView
 from strategies.foresight import Foresight
@@ -71,9 +72,12 @@ class TwinPlanner(Planner):
             return RoundPlan.skip("no device that holds data is online", wait_s)
         deadline_s = self._deadline_s(outlook)
         lightest = self._lightest(outlook, deadline_s)
-        probability = self.foresight.probability(lightest)[:, 0]
+        evidence = self._evidence = Evidence()
+        probability = self.foresight.probability(lightest, evidence)[:, 0]
         eligible = probability > self.settings.threshold
-        candidates = Candidates(outlook.devices, outlook.sensors[:, -1], probability, eligible)
+        candidates = Candidates(
+            outlook.devices, outlook.sensors[:, -1], probability, eligible, evidence
+        )
 
         choice, explored = self._choose(server_round, lightest, probability, eligible)
         if not len(choice.rows):
@@ -87,7 +91,7 @@ class TwinPlanner(Planner):
             return RoundPlan.skip(reason, deadline_s, candidates)
 
         self._sent = self._forecast(outlook, choice, deadline_s)
-        probability[choice.rows] = self.foresight.probability(self._sent)[:, 0]
+        probability[choice.rows] = self.foresight.probability(self._sent, evidence)[:, 0]
         return RoundPlan(
             outlook.devices[choice.rows],
             deadline_s,
@@ -175,6 +179,7 @@ class TwinPlanner(Planner):
             rng,
         )
         rows = np.sort(order[eligible[order]][: places - len(explorers)])
+        self._evidence.placed = outlook.devices[rows]
         trial = Choice(
             explorers,
             np.zeros(len(explorers), np.int64),

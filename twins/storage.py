@@ -61,10 +61,14 @@ def write_arrays(
     path: Path, kind: str, version: int, arrays: Mapping[str, NDArray[Any]], details: Any = None
 ) -> None:
     """Save arrays with JSON `details`."""
+    with replacing(path) as scratch:
+        scratch.write_bytes(array_bytes(kind, version, arrays, details))
+
+
+def array_bytes(kind: str, version: int, arrays: Mapping[str, NDArray[Any]], details: Any) -> bytes:
     header = {"kind": kind, "format_version": version, "details": details}
     contiguous = {name: np.asarray(array, order="C") for name, array in arrays.items()}
-    with replacing(path) as scratch:
-        scratch.write_bytes(save(contiguous, {"dtfl": json.dumps(header)}))
+    return save(contiguous, {"dtfl": json.dumps(header)})
 
 
 def read_arrays(path: Path, kind: str, version: int) -> tuple[Arrays, Any]:

@@ -14,6 +14,7 @@ from flwr.app import ArrayRecord
 from safetensors.numpy import save
 
 from dtfl_flower.config import Config
+from dtfl_flower.records.evidence import write_evidence
 from dtfl_flower.records.folder import Run
 from dtfl_flower.records.rows import (
     CandidateRow,
@@ -125,6 +126,9 @@ class Recorder:
             deadline_s=event.state.plan.deadline_s,
             note=" ".join(event.notes),
         )
+        if polled := event.state.plan.candidates:
+            settings, name = self.config.predictor, self._channel.name
+            write_evidence(self.folder, settings, row.round, polled.evidence, name)
         append_rows(self.folder / "candidates.csv", self._candidate_rows(event))
         if isinstance(self._channel, LiveChannel):
             append_rows(self.folder / "telemetry.csv", self._telemetry_rows(event, self._channel))
