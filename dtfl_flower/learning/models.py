@@ -1,6 +1,5 @@
 """Builds the model that the settings name."""
 
-import difflib
 import inspect
 import math
 from itertools import pairwise
@@ -8,6 +7,8 @@ from itertools import pairwise
 import torch
 from torch import nn
 
+from dtfl_flower.config import suggestion
+from dtfl_flower.learning.examples import example_for
 from dtfl_flower.learning.settings import BUILT_IN_MODELS
 from dtfl_flower.references import is_reference, load_callable
 from twins.errors import InputError
@@ -39,10 +40,8 @@ def build_model(name: str, input_shape: tuple[int, ...], num_classes: int, seed:
             model = _call_factory(name, input_shape, num_classes)
             _require_fit(name, model, input_shape, num_classes)
             return model
-    close = difflib.get_close_matches(name.lower(), BUILT_IN_MODELS, n=1)
-    hint = f"did you mean {close[0]!r}? " if close else ""
     raise InputError(
-        f"model: unknown name {name!r}; {hint}"
+        f"model: unknown name {name!r}{suggestion(name, BUILT_IN_MODELS) or '.'} "
         f"Choose from {', '.join(BUILT_IN_MODELS)} or module:callable"
     )
 
@@ -110,7 +109,7 @@ def _call_factory(reference: str, input_shape: tuple[int, ...], num_classes: int
 def _require_fit(
     reference: str, model: nn.Module, input_shape: tuple[int, ...], num_classes: int
 ) -> None:
-    batch = torch.zeros(2, *input_shape)
+    batch = example_for(model, input_shape)
     model.eval()  # Keeps the trial out of batch normalisation's statistics.
     try:
         with torch.no_grad():

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from strategies.masks import Mask, Shape
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 
 
@@ -21,10 +22,13 @@ def input_gain(whole: Shape, kept: Shape, scaling: float) -> float:
     return float((kept[1] / whole[1]) ** -scaling)
 
 
-def shrink(model: nn.Module, mask: Mask | None, scaling: float = 0.0) -> nn.Module:
+def shrink(
+    model: nn.Module, mask: Mask | None, scaling: float = 0.0, baked: bool = False
+) -> nn.Module:
     """Return a copy of `model` that holds only what `mask` keeps.
 
-    In training mode, a layer that has lost inputs scales the rest by `input_gain`.
+    In training mode, a dense or convolutional layer that has lost inputs scales the rest by
+    `input_gain`. With `baked`, the gain goes into its weights instead, and so holds in any mode.
     """
     small = copy.deepcopy(model)
     if mask is None:
@@ -38,11 +42,16 @@ def shrink(model: nn.Module, mask: Mask | None, scaling: float = 0.0) -> nn.Modu
             if key not in mask.kept or mask.shapes[key] == tensor.shape:
                 continue
             kept = torch.from_numpy(tensor.detach().numpy()[mask.index(key)].copy())
+            scales = scaling and name == "weight" and isinstance(layer, (nn.Linear, *CONVOLUTIONS))
+            if scales and (gain := input_gain(tensor.shape, kept.shape, scaling)) != 1:
+                if baked:
+                    kept *= gain
+                else:
+                    layer.register_forward_pre_hook(partial(_scale_input, gain))
+            if isinstance(layer, nn.GroupNorm) and name == "weight":
+                layer.num_groups = int(mask.kept[key][0].reshape(layer.num_groups, -1).any(1).sum())
             is_parameter = isinstance(tensor, nn.Parameter)
             setattr(layer, name, nn.Parameter(kept, tensor.requires_grad) if is_parameter else kept)
-            if scaling and kept.ndim > 1 and kept.shape[1] < tensor.shape[1]:
-                gain = input_gain(tensor.shape, kept.shape, scaling)
-                layer.register_forward_pre_hook(partial(_scale_input, gain))
         _update_sizes(layer)
     return small
 
@@ -62,3 +71,12 @@ def _update_sizes(layer: nn.Module) -> None:
     elif isinstance(layer, BATCH_NORMS):
         sized = layer.weight if layer.affine else layer.running_mean
         layer.num_features = layer.num_features if sized is None else len(sized)
+    elif isinstance(layer, nn.GroupNorm) and layer.affine:
+        layer.num_channels = len(layer.weight)
+    elif isinstance(layer, nn.LayerNorm) and layer.elementwise_affine:
+        layer.normalized_shape = tuple(layer.weight.shape)
+    elif isinstance(layer, EMBEDDINGS):
+        layer.embedding_dim = layer.weight.shape[1]
+    elif isinstance(layer, nn.RNNBase) and not layer.proj_size:
+        layer.hidden_size = layer.get_parameter("weight_hh_l0").shape[1]
+        layer.input_size = layer.get_parameter("weight_ih_l0").shape[1]

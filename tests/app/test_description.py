@@ -50,7 +50,7 @@ OWN_MODELS = {
     "concatenation": Branches,
     "depthwise": lambda: around(nn.Conv2d(8, 8, 3, padding=1, groups=8)),
     "grouped": lambda: around(nn.Conv2d(8, 8, 1, groups=2)),
-    "group norm": lambda: around(nn.GroupNorm(2, 8)),
+    "group norm": lambda: around(nn.GroupNorm(4, 8)),
 }
 MODELS = ["mlp", "2nn", "lenet", "cnn", "resnet18", *OWN_MODELS]
 
