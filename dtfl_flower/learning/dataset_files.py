@@ -5,6 +5,7 @@ import math
 import struct
 import zipfile
 import zlib
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from numpy.typing import NDArray
 from twins.errors import InputError
 from twins.storage import Arrays
 
-ARRAY_NAMES = ("x_train", "y_train", "x_test", "y_test")
+MAX_NPZ_BYTES = 16 * 2**30
 IDX_UNSIGNED_BYTE = 0x08
 CIFAR_SHAPE = (3, 32, 32)
 CIFAR_CLASSES = 10
@@ -45,17 +46,18 @@ def read_cifar10(folder: Path) -> Arrays:
     }
 
 
-def read_npz(path: Path, required: tuple[str, ...] = ARRAY_NAMES) -> Arrays:
-    """Read what `numpy.savez` wrote: the `required` arrays, or all if there are none."""
+def read_npz(path: Path, wanted: Collection[str]) -> Arrays:
+    """Read what `numpy.savez` wrote. Arrays whose lower-case name is not `wanted` are empty."""
     try:
         with path.open("rb") as file, NpzFile(file, allow_pickle=False) as archive:
-            if missing := [name for name in required if name not in archive]:
-                raise InputError(
-                    f"dataset: {path} lacks {', '.join(missing)}; "
-                    f"it holds {', '.join(archive) or 'nothing'}"
-                )
-            return {name: np.asarray(archive[name]) for name in required or archive}
-    except (OSError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+            members = archive.zip.infolist() if archive.zip else []
+            if sum(member.file_size for member in members) > MAX_NPZ_BYTES:
+                raise InputError(f"dataset: {path} unpacks to over {MAX_NPZ_BYTES >> 30} GiB")
+            return {
+                name: np.asarray(archive[name] if name.lower() in wanted else ())
+                for name in archive
+            }
+    except (OSError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
         raise InputError(f"dataset: {path} is not a readable .npz file ({error})") from error
     except ValueError as error:
         raise InputError(

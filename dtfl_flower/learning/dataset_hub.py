@@ -2,49 +2,46 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from dtfl_flower.learning.preprocessing import encode_labels
+from dtfl_flower.learning.dataset_columns import CLIENTS, Roles, roles_of
+from dtfl_flower.learning.dataset_images import TEST_SPLITS, stack_pictures
+from dtfl_flower.learning.preprocessing import require_room
+from dtfl_flower.learning.settings import DataSettings
 from twins.errors import InputError
 from twins.storage import Arrays
 
-LABEL_COLUMNS = ("label", "labels", "fine_label", "target", "class")
-ID_COLUMNS = ("id", "idx", "index", "unnamed: 0", "__index_level_0__")
-TEST_SPLITS = ("test", "validation", "valid")
-HELD_OUT_SHARE = 0.2
 
-
-def read_hub(name: str) -> Arrays:
+def read_hub(name: str, settings: DataSettings) -> Arrays:
     """Return the inputs and labels of the classification data set at a hub name or folder."""
-    from datasets import concatenate_datasets
-    from flwr_datasets import FederatedDataset
+    from datasets import ClassLabel, concatenate_datasets
 
-    source = f"dataset {name!r}"
-    federated = FederatedDataset(
-        dataset=name,
-        partitioners={},
-        preprocessor=lambda splits: _train_and_test(splits, source),
-        shuffle=False,
-    )
-    try:
-        with quiet_datasets():
-            train, test = federated.load_split("train"), federated.load_split("test")
-    except InputError:
-        raise
-    except Exception as error:  # The hub, its HTTP client and each file format have their own.
+    source, found = f"dataset {name!r}", _splits(name)
+    if "train" not in found:
+        raise InputError(f"{source}: has no train split, only {', '.join(found)}")
+    splits = {"train": (train := found["train"])}
+    typed = [name for name, feature in train.features.items() if isinstance(feature, ClassLabel)]
+    roles = roles_of(train.features, settings, source, typed[0] if len(typed) == 1 else None)
+    for test in (found[name] for name in TEST_SPLITS if name in found):
+        # Benchmarks that keep their test labels secret publish -1 in their place.
+        if roles.label not in typed or test.unique(roles.label) != [-1]:
+            splits.setdefault("test", test)
+    arrays = {f"y_{name}": _column(split, roles.label, source) for name, split in splits.items()}
+    if roles.client:
+        arrays[CLIENTS] = _column(train, roles.client, source)
+    try:  # Read as one, so that both splits end up grey or both in colour.
+        inputs = _inputs(concatenate_datasets(list(splits.values())), roles, source)
+    except (OSError, ValueError) as error:
         raise InputError(
-            f"dataset: could not download or read {name!r} ({error.__cause__ or error}). "
-            "Check the name and the connection, or set data-dir to a folder that holds its files"
+            f"{source}: inputs must be numbers, or images of one size ({error}); "
+            "prepare other data with module:callable"
         ) from error
-    label = _label_column(train, source)
-    y_train, y_test = encode_labels(_column(train, label), _column(test, label), source)
-    # Read as one, so that both splits end up grey or both in colour.
-    inputs = _inputs(concatenate_datasets([train, test]), label, source)
-    x_train, x_test = np.split(inputs, [len(train)])
-    return {"x_train": x_train, "y_train": y_train, "x_test": x_test, "y_test": y_test}
+    parts = np.split(inputs, [len(train)])
+    return arrays | {f"x_{name}": part for name, part in zip(splits, parts, strict=False)}
 
 
 @contextmanager
@@ -61,67 +58,55 @@ def quiet_datasets() -> Iterator[None]:
             datasets.enable_progress_bars()
 
 
-def _train_and_test(splits: Any, source: str) -> Any:
-    from datasets import ClassLabel, DatasetDict
+def _splits(name: str) -> dict[str, Any]:
+    from datasets import load_from_disk
+    from flwr_datasets import FederatedDataset
 
-    if "train" not in splits:
-        raise InputError(f"{source}: has no train split, only {', '.join(splits)}")
-    train = splits["train"]
-    label = _label_column(train, source)
-    for test in (splits[name] for name in TEST_SPLITS if name in splits):
-        # Benchmarks that keep their test labels secret publish -1 in their place.
-        if not (isinstance(test.features[label], ClassLabel) and test.unique(label) == [-1]):
-            return DatasetDict(train=train, test=test)
-    return train.train_test_split(HELD_OUT_SHARE, seed=0)
+    splits: dict[str, Any] = {}
 
+    def note(found: Any) -> Any:
+        splits.update(found)  # flwr-datasets has no other way to list them.
+        return found
 
-def _label_column(split: Any, source: str) -> str:
-    from datasets import ClassLabel
-
-    named = [name for known in LABEL_COLUMNS for name in split.features if name.lower() == known]
-    typed = [name for name, feature in split.features.items() if isinstance(feature, ClassLabel)]
-    if not named and len(typed) != 1:
-        raise InputError(
-            f"{source}: cannot tell which of {', '.join(split.features)} is the label; "
-            "name it label, or load the data with module:callable"
-        )
-    return str((named or typed)[0])
-
-
-def _column(split: Any, name: str) -> NDArray[Any]:
-    return np.array(split.select_columns(name)[:][name])
+    try:
+        with quiet_datasets():
+            if any(Path(name, mark).is_file() for mark in ("dataset_dict.json", "state.json")):
+                saved = load_from_disk(name)  # flwr-datasets refuses what `save_to_disk` wrote.
+                return saved if isinstance(saved, dict) else {"train": saved}
+            FederatedDataset(
+                dataset=name, partitioners={}, preprocessor=note, shuffle=False
+            ).load_split("train")
+    except Exception as error:  # The hub, its HTTP client and each file format have their own.
+        if not splits:
+            advice = ". Check the name and the connection, or set data-dir to a folder of its files"
+            raise InputError(
+                f"dataset: could not read {name!r} ({error.__cause__ or error})"
+                + ("" if Path(name).is_dir() else advice)
+            ) from error
+    return splits
 
 
-def _inputs(split: Any, label: str, source: str) -> NDArray[Any]:
-    """Return the image column or, without one, every column but the label and row numbers."""
+def _column(split: Any, name: str, source: str) -> NDArray[Any]:
+    try:
+        values = np.array(split.select_columns(name)[:][name])
+    except ValueError as error:
+        raise InputError(f"{source}: column {name} needs rows of one length; pad them") from error
+    if values.dtype == object:
+        raise InputError(f"{source}: column {name} must hold numbers or text, with none missing")
+    return values
+
+
+def _inputs(split: Any, roles: Roles, source: str) -> NDArray[Any]:
+    """Return the first image column, or a tokeniser's ids, or else all the inputs side by side."""
     from datasets import Image
 
-    images = [name for name, feature in split.features.items() if isinstance(feature, Image)]
-    names = [name for name in split.features if name != label and name.lower() not in ID_COLUMNS]
-    try:
-        return _pixels(split, images[0]) if images else _table(split, names)
-    except (OSError, ValueError) as error:
-        raise InputError(
-            f"{source}: inputs must be numbers, or images of one size ({error}); "
-            "prepare other data with module:callable"
-        ) from error
-
-
-def _table(split: Any, names: list[str]) -> NDArray[Any]:
-    columns = [_column(split, name) for name in names]
+    if images := [name for name in roles.inputs if isinstance(split.features[name], Image)]:
+        rows = enumerate(split.select_columns(images[0]))
+        return stack_pictures(((f"{source}, image {n}", r[images[0]]) for n, r in rows), len(split))
+    names = ["input_ids"] if "input_ids" in roles.inputs else roles.inputs
+    require_room(len(split) * sum(_column(split.take(1), n, source).size for n in names), source)
+    columns = [_column(split, name, source) for name in names]
     for name, column in zip(names, columns, strict=True):
         if column.dtype.kind not in "biuf":
-            raise ValueError(f"column {name} holds text or empty values")
+            raise ValueError(f"column {name} holds text")
     return np.column_stack(columns)
-
-
-def _pixels(split: Any, name: str) -> NDArray[Any]:
-    pictures = (row[name] for row in split.select_columns(name))
-    pixels = [
-        np.asarray(picture if picture.mode in ("L", "I;16") else picture.convert("RGB"))
-        for picture in pictures
-    ]
-    if any(image.ndim == 3 for image in pixels):
-        # Collections of photographs often hold a few grey ones.
-        pixels = [image if image.ndim == 3 else np.dstack([image] * 3) for image in pixels]
-    return np.stack(pixels)

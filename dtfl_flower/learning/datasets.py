@@ -1,31 +1,43 @@
-"""Loads the data set that the settings name."""
+"""Loads the data set that the settings name, in the form that the model takes."""
 
-import difflib
-from collections.abc import Mapping
-from dataclasses import dataclass
-from functools import lru_cache
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
-from dtfl_flower.cache import cache_dir
-from dtfl_flower.learning.dataset_files import ARRAY_NAMES, read_cifar10, read_idx, read_npz
-from dtfl_flower.learning.dataset_hub import read_hub
-from dtfl_flower.learning.preprocessing import Inputs, encode_labels, prepare_inputs
-from dtfl_flower.learning.settings import BUILT_IN_DATASETS, DataSettings
+from dtfl_flower.config import Config
+from dtfl_flower.learning.dataset_columns import CLIENTS
+from dtfl_flower.learning.dataset_images import visible_files
+from dtfl_flower.learning.dataset_sources import read_source
+from dtfl_flower.learning.preprocessing import (
+    Inputs,
+    Scaling,
+    checked_inputs,
+    checked_labels,
+    encode_labels,
+    hold_out,
+)
+from dtfl_flower.learning.settings import DataSettings
 from dtfl_flower.references import is_reference, load_callable
 from twins.errors import InputError
 from twins.state import Ints
-from twins.storage import Arrays, cached_arrays
+from twins.storage import Arrays
 
-HUB_NAMES = {
-    "mnist": "ylecun/mnist",
-    "fashion-mnist": "zalando-datasets/fashion_mnist",
-    "cifar10": "uoft-cs/cifar10",
-}
-FOLDER_READERS = {"mnist": read_idx, "fashion-mnist": read_idx, "cifar10": read_cifar10}
+HELD_OUT_EVERY = 5
+
+Conversion = Callable[[NDArray[Any]], Inputs]
+
+
+@dataclass(frozen=True)
+class Owners:
+    """The clients that the data names, in sorted order, and each training example's client."""
+
+    names: list[Any]
+    codes: Ints
 
 
 @dataclass(frozen=True)
@@ -36,6 +48,10 @@ class Dataset:
     y_train: Ints
     x_test: Inputs
     y_test: Ints
+    classes: list[Any] = field(default_factory=list)
+    """The source's label for each class number."""
+    owners: Owners | None = None
+    conversion: Conversion = np.asarray
 
     @property
     def input_shape(self) -> tuple[int, ...]:
@@ -45,107 +61,86 @@ class Dataset:
     def num_classes(self) -> int:
         return int(max(self.y_train.max(), self.y_test.max())) + 1
 
+    def prepare(self, examples: ArrayLike) -> Inputs:
+        """Treat new examples, in the source's form, as the training set was."""
+        return self.conversion(checked_inputs(np.asarray(examples), "examples"))
 
-def load_dataset(settings: DataSettings) -> Dataset:
-    """Read, check and scale a data set."""
-    arrays = _read_source(settings)
-    source = f"dataset {settings.dataset!r}"
-    for split in ("train", "test"):
+
+def load_dataset(settings: DataSettings, model: str = "") -> Dataset:
+    """Read, check and scale a data set. Only the training set decides the scale."""
+    arrays, source = read_source(settings), f"dataset {settings.dataset!r}"
+    require_pairs(arrays, source)
+    names: list[Any] = []
+    if settings.client_column:
+        names, arrays[CLIENTS] = _numbered_clients(arrays, source)
+    if "x_test" not in arrays:
+        if len(arrays["y_train"]) < HELD_OUT_EVERY:
+            raise InputError(f"{source}: needs {HELD_OUT_EVERY} examples or more, to test on one")
+        arrays["y_train"] = checked_labels(arrays["y_train"], f"{source}: y_train")
+        arrays = hold_out(arrays, HELD_OUT_EVERY)
+    train, test = arrays["x_train"], arrays["x_test"]
+    if not (train.size and test.size):
+        raise InputError(f"{source}: x_train and x_test each need at least one example")
+    if train.shape[1:] != test.shape[1:]:
+        raise InputError(
+            f"{source}: examples have shape {train.shape[1:]} in x_train "
+            f"but {test.shape[1:]} in x_test"
+        )
+    y_train, y_test, classes = encode_labels(arrays["y_train"], arrays["y_test"], source)
+    train = checked_inputs(train, f"{source}: x_train")
+    test = checked_inputs(test, f"{source}: x_test")
+    convert = id_conversion(model, train.shape[1:], len(classes), source)
+    convert = convert or Scaling.of(train, settings.standardise)
+    owners = Owners(names, arrays[CLIENTS]) if names else None
+    return Dataset(convert(train), y_train, convert(test), y_test, classes, owners, convert)
+
+
+def require_pairs(arrays: Arrays, source: str) -> None:
+    for split in ("train", "test") if "x_test" in arrays else ("train",):
         inputs, labels = arrays[f"x_{split}"], arrays[f"y_{split}"]
-        if 0 in (inputs.ndim, inputs.size, labels.ndim) or len(inputs) != len(labels):
+        if 0 in (inputs.ndim, labels.ndim) or len(inputs) != len(labels):
             raise InputError(
                 f"{source}: x_{split} has shape {inputs.shape} and y_{split} {labels.shape}; "
-                "they need the same number of examples, at least one"
+                "they need the same number of examples"
             )
-    y_train, y_test = encode_labels(arrays["y_train"], arrays["y_test"], source)
-    x_train, x_test = prepare_inputs(
-        arrays["x_train"], arrays["x_test"], settings.standardise, source
-    )
-    return Dataset(x_train, y_train, x_test, y_test)
 
 
-def shared_dataset(config: DataSettings) -> Dataset:
-    """Load the data once per process, and again if its file has changed."""
-    settings = DataSettings.part_of(config)
-    source = Path(config.data_dir or config.dataset)
-    return _dataset(settings, source.stat().st_mtime_ns if source.exists() else 0)
+def id_conversion(
+    model: str, input_shape: tuple[int, ...], num_classes: int, source: str
+) -> Conversion | None:
+    """Return what takes the place of scaling if the model looks its inputs up. Only the model
+    can tell: token ids and counts look alike."""
+    if not is_reference(model):
+        return None
+    from dtfl_flower.learning.examples import as_ids, takes_ids
+    from dtfl_flower.learning.models import build_model
+
+    built = build_model(model, input_shape, num_classes, seed=0)
+    return partial(as_ids, built, source=source) if takes_ids(built, input_shape) else None
+
+
+def shared_dataset(config: Config) -> Dataset:
+    """Load the data once per process, and again if its files or the user's code have changed."""
+    path = Path(config.data_dir or config.dataset)
+    files = [path, *visible_files(path)] if path.is_dir() and not config.data_dir else [path]
+    named = {"dataset": config.dataset, "model": config.model}
+    code = [load_callable(key, name) for key, name in named.items() if is_reference(name)]
+    versions = (*code, *(file.stat().st_mtime_ns for file in files if file.exists()))
+    model = config.model if is_reference(config.model) else ""
+    return _dataset(DataSettings.part_of(config), model, versions)
 
 
 @lru_cache(maxsize=1)
-def _dataset(settings: DataSettings, modified_ns: int) -> Dataset:
-    return load_dataset(settings)
+def _dataset(settings: DataSettings, model: str, versions: object) -> Dataset:
+    return load_dataset(settings, model)
 
 
-def _read_source(settings: DataSettings) -> Arrays:
-    name = settings.dataset
-    if name == "digits":
-        return cached_arrays(cache_dir(), "digits", 1, _read_digits)
-    if name.lower().endswith(".npz"):
-        return read_npz(Path(name).expanduser())
-    if is_reference(name):
-        return _call_loader(name)
-    if name not in BUILT_IN_DATASETS:
-        if name and Path(name).expanduser().is_dir():
-            return read_hub(str(Path(name).expanduser()))
-        _require_hub_name(name)
-    if not settings.data_dir:
-        hub_name = HUB_NAMES.get(name, name)
-        return cached_arrays(cache_dir(), "dataset", hub_name, lambda: read_hub(hub_name))
-    folder = Path(settings.data_dir).expanduser()
-    if not folder.is_dir():
-        raise InputError(f"data-dir: {folder} is not a folder")
-    return FOLDER_READERS[name](folder) if name in FOLDER_READERS else read_hub(str(folder))
-
-
-def _require_hub_name(name: str) -> None:
-    """Catch slips here: the hub takes seconds to refuse them, and far longer when offline."""
-    close = difflib.get_close_matches(name.lower(), BUILT_IN_DATASETS, n=1, cutoff=0.75)
-    if close and "/" not in name:
+def _numbered_clients(arrays: Arrays, source: str) -> tuple[list[Any], Ints]:
+    clients, count = arrays.get(CLIENTS, np.zeros(0)), len(arrays["y_train"])
+    if clients.shape not in ((count,), (count, 1)):
         raise InputError(
-            f"dataset: unknown name {name!r}; did you mean {close[0]!r}? "
-            "Write a Hugging Face name in full, as owner/name"
+            f"client-column: {source} must name a client for each of its {count:,} training "
+            f"examples, but names {clients.size:,}"
         )
-    if not name or name[0] in "./~" or name.count("/") > 1 or Path(name).is_file():
-        raise InputError(
-            f"dataset: {name!r} is not one of {', '.join(BUILT_IN_DATASETS)}, a .npz file, "
-            "a folder, a Hugging Face name or module:callable"
-        )
-
-
-def _read_digits() -> Arrays:
-    from sklearn.datasets import load_digits
-    from sklearn.model_selection import train_test_split
-
-    digits = load_digits()
-    images = (digits.images / 16).astype(np.float32)
-    x_train, x_test, y_train, y_test = train_test_split(
-        images, digits.target, test_size=0.2, stratify=digits.target, random_state=0
-    )
-    return {"x_train": x_train, "y_train": y_train, "x_test": x_test, "y_test": y_test}
-
-
-def _call_loader(reference: str) -> Arrays:
-    loader = load_callable("dataset", reference)
-    try:
-        result = loader()
-    except Exception as error:
-        raise InputError(f"dataset: calling {reference!r} failed ({error!r})") from error
-    if isinstance(result, Dataset):
-        result = vars(result)
-    if isinstance(result, Mapping):
-        result = [result[name] for name in ARRAY_NAMES if name in result]
-    if not isinstance(result, tuple | list) or len(result) != len(ARRAY_NAMES):
-        raise InputError(f"dataset: {reference!r} must return {', '.join(ARRAY_NAMES)}")
-    return {
-        name: as_array(values, f"dataset {reference!r}: {name}")
-        for name, values in zip(ARRAY_NAMES, result, strict=True)
-    }
-
-
-def as_array(values: Any, source: str) -> NDArray[Any]:
-    try:
-        array = np.asarray(values)
-        # pandas hands over text, and columns of mixed types, as Python objects.
-        return np.array(array.tolist()) if array.dtype == object else array
-    except (ValueError, TypeError, RuntimeError) as error:
-        raise InputError(f"{source} is not an array ({error})") from error
+    names, codes = np.unique(checked_labels(clients, f"{source}: client"), return_inverse=True)
+    return names.tolist(), codes.astype(np.int64)

@@ -1,6 +1,7 @@
 """Splits a training set over devices."""
 
 import hashlib
+import logging
 import warnings
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -10,6 +11,7 @@ import numpy as np
 
 from dtfl_flower.cache import cache_dir
 from dtfl_flower.learning.dataset_hub import quiet_datasets
+from dtfl_flower.learning.datasets import Owners
 from dtfl_flower.learning.settings import PartitionSettings
 from twins.errors import InputError
 from twins.state import Ints
@@ -65,8 +67,16 @@ class WholeSet:
         return np.arange(self.size)
 
 
-def partition(labels: Ints, settings: PartitionSettings, num_clients: int, seed: int) -> Partition:
+def partition(
+    labels: Ints,
+    settings: PartitionSettings,
+    num_clients: int,
+    seed: int,
+    owners: Owners | None = None,
+) -> Partition:
     """Split the examples that have these `labels` over `num_clients` devices."""
+    if settings.partition == "column":
+        return _by_owner(owners, settings.samples_per_client or len(labels), num_clients, seed)
     _require_possible(labels, settings, num_clients)
     cap = settings.samples_per_client
     if settings.partition == "sampled":
@@ -85,6 +95,23 @@ def partition(labels: Ints, settings: PartitionSettings, num_clients: int, seed:
     sizes = split["sizes"]
     starts = np.cumsum(sizes) - sizes
     return _DisjointPartition(np.minimum(sizes, cap or len(labels)), starts, split["rows"])
+
+
+def _by_owner(owners: Owners | None, cap: int, num_clients: int, seed: int) -> Partition:
+    if owners is None:
+        raise InputError("partition: 'column' needs client-column, which names the clients")
+    if len(owners.names) != num_clients:
+        logging.getLogger("dtfl").warning(
+            "client-column names %d clients for %d devices, so some devices hold %s",
+            len(owners.names),
+            num_clients,
+            "no data" if len(owners.names) < num_clients else "several",
+        )
+    devices = owners.codes % num_clients
+    rows = stream(seed, "partition").permutation(len(devices))
+    rows = rows[np.argsort(devices[rows], kind="stable")]
+    sizes = np.bincount(devices, minlength=num_clients)
+    return _DisjointPartition(np.minimum(sizes, cap), np.cumsum(sizes) - sizes, rows)
 
 
 def _require_possible(labels: Ints, settings: PartitionSettings, num_clients: int) -> None:

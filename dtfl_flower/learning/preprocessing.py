@@ -1,5 +1,6 @@
 """Turns arrays from any source into the inputs and labels that models take."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -7,41 +8,70 @@ from numpy.typing import NDArray
 
 from twins.errors import InputError
 from twins.state import Floats, Ints
+from twins.storage import Arrays
 
-Inputs = NDArray[np.float32]
+Inputs = NDArray[Any]
+"""Float32 measurements, or int64 ids."""
+
+MAX_VALUES = 2**31
+"""The most input values in a data set, which is 8 GiB as float32."""
 
 BLOCK_VALUES = 2**17
 """Inputs are processed in double precision, in blocks that fit the processor's cache."""
 
 
-def encode_labels(train: NDArray[Any], test: NDArray[Any], source: str) -> tuple[Ints, Ints]:
-    """Number the classes from 0, in sorted order."""
+@dataclass(frozen=True)
+class Scaling:
+    """What is subtracted from each channel or feature, and what it is then divided by."""
+
+    offset: Floats | float
+    scale: Floats | float
+
+    @classmethod
+    def of(cls, train: NDArray[Any], standardise: bool) -> "Scaling":
+        return cls(*_mean_and_deviation(train)) if standardise else cls(0.0, _white_level(train))
+
+    def __call__(self, inputs: NDArray[Any]) -> Inputs:
+        result = np.empty(inputs.shape, np.float32)
+        for block in _blocks(inputs):
+            centred = np.subtract(inputs[block], self.offset, dtype=float)
+            np.divide(centred, self.scale, out=result[block])
+        return result
+
+
+def require_room(values: int, source: str) -> None:
+    if values > MAX_VALUES:
+        raise InputError(
+            f"{source}: holds {values:,} values, and the limit is {MAX_VALUES:,}; "
+            "use fewer or smaller examples"
+        )
+
+
+def hold_out(arrays: Arrays, every: int) -> Arrays:
+    """Move one in `every` of each class's training examples to a test set, the same each time."""
+    labels = arrays["y_train"].reshape(-1)
+    rows = np.random.default_rng(0).permutation(len(labels))
+    held = np.zeros(len(labels), bool)
+    held[rows[np.argsort(labels[rows], kind="stable")][every - 1 :: every]] = True
+    test = {f"{part}_test": arrays[f"{part}_train"][held] for part in "xy"}
+    return {name: values[~held] for name, values in arrays.items()} | test
+
+
+def encode_labels(
+    train: NDArray[Any], test: NDArray[Any], source: str
+) -> tuple[Ints, Ints, list[Any]]:
+    """Number the classes from 0, in sorted order. Return the labels, and the classes."""
     train = checked_labels(train, f"{source}: y_train")
     test = checked_labels(test, f"{source}: y_test")
     if (train.dtype.kind in "US") != (test.dtype.kind in "US"):
         raise InputError(f"{source}: y_train and y_test must both be numbers or both be text")
-    codes = np.unique(np.concatenate([train, test]), return_inverse=True)[1].astype(np.int64)
-    y_train, y_test = np.split(codes, [len(train)])
+    classes, codes = np.unique(np.concatenate([train, test]), return_inverse=True)
+    y_train, y_test = np.split(codes.astype(np.int64), [len(train)])
     if len(np.unique(y_train)) < 2:
         raise InputError(f"{source}: y_train needs at least two classes")
     if not np.isin(y_test, y_train).any():
         raise InputError(f"{source}: y_train and y_test have no class in common")
-    return y_train, y_test
-
-
-def prepare_inputs(
-    train: NDArray[Any], test: NDArray[Any], standardise: bool, source: str
-) -> tuple[Inputs, Inputs]:
-    """Return scaled copies, with channels first. Only the training set decides the scale."""
-    if train.shape[1:] != test.shape[1:]:
-        raise InputError(
-            f"{source}: examples have shape {train.shape[1:]} in x_train "
-            f"but {test.shape[1:]} in x_test"
-        )
-    train = checked_inputs(train, f"{source}: x_train")
-    test = checked_inputs(test, f"{source}: x_test")
-    offset, scale = _mean_and_deviation(train) if standardise else (0.0, _white_level(train))
-    return _scaled(train, offset, scale), _scaled(test, offset, scale)
+    return y_train, y_test, classes.tolist()
 
 
 def checked_labels(labels: NDArray[Any], source: str) -> NDArray[Any]:
@@ -65,6 +95,7 @@ def checked_labels(labels: NDArray[Any], source: str) -> NDArray[Any]:
 def checked_inputs(inputs: NDArray[Any], source: str) -> NDArray[Any]:
     if inputs.dtype.kind not in "biuf":
         raise InputError(f"{source} must hold numbers, not {inputs.dtype}")
+    require_room(inputs.size, source)
     if inputs.ndim > 4:
         raise InputError(f"{source} has shape {inputs.shape}, which is neither images nor a table")
     if inputs.dtype.kind == "f":
@@ -101,13 +132,6 @@ def _mean_and_deviation(inputs: NDArray[Any]) -> tuple[Floats, Floats]:
     shape = (channels, *[1] * (inputs.ndim - 2))
     mean = origin[:, 0] + total / count
     return mean.reshape(shape), np.where(deviation > 0, deviation, 1.0).reshape(shape)
-
-
-def _scaled(inputs: NDArray[Any], offset: Floats | float, scale: Floats | float) -> Inputs:
-    result = np.empty(inputs.shape, np.float32)
-    for block in _blocks(inputs):
-        np.divide(np.subtract(inputs[block], offset, dtype=float), scale, out=result[block])
-    return result
 
 
 def _blocks(inputs: NDArray[Any]) -> list[slice]:

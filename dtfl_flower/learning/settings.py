@@ -8,17 +8,24 @@ from pydantic import Field, field_validator
 from twins.settings import Settings
 
 BUILT_IN_DATASETS = ("digits", "mnist", "fashion-mnist", "cifar10")
+TABLE_SUFFIXES = (".csv", ".tsv", ".csv.gz", ".tsv.gz")
 BUILT_IN_MODELS = ("mlp", "2nn", "lenet", "cnn", "resnet18")
 
 
 class DataSettings(Settings):
     dataset: str = "digits"
-    """`digits`, `mnist`, `fashion-mnist`, `cifar10`, a Hugging Face name, a `.npz` file or
-    `module:callable`."""
+    """`digits`, `mnist`, `fashion-mnist`, `cifar10`, a Hugging Face name, a `.npz` or CSV file, a
+    folder or `module:callable`."""
     data_dir: str = ""
     """A folder that holds the data set's files, so that nothing is downloaded."""
     standardise: bool = True
-    """Scale inputs to zero mean and unit deviation; `false` leaves images in [0, 1]."""
+    """Scale inputs to zero mean and unit deviation; `false` leaves images in [0, 1]. Token ids
+    are never scaled."""
+    label_column: str = ""
+    """The column that holds the labels, if it is not called `label`, `target` or `class`."""
+    client_column: str = ""
+    """The column, array or folder level that names each example's client. With it, `partition`
+    defaults to `column`."""
 
 
 class TaskSettings(Settings):
@@ -73,7 +80,7 @@ def _class_names(classes: str) -> list[str]:
 
 
 class PartitionSettings(Settings):
-    partition: Literal["iid", "dirichlet", "shards", "labels", "sampled"] = "iid"
+    partition: Literal["iid", "dirichlet", "shards", "labels", "sampled", "column"] = "iid"
     """How the training set is split over devices."""
     dirichlet_alpha: float = Field(0.5, gt=0)
     """Concentration of `dirichlet`; smaller is more skewed."""

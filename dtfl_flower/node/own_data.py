@@ -1,48 +1,59 @@
-"""A node's own examples, from the file or callable that its node config names."""
+"""A node's own examples, from the file, folder or callable that its node config names."""
 
-from collections.abc import Mapping
+import logging
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from dtfl_flower.learning.dataset_files import read_npz
-from dtfl_flower.learning.datasets import Dataset, as_array
-from dtfl_flower.learning.preprocessing import Inputs, checked_inputs, checked_labels
-from dtfl_flower.learning.settings import TaskSettings
-from dtfl_flower.references import is_reference, load_callable
+from dtfl_flower.learning.dataset_sources import read_source
+from dtfl_flower.learning.datasets import Dataset, id_conversion, require_pairs
+from dtfl_flower.learning.preprocessing import Inputs, checked_inputs, checked_labels, hold_out
+from dtfl_flower.learning.settings import DataSettings, TaskSettings
+from dtfl_flower.references import is_reference
 from twins.errors import InputError
 from twins.state import Ints
 from twins.storage import Arrays
 
 HELD_OUT_EVERY = 10
-NAMES = ("x_train", "y_train", "x_test", "y_test")
 
 
-def load_own_data(source: str, task: TaskSettings) -> Dataset:
+def load_own_data(
+    source: str, task: TaskSettings, model: str = "", label_column: str = ""
+) -> Dataset:
     """Without test arrays of its own, a node holds out a fixed random tenth of its examples."""
-    arrays = _read(source)
-    x, y = _split(arrays, "train", task, source)
-    if "x_test" in arrays or "y_test" in arrays:
-        return Dataset(x, y, *_split(arrays, "test", task, source))
-    held_out = np.random.default_rng(0).permutation(len(y)) < len(y) // HELD_OUT_EVERY
-    return Dataset(x[~held_out], y[~held_out], x[held_out], y[held_out])
+    found, arrays = _read(source, label_column), {}
+    require_pairs(found, f"data {source}")
+    as_ids = id_conversion(model, task.shape, len(task.class_names), f"data {source}")
+    for split in ("train", "test") if "x_test" in found else ("train",):
+        x, arrays[f"y_{split}"] = _split(found, split, task, source)
+        arrays[f"x_{split}"] = (as_ids or _scaled)(x)
+    if "x_test" not in arrays:
+        arrays = hold_out(arrays, HELD_OUT_EVERY)
+    return Dataset(arrays["x_train"], arrays["y_train"], arrays["x_test"], arrays["y_test"])
 
 
-def _read(source: str) -> Arrays:
-    if not is_reference(source):
-        found: Any = read_npz(Path(source).expanduser(), required=())
-    elif not isinstance(found := load_callable("data", source)(), Mapping):
-        found = dict(zip(NAMES, found, strict=False))
-    renamed = {"x": "x_train", "y": "y_train"}
-    return {renamed.get(k, k): as_array(v, f"data {source}: {k}") for k, v in found.items()}
+def _read(source: str, label_column: str) -> Arrays:
+    path = Path(source).expanduser().absolute()
+    if not is_reference(source) and not path.exists():
+        raise InputError(f"data {source}: does not exist")
+    name = source if is_reference(source) else str(path)
+    try:
+        return read_source(DataSettings(dataset=name, label_column=label_column))
+    except InputError as error:  # Its message may quote a cell, and errors go to the server.
+        logging.getLogger("dtfl").error("%s", error)
+        raise InputError(f"data {source}: cannot be read; the node's log says why") from None
+
+
+def _scaled(inputs: NDArray[Any]) -> Inputs:
+    """Every node must scale alike, so nothing here depends on the node's own statistics."""
+    white = 255 if inputs.dtype == np.uint8 and inputs.ndim == 4 else 1
+    return np.ascontiguousarray(inputs, np.float32) / np.float32(white)
 
 
 def _split(arrays: Arrays, split: str, task: TaskSettings, source: str) -> tuple[Inputs, Ints]:
-    x, y = (arrays.get(f"{part}_{split}") for part in "xy")
-    if x is None or y is None or 0 in (x.ndim, y.ndim) or len(x) != len(y):
-        raise InputError(f"data {source}: needs x_{split} and y_{split}, of the same length")
+    x, y = arrays[f"x_{split}"], arrays[f"y_{split}"]
     if not len(y):
         return np.zeros((0, *task.shape), np.float32), np.zeros(0, np.int64)
     checked = checked_inputs(x, f"data {source}: x_{split}")
@@ -51,16 +62,13 @@ def _split(arrays: Arrays, split: str, task: TaskSettings, source: str) -> tuple
         raise InputError(
             f"data {source}: examples have shape {x.shape[1:]}, but input-shape is {task.shape}"
         )
-    # Every node must scale alike, so nothing here depends on the node's own statistics.
-    white = 255 if inputs.dtype == np.uint8 and inputs.ndim == 4 else 1
     try:
         labels = checked_labels(y, source)
     except InputError:  # Its message may quote a label, and errors go to the server.
         raise InputError(
             f"data {source}: y_{split} needs one whole number or text for each example"
         ) from None
-    labels = _numbered(labels, task, source)
-    return np.ascontiguousarray(inputs, np.float32) / np.float32(white), labels
+    return inputs, _numbered(labels, task, source)
 
 
 def _numbered(labels: NDArray[Any], task: TaskSettings, source: str) -> Ints:

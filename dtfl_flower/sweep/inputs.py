@@ -1,10 +1,15 @@
-"""The files that a cell reads, and digests that notice when they change."""
+"""The files that a cell reads, digests that notice when they change, and their packing."""
 
 import hashlib
+import io
+import tempfile
+import zipfile
 from functools import lru_cache
 from pathlib import Path
 
 from dtfl_flower.config import Values
+from dtfl_flower.learning.dataset_images import visible_files
+from twins.storage import replacing
 
 INPUT_KEYS = ("fleet", "dataset", "data-dir", "predictor.file")
 DATA_FILE_PATTERNS = {"mnist": "*ubyte*", "fashion-mnist": "*ubyte*", "cifar10": "*.bin"}
@@ -27,8 +32,31 @@ def input_digests(values: Values) -> dict[str, str]:
     }
 
 
+def packed(path: Path) -> bytes:
+    """Return a file's bytes, or a folder's as a zip archive."""
+    if path.is_file():
+        return path.read_bytes()
+    with zipfile.ZipFile(content := io.BytesIO(), "w", strict_timestamps=False) as archive:
+        for file in visible_files(path):
+            archive.write(file, file.relative_to(path))
+    return content.getvalue()
+
+
+def unpack(content: bytes, path: Path, is_folder: bool) -> None:
+    """Undo `packed`. Nothing appears at `path` until all of it is there."""
+    if not is_folder:
+        with replacing(path) as scratch:
+            scratch.write_bytes(content)
+        return
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as parent:
+        (folder := Path(parent, path.name)).mkdir()
+        zipfile.ZipFile(io.BytesIO(content)).extractall(folder)
+        folder.rename(path)
+
+
 def _folder_digest(folder: Path, pattern: str) -> str:
-    files = sorted(path for path in folder.rglob(pattern) if path.is_file())
+    files = [path for path in visible_files(folder) if path.match(pattern)]
     listing = [(path.relative_to(folder).as_posix(), _file_digest(path)) for path in files]
     return hashlib.sha256(ascii(listing).encode()).hexdigest()
 

@@ -65,6 +65,18 @@ def test_unusable_tables(tmp_path, header, message):
         load(tmp_path)
 
 
+def test_a_saved_data_set_with_token_ids_and_clients(tmp_path):
+    from datasets import Dataset
+
+    columns = {"input_ids": [[n, 7] for n in range(10)], "attention_mask": [[1, 1]] * 10}
+    columns |= {"mood": ["sad", "glad"] * 5, "author": ["ann"] * 5 + ["bo"] * 5}
+    Dataset.from_dict(columns).save_to_disk(tmp_path)
+    names = {"label_column": "mood", "client_column": "author"}
+    data = load_dataset(DataSettings(dataset=str(tmp_path), standardise=False, **names))
+    assert (data.input_shape, data.classes) == ((2,), ["glad", "sad"])
+    np.testing.assert_array_equal(data.owners.codes, data.x_train[:, 0] >= 5)
+
+
 def test_failed_download_mentions_data_dir():
     with pytest.raises(InputError, match=r"ylecun/mnist.*data-dir"):
         load("mnist")

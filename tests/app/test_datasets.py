@@ -72,7 +72,8 @@ def test_idx_files(tmp_path, suffix):
     np.testing.assert_allclose(data.x_train, IMAGES[:7, None] / 255, rtol=1e-6)
     assert data.y_test.tolist() == [1, 2, 0]
     assert (data.x_train.dtype, data.y_train.dtype) == (np.float32, np.int64)
-    assert all(array.flags.c_contiguous and array.flags.writeable for array in vars(data).values())
+    arrays = [getattr(data, name) for name in ARRAYS]
+    assert all(array.flags.c_contiguous and array.flags.writeable for array in arrays)
 
 
 @pytest.mark.parametrize("suffix", ["", ".gz"])
@@ -162,7 +163,7 @@ def test_unusable_arrays(load_npz, changes, message):
 def test_unusable_npz_files(tmp_path):
     path = tmp_path / "own.npz"
     np.savez(path, x_train=IMAGES, labels=LABELS)
-    with pytest.raises(InputError, match="lacks y_train, x_test, y_test; it holds x_train, labels"):
+    with pytest.raises(InputError, match="lacks y_train; it holds x_train, labels"):
         load(path)
     for content in (path.read_bytes()[:200], b"", b"a,b\n1,2\n"):
         path.write_bytes(content)
@@ -178,9 +179,9 @@ def test_callable_may_return_pandas_objects_and_keeps_its_arrays(load_returned):
     assert test.tolist() == [[5, 1]]
 
 
-@pytest.mark.parametrize("result", [None, (IMAGES, LABELS), {"x_train": IMAGES}])
-def test_callable_must_return_four_arrays(load_returned, result):
-    with pytest.raises(InputError, match="must return x_train, y_train, x_test, y_test"):
+@pytest.mark.parametrize("result", [None, (IMAGES, LABELS, IMAGES), {"x_train": IMAGES}])
+def test_callable_must_return_inputs_and_labels(load_returned, result):
+    with pytest.raises(InputError, match=r"must return x, y or x_train|lacks y_train"):
         load_returned(result)
 
 
@@ -189,13 +190,13 @@ def test_callable_must_return_four_arrays(load_returned, result):
     [
         ("fashon-mnist", "did you mean 'fashion-mnist'"),
         ("CIFAR-10", "did you mean 'cifar10'"),
-        ("./absent.csv", "is not one of"),
+        ("./absent.xlsx", "is not one of"),
         ("", "is not one of"),
         ("absent.npz", "not a readable"),
         ("absent_module:data", "cannot load"),
     ],
 )
 def test_wrong_names_fail_without_the_hub(monkeypatch, name, message):
-    monkeypatch.delattr("dtfl_flower.learning.datasets.read_hub")
+    monkeypatch.delattr("dtfl_flower.learning.dataset_sources.read_hub")
     with pytest.raises(InputError, match=f"^dataset: .*{message}"):
         load(name)

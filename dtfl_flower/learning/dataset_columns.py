@@ -1,0 +1,49 @@
+"""Decides which of a source's columns are the label, the client and the inputs."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from dtfl_flower.config import suggestion
+from dtfl_flower.learning.settings import DataSettings
+from twins.errors import InputError
+
+LABEL_COLUMNS = ("label", "labels", "fine_label", "target", "class")
+ID_COLUMNS = ("id", "idx", "index", "unnamed: 0", "unnamed_0", "__index_level_0__")
+CLIENTS = "client_train"
+"""The array in which a reader returns each training example's client."""
+
+
+@dataclass(frozen=True)
+class Roles:
+    label: str
+    client: str | None
+    inputs: list[str]
+
+
+def roles_of(
+    columns: Collection[str], settings: DataSettings, source: str, fallback: str | None = None
+) -> Roles:
+    """`fallback` is the label if the settings name none and no column has a usual name."""
+    client = find_column("client-column", settings.client_column, columns, source)
+    usual = (name for known in LABEL_COLUMNS for name in columns if name.lower() == known)
+    label = find_column("label-column", settings.label_column, columns, source)
+    if not (label := label or next(usual, fallback)):
+        raise InputError(
+            f"{source}: cannot tell which of {_listed(columns)} is the label; set label-column"
+        )
+    inputs = [n for n in columns if n not in (label, client) and n.lower() not in ID_COLUMNS]
+    return Roles(label, client, inputs)
+
+
+def find_column(key: str, wanted: str, columns: Collection[str], source: str) -> str | None:
+    if not wanted:
+        return None
+    if found := [name for name in columns if name.lower() == wanted.lower()]:
+        return found[0]
+    raise InputError(
+        f"{key}: {source} has no {wanted!r}, only {_listed(columns)}{suggestion(wanted, columns)}"
+    )
+
+
+def _listed(columns: Collection[str]) -> str:
+    return ", ".join(list(columns)[:20]) + ", ..." * (len(columns) > 20)
