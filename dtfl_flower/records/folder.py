@@ -13,13 +13,16 @@ from typing import TYPE_CHECKING, Any
 
 from filelock import FileLock, Timeout
 
-from dtfl_flower.config import Config, Values, flatten, read_toml
+from dtfl_flower.config import Config, Values, flatten, make_config, read_toml
 from dtfl_flower.records.rows import FORMAT_VERSION
 from dtfl_flower.records.tables import from_text
 from twins.errors import InputError
 
 if TYPE_CHECKING:
     import pandas as pd
+    from torch import nn
+
+    from dtfl_flower.learning.datasets import Dataset
 
 TEXT_COLUMNS = ("device", "note")
 
@@ -67,6 +70,24 @@ class Run:
     """A run's folder. Tables are read when first used."""
 
     folder: Path
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "folder", Path(self.folder).expanduser())
+
+    def model(self, width: float = 1.0) -> "nn.Module":
+        """Return a new copy of the final model, in eval mode, with `width` of each hidden layer."""
+        from dtfl_flower.learning.export import export_model
+
+        return export_model(make_config(self.config), self.folder / "model.safetensors", width)
+
+    @cached_property
+    def data(self) -> "Dataset":
+        """The run's data set, as the model takes it."""
+        from dtfl_flower.learning.datasets import shared_dataset
+
+        if (config := make_config(self.config)).nodes_hold_data:
+            raise InputError(f"{self.folder}: the nodes held this run's data")
+        return shared_dataset(config)
 
     @cached_property
     def config(self) -> Values:

@@ -1,0 +1,70 @@
+"""Turns a finished run's weights into an ordinary PyTorch model."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import nn
+
+from dtfl_flower.config import Config
+from dtfl_flower.experiment import Experiment
+from dtfl_flower.learning.description import describe_model
+from dtfl_flower.learning.preprocessing import Inputs
+from dtfl_flower.learning.shrinking import BATCH_NORMS, shrink
+from strategies.settings import PruningSettings
+from strategies.submodels import SubModelPolicy
+from strategies.wire import to_record
+from twins.errors import InputError
+from twins.streams import stream
+
+CALIBRATION_BATCHES, CALIBRATION_BATCH_SIZE = 16, 128
+
+
+def export_model(config: Config, weights: Path, width: float) -> nn.Module:
+    if not 0 < width <= 1:
+        raise InputError(f"width: must be above 0 and at most 1, not {width}")
+    experiment = Experiment(config)
+    model = shrink(experiment.model, None)  # A copy: the user's factory may return one object.
+    try:
+        model.load_state_dict(state := load_file(weights))
+    except (OSError, SafetensorError, RuntimeError) as error:
+        raise InputError(f"{weights}: no weights for model {config.model!r} ({error})") from error
+    if width == 1:
+        return model.eval()
+    pruning, layout = _pruning_of(config), describe_model(model, experiment.input_shape)
+    policy = SubModelPolicy(layout, pruning, config.batch_size, config.seed)
+    record = to_record({name: state[name].numpy() for name in layout.tensors})
+    (cut,) = policy.cut(1, record, np.array([0]), np.array([width]))
+    small = shrink(model, cut.mask, pruning.scaling, baked=True).eval()
+    if cut.mask and not config.nodes_hold_data:
+        _measure_norms(small, experiment.data.x_train, config.seed)
+    return small
+
+
+def _pruning_of(config: Config) -> PruningSettings:
+    """Cut and scale as training did. Where its units kept changing, keep the largest."""
+    scaling = {
+        "heterofl": config.heterofl.scaling,
+        "fedrolex": config.heterofl.scaling,
+        "federated-dropout": config.federated_dropout.scaling,
+    }.get(config.strategy, config.pruning.scaling)
+    prefix = config.strategy == "heterofl" or config.pruning.units == "prefix"
+    return PruningSettings(units="prefix" if prefix else "magnitude", scaling=scaling)
+
+
+@torch.no_grad()
+def _measure_norms(model: nn.Module, x: Inputs, seed: int) -> None:
+    """The run's batch statistics are a mean over all widths, so measure this width's own."""
+    momenta = {norm: norm.momentum for norm in model.modules() if isinstance(norm, BATCH_NORMS)}
+    if not momenta:
+        return
+    for norm in momenta:
+        norm.reset_running_stats()
+        norm.train().momentum = None
+    shape = CALIBRATION_BATCHES, CALIBRATION_BATCH_SIZE
+    for rows in stream(seed, "export").integers(len(x), size=shape):
+        model(torch.from_numpy(x[rows]))
+    for norm, momentum in momenta.items():
+        norm.eval().momentum = momentum
