@@ -11,6 +11,8 @@ from pydantic import Field, ValidationError
 from pydantic.fields import FieldInfo
 
 from dtfl_flower.learning.settings import (
+    BUILT_IN_DATASETS,
+    TABLE_SUFFIXES,
     DataSettings,
     PartitionSettings,
     TaskSettings,
@@ -167,12 +169,17 @@ def is_path(key: str, value: Any) -> bool:
     if key == "fleet":
         return value not in NAMED_FLEETS
     if key == "dataset":
-        return value.lower().endswith(".npz") or value.startswith((".", "/", "~"))
+        return value.lower().endswith((".npz", *TABLE_SUFFIXES)) or value.startswith(
+            (".", "/", "~")
+        )
     return key in ("data-dir", "out-dir", "resume", "predictor.file")
 
 
 def anchored(values: Mapping[str, Any], folder: Path) -> Values:
     """Make the paths among `values` absolute, relative to `folder`."""
+    name = values.get("dataset")
+    if name and name not in BUILT_IN_DATASETS and (folder / str(name)).is_dir():
+        values = {**values, "dataset": str((folder / name).absolute())}  # Not a hub name.
     return {
         key: str((folder / Path(value).expanduser()).resolve()) if is_path(key, value) else value
         for key, value in values.items()
@@ -216,6 +223,8 @@ def make_config(values: Mapping[str, Any]) -> Config:
     for key in values:
         _require_known(key)
     preset = PRESETS.get(str(values.get("strategy")), {})
+    if values.get("client-column"):
+        preset = {**preset, "partition": "column"}
     values = anchored({"out-dir": DEFAULTS["out-dir"], **preset, **values}, Path.cwd())
     nested: dict[str, Any] = {}
     for key, value in values.items():

@@ -14,6 +14,7 @@ from dtfl_flower.learning.datasets import Dataset, shared_dataset
 from dtfl_flower.learning.description import describe_model
 from dtfl_flower.learning.models import build_model
 from dtfl_flower.learning.partitions import partition
+from dtfl_flower.learning.validation import without_validation
 from simulation.fleets import Fleet, ideal_fleet, square_fleet, synthetic_fleet, trace_fleet
 from strategies.estimator import Estimator
 from strategies.layout import ModelLayout
@@ -77,7 +78,10 @@ class Experiment:
         return fleet.with_edges(self.config.hierarchy.edges) if self.config.has_edges else fleet
 
     def _devices(self) -> Fleet:
-        config, count = self.config, self.config.num_clients or DEFAULT_NUM_CLIENTS
+        config, count = self.config, self.config.num_clients
+        if not count:
+            owners = self.data.owners if config.partition == "column" else None
+            count = len(owners.names) if owners else DEFAULT_NUM_CLIENTS
         if config.fleet in ("auto", "synthetic"):
             return synthetic_fleet(count, config.seed, config.synthetic, config.hardware)
         if config.fleet == "ideal":
@@ -100,7 +104,10 @@ class Experiment:
     @cached_property
     def clients(self) -> Clients:
         config = self.config
-        split = partition(self.data.y_train, config, self.num_clients, config.seed)
+        split = partition(
+            self.data.y_train, config, self.num_clients, config.seed, self.data.owners
+        )
+        split = without_validation(split, len(self.data.y_train), config.incentive, config.seed)
         return Clients(self.model, self.data, split, config, config.seed)
 
     def resolved_config(self) -> Config:
@@ -125,6 +132,8 @@ class Experiment:
             data = self.data
             arrays = data.x_train, data.y_train, data.x_test, data.y_test
             found["data set"] = f"{len(data.y_train):,} examples {_checksum(*arrays)}"
+            if data.owners:
+                found["client column"] = _checksum(data.owners.codes)
         if is_path("fleet", config.fleet):
             found["fleet file"] = _checksum(Path(config.fleet).read_bytes())
         return found

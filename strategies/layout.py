@@ -50,6 +50,8 @@ class ModelLayout:
     """The tensors of the last layer, which have a row for each class."""
     wire_scale: float = 1.0
     """Bytes charged for each byte sent. A paper may assume another size than its model has."""
+    attention_multiply_adds: float = 0.0
+    """For one example, those that involve no layer's weights. They are the same at any width."""
 
     @cached_property
     def shapes(self) -> dict[str, Shape]:
@@ -63,7 +65,7 @@ class ModelLayout:
         """Return the cost of training what `mask` keeps, and perhaps pruning it afterwards."""
         shapes = mask.shapes if mask else self.shapes
         size_bytes = weight_bytes = weights = 0
-        multiply_adds = activations = 0.0
+        multiply_adds, activations = self.attention_multiply_adds, 0.0
         for name, tensor in self.tensors.items():
             count = math.prod(shapes[name])
             size_bytes += count * tensor.dtype.itemsize

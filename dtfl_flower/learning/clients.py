@@ -104,9 +104,8 @@ class Clients:
     @cached_property
     def _num_classes(self) -> int:
         """Ask the model: a node's own data need not hold every class."""
-        return int(
-            self.evaluator.logits(np.zeros((1, *self.data.input_shape), np.float32)).shape[1]
-        )
+        example = np.ones((1, *self.data.input_shape), self.data.x_train.dtype)
+        return int(self.evaluator.logits(example).shape[1])
 
     def _classes(self, examples: Ints) -> Bools:
         return np.bincount(self.data.y_train[examples], minlength=self._num_classes) > 0

@@ -1,7 +1,6 @@
 """Reads a CSV table: one example in each row."""
 
 import csv
-import gzip
 import logging
 import zlib
 from contextlib import suppress
@@ -13,7 +12,8 @@ from numpy.typing import NDArray
 
 from dtfl_flower.learning.dataset_columns import CLIENTS, LABEL_COLUMNS, roles_of
 from dtfl_flower.learning.settings import DataSettings
-from simulation.table_file import Column, _column_name, _find_header, read_table
+from simulation.table_cells import read_text
+from simulation.table_file import Column, _find_header, column_name, read_table
 from simulation.table_values import (
     FLAG_WORDS,
     MISSING,
@@ -34,7 +34,7 @@ LARGEST = float(np.finfo(np.float32).max)
 def read_csv(path: Path, settings: DataSettings) -> Arrays:
     if path.is_file() and path.stat().st_size > MAX_TABLE_BYTES:
         raise InputError(f"{path}: is larger than {MAX_TABLE_BYTES >> 30} GiB; save it as .npz")
-    label, client = map(_column_name, (settings.label_column, settings.client_column))
+    label, client = map(column_name, (settings.label_column, settings.client_column))
     names = _header(path, label)
     if len(names) > MAX_COLUMNS:
         raise InputError(f"{path}: has more than {MAX_COLUMNS:,} columns; save it as .npz")
@@ -55,14 +55,12 @@ def read_csv(path: Path, settings: DataSettings) -> Arrays:
 
 def _header(path: Path, label: str) -> list[str]:
     """Return the columns' names. The header is the first line that names a label column."""
-    opener = gzip.open if path.suffix.lower() == ".gz" else open
-    for name in [label] if label else LABEL_COLUMNS:
-        with (
-            suppress(InputError, OSError, EOFError, ValueError, zlib.error, csv.Error),
-            opener(path, "rt", encoding="utf-8-sig") as file,
-        ):
-            titles = _find_header(path, file, [name])[2]
-            return list(dict.fromkeys(filter(None, map(_column_name, titles))))
+    with suppress(OSError, EOFError, ValueError, zlib.error, csv.Error):
+        text = read_text(path)
+        for name in [label] if label else LABEL_COLUMNS:
+            with suppress(InputError):
+                titles = _find_header(path, text, [name], {})[3]
+                return list(dict.fromkeys(filter(None, map(column_name, titles))))
     try:  # The table reader says best what is wrong with the file.
         return list(read_table(path, [label or LABEL_COLUMNS[0]], []).columns)
     except InputError as error:

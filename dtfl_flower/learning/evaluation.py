@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 import torch
@@ -34,9 +35,12 @@ class Evaluator:
         batches = torch.from_numpy(x).to(self._processor).split(BATCH_SIZES[self._processor.type])
         return torch.cat([self._model(batch) for batch in batches]).cpu()
 
-    def __call__(self, arrays: Arrays, x: np.ndarray, y: np.ndarray) -> Evaluation:
+    def load(self, arrays: Arrays) -> Self:
         self._model.load_state_dict({name: torch.tensor(values) for name, values in arrays.items()})
-        logits = self.logits(x)
+        return self
+
+    def __call__(self, arrays: Arrays, x: np.ndarray, y: np.ndarray) -> Evaluation:
+        logits = self.load(arrays).logits(x)
         correct = logits.argmax(1).numpy() == y
         counts = np.bincount(y)
         by_class = np.bincount(y, correct)[counts > 0] / counts[counts > 0]

@@ -16,6 +16,7 @@ from dtfl_flower.learning.clients import Clients, Invitation
 from dtfl_flower.learning.datasets import shared_dataset
 from dtfl_flower.learning.models import build_model
 from dtfl_flower.learning.partitions import WholeSet, partition
+from dtfl_flower.learning.validation import without_validation
 from dtfl_flower.node.identity import describe_node, name_of, partition_of
 from dtfl_flower.node.own_data import load_own_data
 from dtfl_flower.references import load_callable
@@ -31,9 +32,9 @@ from twins.work import should_stop
 def _partitioned_clients(config: Config, count: int) -> Clients:
     data = shared_dataset(config)
     model = build_model(config.model, data.input_shape, data.num_classes, config.seed)
-    return Clients(
-        model, data, partition(data.y_train, config, count, config.seed), config, config.seed
-    )
+    split = partition(data.y_train, config, count, config.seed, data.owners)
+    split = without_validation(split, len(data.y_train), config.incentive, config.seed)
+    return Clients(model, data, split, config, config.seed)
 
 
 def _own_clients(context: Context) -> tuple[Clients, int]:
@@ -48,7 +49,7 @@ def _own_clients(context: Context) -> tuple[Clients, int]:
     if not source:
         device, count = partition_of(context)
         return _partitioned_clients(config, count), device
-    data = load_own_data(str(source), config)
+    data = load_own_data(str(source), config, config.model, config.label_column)
     model = build_model(config.model, config.shape, len(config.class_names), config.seed)
     clients = Clients(model, data, WholeSet(len(data.y_train)), config, config.seed)
     return clients, zlib.crc32(name_of(context).encode())

@@ -126,6 +126,16 @@ class Run:
         return self._table("telemetry.csv")
 
     @cached_property
+    def hierarchy(self) -> "pd.DataFrame":
+        """Each device's edge, frequency and queue, under a strategy that has edges."""
+        return self._table("hierarchy.csv")
+
+    @cached_property
+    def payments(self) -> "pd.DataFrame":
+        """The ledger, under an incentive scheme."""
+        return self._table("payments.csv")
+
+    @cached_property
     def twins(self) -> "pd.DataFrame":
         """What the twins believed at the end, under `twin` and `twin-paper`."""
         return self._table("twins.csv")

@@ -17,14 +17,14 @@ from dtfl_flower.cache import cache_dir
 from dtfl_flower.config import Values, flatten, make_config, read_toml
 from dtfl_flower.sweep.attempt import Attempt, run_attempt
 from dtfl_flower.sweep.cells import Cell
-from dtfl_flower.sweep.inputs import input_paths
+from dtfl_flower.sweep.inputs import input_paths, packed, unpack
 from twins.errors import InputError
 from twins.storage import replacing
 
 CONNECT_WAIT_S = 5.0
 
 Shipment = dict[str, tuple[str, Any]]
-"""By config key: a file's name on the nodes, and a reference to its bytes."""
+"""By config key: a name on the nodes (a folder's ends in /), and a reference to its bytes."""
 
 
 class RayPool:
@@ -81,10 +81,10 @@ class RayPool:
     def _ship(self, cell: Cell) -> Shipment:
         shipment = {}
         for key, path in input_paths(cell.values).items():
-            if path.is_file() and key in cell.digests:
-                name = f"{cell.digests[key]}/{path.name}"
+            if key != "data-dir" and key in cell.digests:
+                name = f"{cell.digests[key]}/{path.name}" + "/" * path.is_dir()
                 if name not in self._shipped:
-                    self._shipped[name] = ray.put(path.read_bytes())
+                    self._shipped[name] = ray.put(packed(path))
                 shipment[key] = name, self._shipped[name]
         return shipment
 
@@ -128,6 +128,5 @@ def _receive(name: str, reference: Any) -> Path:
         content = ray.get(reference)
         with FileLock(path.parent.with_suffix(".lock")):
             if not path.exists():
-                with replacing(path) as scratch:
-                    scratch.write_bytes(content)
+                unpack(content, path, is_folder=name.endswith("/"))
     return path

@@ -33,7 +33,7 @@ def shares(weights: Floats, budget: float) -> Floats:
 
 
 def ebflim(quality: Floats, reputation: Floats, honest: Bools, budget: float) -> Floats:
-    """Share the budget by quality, cut each share by reputation, and give the cuts to the honest."""
+    """Share the budget by quality, cut each share by reputation, and give the honest the cuts."""
     earned = shares(quality, budget)
     kept = earned * reputation
     return kept + shares(kept * honest, (earned - kept).sum())

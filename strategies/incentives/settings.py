@@ -35,4 +35,4 @@ class IncentiveSettings(Settings):
     smoothing: float = Field(0.3, gt=0, le=1)
     """The newest round's weight in a reputation."""
     cost_price: float = Field(1.0, ge=0)
-    """What a second of true cost is worth in payments, for `dtfl game` and adapting participants."""
+    """What a second of true cost is worth in payments, for `dtfl game` and for adaptation."""

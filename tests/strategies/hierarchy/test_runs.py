@@ -63,10 +63,8 @@ def test_latency_is_the_slowest_edges_own_timeline(tmp_path):
     np.testing.assert_allclose(rows.duration_s.mean(), [3 + 1, 2 + 2, 3 + 3], rtol=1e-3)
     np.testing.assert_allclose(rows.started_s.apply(np.ptp), [12, 8, 12], rtol=1e-3)
     expected_s = 0.05 + MLP_MEGABITS / 100 + 3 * 6
-    assert run._table("hierarchy.csv").latency_s.tolist() == pytest.approx(
-        [expected_s] * 3, rel=1e-3
-    )
-    assert run._table("hierarchy.csv").edge.tolist() == [0, 1, 0]
+    assert run.hierarchy.latency_s.tolist() == pytest.approx([expected_s] * 3, rel=1e-3)
+    assert run.hierarchy.edge.tolist() == [0, 1, 0]
 
 
 def test_frequency_sets_time_and_energy_by_the_papers_formulas(tmp_path):
@@ -75,7 +73,7 @@ def test_frequency_sets_time_and_energy_by_the_papers_formulas(tmp_path):
         tmp_path, {**SQUARE, **exact, "hierarchy.budget-j": 0.01, "num-server-rounds": 2}
     )
     row, cycles = run.clients.iloc[-1], 5 * 20 * 25e4
-    frequency_hz = run._table("hierarchy.csv").frequency_ghz.iloc[-1] * 1e9
+    frequency_hz = run.hierarchy.frequency_ghz.iloc[-1] * 1e9
     transfer_s = (row.duration_s - cycles / frequency_hz) / 2  # Alone, it has the whole band.
     assert frequency_hz < 2.4e9
     assert row.energy_j == pytest.approx(cycles * 1e-28 * frequency_hz**2 + 0.1 * transfer_s, 1e-3)
@@ -84,7 +82,7 @@ def test_frequency_sets_time_and_energy_by_the_papers_formulas(tmp_path):
 
 def test_queues_follow_the_records_and_hold_the_budget(tmp_path):
     values = {**SQUARE, "hierarchy.budget-j": 0.012, "num-server-rounds": 15, "hierarchy.v": 1e-4}
-    rows = recorded(tmp_path, values)._table("hierarchy.csv")
+    rows = recorded(tmp_path, values).hierarchy
     energy_j, queue_j = (
         rows.pivot(index="round", columns="device", values=v) for v in ("energy_j", "queue_j")
     )
@@ -109,7 +107,7 @@ def test_a_device_that_leaves_costs_its_edge_one_deadline(tmp_path):
         ["completed"] * 3,
         ["offline"],
     ]
-    assert run._table("hierarchy.csv").latency_s[0] == pytest.approx(9 + 2 + 2 + 0.05, rel=1e-3)
+    assert run.hierarchy.latency_s[0] == pytest.approx(9 + 2 + 2 + 0.05, rel=1e-3)
 
 
 def test_guidance_prunes_the_slow_and_spares_the_hopeless(tmp_path):
