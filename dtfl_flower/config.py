@@ -168,7 +168,7 @@ def is_path(key: str, value: Any) -> bool:
         return False
     if key == "fleet":
         return value not in NAMED_FLEETS
-    if key == "dataset":
+    if key in ("dataset", "incentive.validation-data"):
         return value.lower().endswith((".npz", *TABLE_SUFFIXES)) or value.startswith(
             (".", "/", "~")
         )

@@ -59,7 +59,7 @@ def phases_energy_j(
     hardware: HardwareSettings,
 ) -> Floats:
     """Return the energy of the three phases. The clock and the planners both use it."""
-    transfers_s = np.multiply(download_s, hardware.receive_share) + upload_s
+    transfers_s = np.add(np.multiply(download_s, hardware.receive_share), upload_s)
     computing_w = hardware.compute_w * np.power(clock_share, 3)
     return np.asarray(hardware.transfer_w * transfers_s + np.multiply(computing_w, compute_s))
 

@@ -11,7 +11,7 @@ from dtfl_flower.config import Values
 from dtfl_flower.learning.dataset_images import visible_files
 from twins.storage import replacing
 
-INPUT_KEYS = ("fleet", "dataset", "data-dir", "predictor.file")
+INPUT_KEYS = ("fleet", "dataset", "data-dir", "predictor.file", "incentive.validation-data")
 DATA_FILE_PATTERNS = {"mnist": "*ubyte*", "fashion-mnist": "*ubyte*", "cifar10": "*.bin"}
 """Other files in a `data-dir` come and go without changing these data sets."""
 

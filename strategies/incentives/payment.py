@@ -5,7 +5,7 @@ import numpy as np
 from twins.state import Bools, Floats
 
 SHARPNESS = 3
-FLAGGED_BELOW = 0.7
+FLAGGED_BELOW = 0.8
 PAID_DIGITS = 8
 
 
