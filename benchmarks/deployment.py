@@ -2,6 +2,7 @@
 
 faults  slows one node, kills another mid-round and restarts it
 speed   times `twin` and Flower's own FedAvg loop on the same nodes, in turn
+audit   pays two honest nodes, one that reports half as much again, and one that stalls as long
 """
 
 import argparse
@@ -42,14 +43,27 @@ def main(grid, context):
     strategy.start(grid, arrays, {TIMED_ROUNDS}, evaluate_fn=lambda *_: marks.append(time.time()))
     print("marks", marks)
 """
+COST_HOOKS = """
+import time
+
+def inflate(seconds):
+    return 1.5 * seconds
+
+def stall(seconds):
+    time.sleep(seconds / 2)
+    return 1.5 * seconds
+"""
+CONDUCT = {2: {"cost-hook": "cost_hooks:inflate"}, 3: {"cost-hook": "cost_hooks:stall"}}
+"""Nodes call these only in a run that pays."""
 
 
 def start_node(federation: LocalFederation, number: int) -> None:
-    federation.start_node(f"node-{number}", {"partition-id": number, "num-partitions": NODES})
+    settings = {"partition-id": number, "num-partitions": NODES, **CONDUCT.get(number, {})}
+    federation.start_node(f"node-{number}", settings)
 
 
-def run_app(federation: LocalFederation, out: Path, rounds: int) -> dtfl.Run:
-    values = {"num-clients": NODES, "num-server-rounds": rounds, "out-dir": str(out)}
+def run_app(federation: LocalFederation, out: Path, rounds: int, **more: object) -> dtfl.Run:
+    values = {"num-clients": NODES, "num-server-rounds": rounds, "out-dir": str(out), **more}
     log = federation.run(ROOT, values, connection=CONNECTION)
     return dtfl.Run(Path(re.findall(r"^Results: (.+)$", log, re.MULTILINE)[0]))
 
@@ -123,13 +137,31 @@ def speed(federation: LocalFederation, out: Path) -> None:
     print(f"Mean ratio: {statistics.mean(ratios):.2f}")
 
 
+def audit(federation: LocalFederation, out: Path) -> None:
+    run = run_app(federation, out, 8, incentive={"scheme": "ebflim"})
+    print("node-2 inflates, and node-3 stalls.")
+    ledger = run.payments.assign(ratio=lambda rows: rows.reported_cost / rows.audited_cost)
+    table = ledger.groupby("device").agg(
+        updates=("payment", "size"),
+        audited_s=("audited_cost", "mean"),
+        least_ratio=("ratio", "min"),
+        most_ratio=("ratio", "max"),
+        reputation=("reputation", "last"),
+        rounds_flagged=("flagged", "sum"),
+        paid=("payment", "sum"),
+    )
+    print(table.round(2).to_string(), run.clients.groupby("device").outcome.agg(list), sep="\n")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("measurement", choices=["faults", "speed"])
-    measure = {"faults": faults, "speed": speed}[parser.parse_args().measurement]
+    parser.add_argument("measurement", choices=["faults", "speed", "audit"])
+    measure = {"faults": faults, "speed": speed, "audit": audit}[parser.parse_args().measurement]
     with tempfile.TemporaryDirectory() as out, LocalFederation() as federation:
+        Path(out, "cost_hooks.py").write_text(COST_HOOKS)
+        federation.environment["PYTHONPATH"] = out
         federation.start_superlink()
         for number in range(NODES):
             start_node(federation, number)

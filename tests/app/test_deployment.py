@@ -24,6 +24,13 @@ def note_share(share):
     with Path(__file__).with_name("shares.txt").open("a") as file:
         print(share, file=file)
 
+def note_frequency(ghz):
+    with Path(__file__).with_name("frequencies.txt").open("a") as file:
+        print(ghz, file=file)
+
+def treble(seconds):
+    return 3 * seconds
+
 def readings():
     return {"snr_db": 17.5}
 """
@@ -54,11 +61,25 @@ def test_three_nodes_train_on_their_own_data_and_the_run_resumes(tmp_path):
             )
             settings = {"data": str(tmp_path / f"{name}.npz"), "distance-m": 10.0 + part}
             hooks = {"share-hook": "hooks:note_share", "telemetry": "hooks:readings"}
+            hooks["frequency-hook"] = "hooks:note_frequency"
+            hooks |= {"cost-hook": "hooks:treble"} if name == "attic" else {}
             federation.start_node(name, settings | hooks)
         log = federation.run(ROOT, values, connection=CONNECTION)
         folder = re.search(r"^Results: (.+)$", log, re.MULTILINE)[1]
         more = {"resume": folder, "num-server-rounds": 4}
         federation.run(ROOT, values | more, connection=CONNECTION)
+        np.savez(tmp_path / "own", x=digits.images[:200] / 16, y=WORDS[digits.target[:200]])
+        tiers = {"edges": 2, "edge-rounds": 2, "rho": 1.0}
+        paying = {"scheme": "ebflim", "validation-data": str(tmp_path / "own.npz")}
+        more = {"strategy": "hierarchical", "hierarchy": tiers, "incentive": paying}
+        log = federation.run(ROOT, values | more | {"num-server-rounds": 1}, connection=CONNECTION)
+
+    tiered = dtfl.Run(Path(re.search(r"^Results: (.+)$", log, re.MULTILINE)[1]))
+    assert tiered.summary["outcomes"] == {"completed": 6}
+    assert sorted(tiered.hierarchy.edge) == [0, 0, 1]
+    told_ghz = np.sort(np.loadtxt(tmp_path / "frequencies.txt"))
+    np.testing.assert_allclose(told_ghz, np.sort(tiered.hierarchy.frequency_ghz.repeat(2)))
+    assert tiered.payments.query("flagged == 1").device.tolist() == ["attic"]
 
     run = dtfl.Run(Path(folder))
     assert run.config["fleet"] == "real"

@@ -78,3 +78,26 @@ def test_ray_and_the_batched_engine_agree(flower, tmp_path, strategy, api):
 def test_a_wrong_value_fails_the_run_and_names_the_key(flower):
     with pytest.raises(dtfl.InputError, match=r"finished:failed.*twin\.threshold = 3"):
         flower.run(ROOT, {"twin": {"threshold": 3}})
+
+
+def test_both_engines_agree_on_the_hierarchy_and_the_ledger(flower, tmp_path):
+    values = {
+        "strategy": "hierarchical",
+        "num-clients": 12,
+        "num-server-rounds": 2,
+        "hierarchy.edges": 2,
+        "hierarchy.edge-rounds": 2,
+        "hierarchy.guidance": True,
+        "incentive.scheme": "ebflim",
+        "participants.inflating": 0.2,
+        "participants.mislabelling": 0.2,
+        "out-dir": str(tmp_path),
+    }
+    values = dtfl.load_config(values).values()
+    batched = dtfl.run(values, quiet=True, report=False)
+    on_ray = results_in(flower.run(ROOT, {**values, "engine": "flower"}, 12))
+
+    assert set(batched.payments.accepted) == set(batched.payments.flagged) == {0, 1}
+    for table in ("clients", "hierarchy", "payments"):
+        pd.testing.assert_frame_equal(getattr(on_ray, table), getattr(batched, table), rtol=1e-3)
+    assert_same_model(on_ray, batched, atol=1e-4)

@@ -16,11 +16,13 @@ from simulation.fleet_grid import POLL_S
 
 ROOT = Path(__file__).parents[2]
 SMALL = {"num-clients": 12, "cohort-size": 4, "partition": "dirichlet", "samples-per-client": 20}
+SMALL |= {"hierarchy.edge-rounds": 1}
 
 
 def conditions(bench):
     devices, experiment = np.arange(12), bench.experiment
-    states = experiment.fleet.process.states_at(devices, np.tile([0.0, 900.0], (12, 1)))
+    process = getattr(experiment.fleet.process, "base", experiment.fleet.process)  # Without edges.
+    states = process.states_at(devices, np.tile([0.0, 900.0], (12, 1)))
     split = np.concatenate([experiment.clients.partition.indices(d) for d in devices])
     weights = [tensor.numpy().ravel() for tensor in experiment.model.state_dict().values()]
     return states.sensors, states.gflops, states.online, split, np.concatenate(weights)
