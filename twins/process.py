@@ -15,6 +15,7 @@ from twins.streams import normal_field, uniform_field
 
 MOVING_SHARE = 0.6
 SHADOWING_DISTANCE_M = 50.0
+SLOW_FACTOR, SLOW_LOSS_DB = 4.0, 10.0
 CHARGE_PER_S = 0.6 / 3600
 
 
@@ -66,7 +67,8 @@ class SyntheticProcess:
 
     def idle_gflops(self, devices: Ints) -> Floats:
         spread = self.settings.gflops_spread * self._trait("speed", devices)
-        return self.hardware.gflops * np.exp(spread)
+        slowness = np.where(devices < self.settings.slow_devices, SLOW_FACTOR, 1)
+        return self.hardware.gflops * np.exp(spread) / slowness
 
     def _trait(self, purpose: str, device: Ints) -> Floats:
         return normal_field(self.seed, purpose, device)
@@ -105,7 +107,8 @@ class SyntheticProcess:
         tick = np.floor(time_s / TELEMETRY_INTERVAL_S).astype(np.int64)
         position = self._travelled_m(device, time_s) / SHADOWING_DISTANCE_M
         fading_db = self.settings.fading_db * normal_field(self.seed, "fading", path, tick)
-        return SHADOWING_DB * self._drift("shadowing", path, position) + fading_db
+        loss_db = SLOW_LOSS_DB * (device < self.settings.slow_devices)
+        return SHADOWING_DB * self._drift("shadowing", path, position) + fading_db - loss_db
 
     def _battery(self, device: Ints, time_s: Floats) -> tuple[Floats, Floats]:
         """Return the level, which drains to the owner's habit and is then charged full, and the

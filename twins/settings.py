@@ -68,6 +68,8 @@ class SyntheticSettings(Settings):
     """Mean share of the time that a device is online."""
     session_s: float = Field(300.0, ge=5)
     """How often a device may go offline or come back."""
+    slow_devices: int = Field(0, ge=0)
+    """How many of the first devices are also four times slower, with a signal 10 dB weaker."""
 
 
 class SquareSettings(Settings):

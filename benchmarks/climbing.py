@@ -1,0 +1,90 @@
+"""Tunes a baseline by climbing: it moves one key one rung at a time, until no move helps.
+
+So the best setting has a worse one on both sides of it for every key, unless the ladder ends there.
+"""
+
+import hashlib
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import dtfl_flower as dtfl
+
+Values = dict[str, Any]
+
+DEADLINES_S = [round(0.25 * 1.5**rung, 2) for rung in range(20)]
+LADDERS: dict[str, list[Any]] = {
+    "deadline-s": DEADLINES_S,
+    "cohort-size": [2, 3, 5, 10, 20, 40, 80, 160],
+    "local-epochs": [1, 2, 4, 8, 16],
+    "over-selection.factor": [1.0, 1.3, 2.0, 3.0, 5.0, 8.0],
+    "oort.percentile": [2.0, 5.0, 10.0, 30.0, 60.0],
+    "fedcs.fraction": [0.1, 0.2, 0.4, 0.7, 1.0],
+    "fedcs.time-share": [0.5, 0.65, 0.8, 1.0],
+    "heterofl.rates": [1, 2, 3, 5],
+    "fedbuff.buffer": [1, 2, 3, 5, 10, 20, 40],
+}
+
+
+@dataclass(frozen=True)
+class Runs:
+    """Runs of one scenario, kept in folders named after their settings so that none is repeated."""
+
+    scenario: Path
+    shared: Values
+    folder: Path
+
+    def run(self, values: Values, seed: int, until_s: float = 0.0) -> dtfl.Run:
+        """Run to the target, or else to `until_s`. A run that was cut short earlier goes on."""
+        torch.set_num_threads(1)
+        values = {**self.shared, **values, "seed": seed}
+        digest = hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:10]
+        out = self.folder / f"{values['strategy']}-seed{seed}-{digest}"
+        if (out / "summary.json").exists():
+            run = dtfl.Run(out)
+            was_cut = 0 < run.config["max-clock-s"] <= run.summary["clock_s"]
+            if not was_cut or run.summary["time_to_target_s"] or 0 < until_s <= run.summary["clock_s"]:
+                return run
+        values |= {"max-clock-s": float(until_s)}
+        return dtfl.run(self.scenario, values, out=out, resume=True, quiet=True, report=False)
+
+
+def time_to_target_s(run: dtfl.Run) -> float:
+    return run.summary["time_to_target_s"] or math.inf
+
+
+def climb(runs: Runs, start: Values, seed: int, horizon_s: float) -> tuple[Values, int]:
+    """Return the best setting, and how many were tried.
+
+    A run ends once it is behind the best so far. While none has reached the target by
+    `horizon_s`, their accuracy at that time decides.
+    """
+
+    def score(values: Values, until_s: float) -> tuple[float, float]:
+        run = runs.run(values, seed, until_s)
+        evaluated = run.rounds.query("clock_s <= @until_s").accuracy.dropna()
+        time_s = time_to_target_s(run)
+        return time_s if time_s <= until_s else math.inf, -evaluated.tail(6).sum() / 6
+
+    best, best_score, tried = start, score(start, horizon_s), [start]
+    while waiting := [values for values in _neighbours(best) if values not in tried]:
+        tried.append(waiting[0])
+        if (found := score(waiting[0], min(best_score[0], horizon_s))) < best_score:
+            best, best_score = waiting[0], found
+    return best, len(tried)
+
+
+def ends_of_ladders(values: Values) -> list[str]:
+    return [k for k, rungs in LADDERS.items() if values.get(k) in (rungs[0], rungs[-1])]
+
+
+def _neighbours(values: Values) -> Iterator[Values]:
+    for key in (key for key in values if key in LADDERS):
+        rungs = LADDERS[key]
+        rung = rungs.index(values[key])
+        yield from ({**values, key: rungs[to]} for to in (rung + 1, rung - 1) if 0 <= to < len(rungs))
