@@ -10,7 +10,7 @@ BEHAVIOURS = ("honest", "inflating", "stalling", "free-riding", "mislabelling")
 
 
 class ParticipantSettings(Settings):
-    """In simulation. Devices in none of the four shares are honest."""
+    """In simulation. Devices with none of the four misbehaviours are honest."""
 
     inflating: float = Field(0.0, ge=0, le=1)
     """Share of the devices that report more than their cost."""
@@ -26,6 +26,16 @@ class ParticipantSettings(Settings):
     """Deviation of the noise that a free rider adds to each weight."""
     adaptation: float = Field(0.0, ge=0, le=1)
     """The chance of copying another device's behaviour, if it made a mean payment more profit."""
+    cannot_shrink: float = Field(0.0, ge=0, le=1)
+    """Share that pad a sub-model and train at the whole model's cost, saving only transfer."""
+    cannot_limit_steps: float = Field(0.0, ge=0, le=1)
+    """Share that train for `local-epochs`, whatever steps they are asked for."""
+    cannot_stop_early: float = Field(0.0, ge=0, le=1)
+    """Share that ignore the time budget. With equal shares, the same devices lack each ability."""
+
+    @property
+    def unable(self) -> tuple[float, ...]:
+        return self.cannot_shrink, self.cannot_limit_steps, self.cannot_stop_early
 
     @property
     def shares(self) -> tuple[float, ...]:

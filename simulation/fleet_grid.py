@@ -4,12 +4,12 @@ import heapq
 import math
 import sys
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-from flwr.app import ConfigRecord, Error, Message, MessageType, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, Error, Message, MessageType, RecordDict
 from flwr.serverapp import Grid
 
 from simulation.batch_grid import FIRST_NODE_ID, LocalGrid
@@ -20,6 +20,7 @@ from strategies.channel import Reply
 from strategies.contract import REPORT, Instruction, Introduction, Report
 from strategies.flower_internals import config_key, config_of, report_of
 from strategies.loop import EXPIRY_GRACE_S
+from strategies.masks import Outline, Padding
 from twins.errors import InputError
 from twins.integrator import Execution, Fate
 from twins.state import SENSORS, TELEMETRY_INTERVAL_S, Floats, Ints, Telemetry
@@ -51,6 +52,11 @@ def true_costs_s(settlements: Iterable[Settlement]) -> dict[int, float]:
     for each in settlements:
         costs_s[each.device] += each.work_s * bool(each.bytes_up)
     return costs_s
+
+
+def _with_arrays(content: RecordDict, change: Callable[[ArrayRecord], ArrayRecord]) -> RecordDict:
+    changed = {key: change(record) for key, record in content.array_records.items()}
+    return RecordDict({**content, **changed})
 
 
 @dataclass(order=True)
@@ -119,7 +125,8 @@ class FleetGrid(LocalGrid):
         first_reading_s = self.world.fleet.process.start_s + TELEMETRY_INTERVAL_S
         asked_s = max(self.clock_s, first_reading_s)
         self.clock_s = asked_s + POLL_S
-        return self.world.telemetry(devices, asked_s, window, self.workload.samples[devices])
+        telemetry = self.world.telemetry(devices, asked_s, window, self.workload.samples[devices])
+        return replace(telemetry, abilities=self.participants.abilities[devices])
 
     def take_late_replies(self) -> list[Reply]:
         """A simulated device abandons its work when its round closes."""
@@ -222,6 +229,7 @@ class FleetGrid(LocalGrid):
         for row in np.flatnonzero(online):
             pairs = zip(SENSORS, telemetry.sensors[row, 0].tolist(), strict=True)
             readings = {name: value for name, value in pairs if not math.isnan(value)}
+            readings |= self.participants.abilities_of(devices[row])._asdict()
             said = Introduction(
                 self.name(devices[row]), None, int(telemetry.samples[row]), **readings
             )
@@ -243,7 +251,8 @@ class FleetGrid(LocalGrid):
         ]
         shares = self._shares(instructions)
         trains = [m.metadata.message_type.startswith(MessageType.TRAIN) for m in messages]
-        work = self.workload.work(devices, instructions, shares, trains)
+        abilities = [self.participants.abilities_of(device) for device in devices.tolist()]
+        work = self.workload.work(devices, instructions, shares, trains, abilities)
         work = replace(work, steps=self.participants.steps(devices, work.steps))
         ttl_s = np.array([message.metadata.ttl for message in messages])
         pairs = zip(devices.tolist(), instructions, strict=True)
@@ -281,12 +290,13 @@ class FleetGrid(LocalGrid):
         return shares
 
     def _run_clients(self, flights: list[_Flight]) -> None:
-        messages = [self._readdressed(flight) for flight in flights]
+        paddings = [self._padding(flight) for flight in flights]
+        messages = list(map(self._readdressed, flights, paddings))
         replies = {
             reply.metadata.reply_to_message_id: reply
             for reply in self._inner.send_and_receive(messages)
         }
-        for flight, message in zip(flights, messages, strict=True):
+        for flight, message, padding in zip(flights, messages, paddings, strict=True):
             reply = replies.get(message.metadata.message_id)
             if reply is None or reply.has_error():
                 error = reply.error if reply else Error(0, "the client did not answer")
@@ -302,12 +312,21 @@ class FleetGrid(LocalGrid):
                 cost=flight.cost,
             )
             report_of(reply.content).update(measured.to_scalars())
-            flight.reply = Message(reply.content, reply_to=flight.message)
+            content = _with_arrays(reply.content, padding.cut) if padding else reply.content
+            flight.reply = Message(content, reply_to=flight.message)
 
-    def _readdressed(self, flight: _Flight) -> Message:
+    def _padding(self, flight: _Flight) -> Padding | None:
+        if self.participants.abilities_of(flight.device).can_shrink:
+            return None
+        asked = Instruction.from_scalars(config_of(flight.message.content))
+        return Padding(Outline.of(self.workload.layout), asked) if asked.mask else None
+
+    def _readdressed(self, flight: _Flight, padding: Padding | None) -> Message:
         """Pass on the steps that the stopping rule left, in place of the time budget."""
         about, content = flight.message.metadata, flight.message.content
-        config = ConfigRecord({**config_of(content), "simulated": True})
+        abilities = self.participants.abilities_of(flight.device)
+        config = abilities.heeded({**config_of(content), "simulated": True})
+        content = _with_arrays(content, padding.expand) if padding else content
         if config.pop("time-budget-s", None):
             config["local-steps"] = int(flight.run.steps)
         config.update(flight.misconduct)

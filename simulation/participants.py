@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from simulation.conduct import BEHAVIOURS, ParticipantSettings
+from strategies.contract import Abilities
 from twins.integrator import Execution
 from twins.radio import Uplink
 from twins.state import Floats, Ints
@@ -33,6 +34,12 @@ class Participants:
         places = stream(seed, "behaviour").permutation(count)
         self.behaviours = (np.searchsorted(ends, places, side="right") + 1) % len(BEHAVIOURS)
         self.paydays = 0
+        ranks = stream(seed, "abilities").permutation(count)
+        self.abilities = ranks[:, None] >= np.round(np.multiply(self._settings.unable, count))
+        """[device, ability]."""
+
+    def abilities_of(self, device: int) -> Abilities:
+        return Abilities(*self.abilities[device].tolist())
 
     def steps(self, devices: Ints, asked: Ints) -> Ints:
         return np.where(self.behaviours[devices] == FREE_RIDING, 0, asked)

@@ -7,7 +7,7 @@ import numpy as np
 
 from simulation.edges import EdgeProcess
 from simulation.fleets import Fleet
-from strategies.contract import Instruction
+from strategies.contract import Abilities, Instruction
 from strategies.layout import Cost, ModelLayout
 from strategies.masks import Mask
 from twins.integrator import Execution, Fate, execute
@@ -33,14 +33,16 @@ class Workload:
         instructions: Sequence[Instruction],
         shares: Floats,
         trains: Sequence[bool],
+        abilities: Sequence[Abilities],
     ) -> Work:
         """Price training, or else evaluation: one forward pass over the data, and no upload."""
-        samples = self.samples[devices]
+        samples, masks_sent = self.samples[devices], [each.mask for each in instructions]
+        instructions = list(map(Instruction.within, instructions, abilities))
         full_batch = [bool(each.full_batch) for each in instructions]
         batch_sizes = np.where(full_batch, samples, self.batch_size).clip(1)
         kinds = [
-            (each.mask, each.pruning_ratio or 0.0, size)
-            for each, size in zip(instructions, batch_sizes.tolist(), strict=True)
+            (sent, each.mask, each.pruning_ratio or 0.0, size)
+            for sent, each, size in zip(masks_sent, instructions, batch_sizes.tolist(), strict=True)
         ]
         costs = {kind: vars(self._cost(*kind)) for kind in set(kinds)}
         rows = [costs[kind] for kind in kinds]
@@ -62,9 +64,17 @@ class Workload:
             broadcast_mbps=[each.broadcast_mbps or np.inf for each in instructions],
         )
 
-    def _cost(self, packed: bytes | None, ratio: float, batch_size: int) -> Cost:
-        mask = Mask.unpack(packed, self.layout.shapes) if packed else None
-        return self.layout.cost(mask, batch_size, ratio)
+    def _cost(
+        self, sent: bytes | None, trained: bytes | None, ratio: float, batch_size: int
+    ) -> Cost:
+        mask = Mask.unpack(sent, self.layout.shapes) if sent else None
+        cost = self.layout.cost(mask, batch_size, ratio)
+        if trained == sent:
+            return cost
+        whole = self.layout.cost(None, batch_size)
+        return replace(
+            cost, flops_per_sample=whole.flops_per_sample, memory_bytes=whole.memory_bytes
+        )
 
 
 class World:

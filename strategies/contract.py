@@ -7,13 +7,15 @@ contract is a dataclass whose fields become hyphenated keys. A field left at Non
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from flwr.app import ArrayRecord, ConfigRecord, MetricRecord, RecordDict
 
-from twins.state import SENSOR_HIGH, SENSOR_LOW, SENSORS
+from twins.state import ABILITIES, SENSOR_HIGH, SENSOR_LOW, SENSORS
 
 ARRAYS, CONFIG, METRICS, REPORT = "arrays", "config", "metrics", "report"
+INTRODUCE = "dtfl-introduce"
+"""An empty record of this name makes a message of any type a telemetry query."""
 KEPT_WEIGHTS = "kept-weights"
 """In a reply pruned after training: the array of packed bits that says which weights are sent."""
 HELD_CLASSES = "held-classes"
@@ -38,6 +40,22 @@ def printable(text: str, limit: int = 300) -> str:
     return " ".join("".join(c if c.isprintable() else " " for c in text[-limit:]).split())
 
 
+class Abilities(NamedTuple):
+    """Which parts of an instruction a node can follow, in the order of `ABILITIES`."""
+
+    can_shrink: bool = True
+    """Otherwise it pads a sub-model to the whole shape, and saves only transfer."""
+    can_limit_steps: bool = True
+    """Otherwise it trains for its own epochs, in its own batches."""
+    can_stop_early: bool = True
+
+    def heeded(self, config: Mapping[str, Any]) -> ConfigRecord:
+        """Return an invitation's config without what the node's training cannot follow."""
+        needs = ("mask", "activation-scaling"), ("local-steps", "full-batch"), ("time-budget-s",)
+        ignored = {key for able, keys in zip(self, needs, strict=True) if not able for key in keys}
+        return ConfigRecord({key: value for key, value in config.items() if key not in ignored})
+
+
 class _Scalars:
     def to_scalars(self) -> dict[str, Any]:
         return {k.replace("_", "-"): v for k, v in vars(self).items() if v is not None}
@@ -58,6 +76,8 @@ class Instruction(_Scalars):
     mask: bytes | None = None
     """Which units the arrays hold (see `Mask`); None for the whole model."""
     activation_scaling: float | None = None
+    outline: str | None = None
+    """The whole model's `Outline`, for a node that has no model to look at."""
     pruning_ratio: float | None = None
     """Train the whole model, then leave this share of the weights out of the reply."""
     bandwidth_share: float | None = None
@@ -82,6 +102,9 @@ class Instruction(_Scalars):
     """A simulated fleet sets these two, to make a device misbehave."""
     simulated: bool | None = None
     """A simulated fleet supplies this device's state, so the node measures nothing."""
+
+    def within(self, abilities: Abilities) -> "Instruction":
+        return self if all(abilities) else self.from_scalars(abilities.heeded(self.to_scalars()))
 
 
 @dataclass(frozen=True)
@@ -126,8 +149,19 @@ class Introduction(_Scalars):
     charging: float | None = None
     temperature_c: float | None = None
     signal_dbm: float | None = None
+    can_shrink: bool | None = None
+    can_limit_steps: bool | None = None
+    can_stop_early: bool | None = None
+
+    @property
+    def abilities(self) -> Abilities:
+        """A node is taken to have the abilities that it does not deny."""
+        return Abilities(*(getattr(self, name) is not False for name in ABILITIES))
 
     def __post_init__(self) -> None:
+        for name in ABILITIES:
+            if not isinstance(value := getattr(self, name), bool | None):
+                raise UnusableReplyError(f"it reports {name} = {value!r:.40}, not true or false")
         for text in (self.name, self.session):
             if text is not None and not (
                 isinstance(text, str) and text.isprintable() and len(text) <= LONGEST_NAME

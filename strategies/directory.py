@@ -11,7 +11,7 @@ import numpy as np
 
 from strategies.channel import Reply
 from strategies.contract import Introduction
-from twins.state import SENSORS, Ints, Telemetry
+from twins.state import ABILITIES, SENSORS, Ints, Telemetry
 
 
 @dataclass(frozen=True)
@@ -77,8 +77,12 @@ class NodeDirectory:
         if node_id not in self._devices_by_node:
             self._enrol(node_id, registered_name or said.name or f"node-{node_id}")
         device = self._devices_by_node[node_id]
+        if before := self._latest.get(device):
+            # A reply that bypassed the node's mod says nothing, and takes nothing back.
+            unsaid = (name for name in ("session", *ABILITIES) if getattr(said, name) is None)
+            said = replace(said, **{name: getattr(before.said, name) for name in unsaid})
         heard = Heard(device, self.now_s(), said, round_trip_s)
-        if (before := self._latest.get(device)) and before.said.session == said.session:
+        if before and before.said.session == said.session:
             heard = replace(heard, round_trip_s=before.round_trip_s)
         elif not before and device in self.polled:
             heard = replace(heard, round_trip_s=np.nan)
@@ -100,6 +104,7 @@ class NodeDirectory:
             sensors.reshape(-1, 1, len(SENSORS)),
             np.array([each.said.samples for each in heard], float),
             np.array([each.round_trip_s for each in heard]),
+            abilities=np.array([h.said.abilities for h in heard], bool).reshape(-1, len(ABILITIES)),
         )
 
     def take_late_replies(self) -> list[Reply]:

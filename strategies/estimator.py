@@ -2,22 +2,22 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from strategies.channel import FleetView
-from strategies.contract import Report, UnusableReplyError
+from strategies.contract import MAX_EXAMPLES, Report, UnusableReplyError
 from strategies.directory import NodeDirectory
-from strategies.flower_internals import report_of
+from strategies.flower_internals import claimed_examples, report_of
 from strategies.plan import Finished, Planner, RoundState
 from strategies.sampling import uniform_sample
 from strategies.submodels import SubModelPolicy
 from twins.calibration import Measurements, calibrate
 from twins.forecast import Forecast, Outlook, outlook_of
 from twins.radio import Uplink
-from twins.state import TELEMETRY_INTERVAL_S, Floats, Ints
+from twins.state import TELEMETRY_INTERVAL_S, Bools, Floats, Ints
 from twins.store import TwinStore
 from twins.streams import stream
 from twins.work import Work, steps_per_epoch
@@ -42,6 +42,7 @@ class Estimator:
         self._missed: dict[int, Work] = {}
         self.widths = self.policy.widths
         self.costs = [asdict(self.policy.cost(width)) for width in self.widths]
+        self._whole = self.policy.cost(1.0)
         self._cost_columns = {key: np.array([c[key] for c in self.costs]) for key in self.costs[0]}
 
     def poll(self, server_round: int, fleet: FleetView, count: int) -> Outlook:
@@ -73,8 +74,14 @@ class Estimator:
 
     def nominal_steps(self, devices: Ints) -> Ints:
         """Return the steps in `local-epochs`, as a column."""
-        per_epoch = steps_per_epoch(self.samples(devices), self.policy.batch_size)
-        return self.local_epochs * per_epoch[:, None]
+        return self._steps_in_epochs(self.samples(devices)[:, None])
+
+    def _steps_in_epochs(self, samples: Floats) -> Ints:
+        return self.local_epochs * steps_per_epoch(samples, self.policy.batch_size)
+
+    def _abilities(self, devices: Ints) -> Bools:
+        """Return a column for each ability."""
+        return self.twins.table["abilities"][devices].T[..., None]
 
     def forecast(
         self,
@@ -86,16 +93,23 @@ class Estimator:
         stop_in_time: bool = False,
         **more_work: ArrayLike,
     ) -> Forecast:
-        """Cost plans that broadcast to [device, plan]; `level` indexes `widths`."""
+        """Cost plans that broadcast to [device, plan]; `level` indexes `widths`.
+
+        The work is what each device would really do, given the abilities that it has declared.
+        """
         samples = self.samples(outlook.devices)[:, None]
+        shrinks, limits_steps, stops = self._abilities(outlook.devices)
+        costs = {name: column[np.asarray(level)] for name, column in self._cost_columns.items()}
+        for name in ("flops_per_sample", "memory_bytes"):
+            costs[name] = np.where(shrinks, costs[name], getattr(self._whole, name))
         work = Work.of(
-            **{name: column[np.asarray(level)] for name, column in self._cost_columns.items()},
+            **costs,
             **more_work,
             samples=samples,
-            batch_size=samples if self.full_batch else self.policy.batch_size,
-            steps=steps,
+            batch_size=np.where(limits_steps & self.full_batch, samples, self.policy.batch_size),
+            steps=np.where(limits_steps, steps, self._steps_in_epochs(samples)),
             share=share,
-            budget_s=deadline_s if stop_in_time else np.inf,
+            budget_s=np.where(stops & stop_in_time, deadline_s, np.inf),
         )
         return Forecast.of(outlook, work, self.uplink, deadline_s)
 
@@ -104,11 +118,14 @@ class Estimator:
         devices = sent.outlook.devices.tolist()
         self._measure(sent, [state.finished.get(device) for device in devices])
         for device, reply in state.finished.items():
-            # Only an invitation can tell that an empty node has gained data, so it stays eligible.
-            self.twins.table["samples"][device] = max(reply.num_examples, 1)
+            self._count(device, reply.num_examples)
         for row in np.flatnonzero(sent.outlook.overhead_s > 0):  # Only real nodes reply late.
             if devices[row] not in state.finished:
                 self._missed[devices[row]] = sent.work[row : row + 1]
+
+    def _count(self, device: int, examples: float) -> None:
+        # Only an invitation can tell that an empty node has gained data, so it stays eligible.
+        self.twins.table["samples"][device] = max(examples, 1)
 
     def _learn_from_late(self, fleet: FleetView) -> None:
         """A late reply is no use to the model, but it turns a miss into a measurement."""
@@ -118,13 +135,18 @@ class Estimator:
                 with suppress(UnusableReplyError):
                     report = Report.from_scalars(report_of(reply.message.content))
                     forecast = Forecast.of(outlook, work, self.uplink, reply.elapsed_s)
-                    self._measure(forecast, [Finished(reply.elapsed_s, 0, report)], late=True)
+                    claimed = claimed_examples(reply.message.content)
+                    examples = int(claimed) if 1 <= claimed <= MAX_EXAMPLES else 0
+                    self._measure(forecast, [Finished(reply.elapsed_s, examples, report)], True)
+                    if examples:
+                        self._count(reply.device, examples)
 
     def _measure(self, sent: Forecast, replies: list[Finished | None], late: bool = False) -> None:
         def column(read: Callable[[Finished], float | None]) -> Floats:
             return np.array([reply and read(reply) for reply in replies], float)
 
         elapsed_s = column(lambda reply: reply.elapsed_s)
+        sent = self._as_done(sent, column(lambda reply: reply.num_examples)[:, None])
         planned_steps = sent.work.steps[:, 0]
         measured = Measurements(
             elapsed_s,
@@ -133,6 +155,16 @@ class Estimator:
             column(lambda reply: reply.report.energy_j),
         )
         calibrate(self.twins, sent, measured, late)
+
+    def _as_done(self, sent: Forecast, examples: Floats) -> Forecast:
+        """A node that runs its own epochs works through the examples that it turns out to hold,
+        which the plan may only have guessed."""
+        _, limits_steps, _ = self._abilities(sent.outlook.devices)
+        recount = ~limits_steps & (examples > 0)
+        samples = np.where(recount, examples, sent.work.samples)
+        steps = np.where(recount, self._steps_in_epochs(samples), sent.work.steps)
+        work = replace(sent.work, samples=samples, steps=steps)
+        return Forecast.of(sent.outlook, work, sent.uplink, sent.deadline_s)
 
 
 class EstimatingPlanner(Planner):

@@ -15,6 +15,7 @@ SENSORS = ("link_mbps", "snr_db", "distance_m", "cpu_load", "memory_load", "batt
 LINK, SNR, DISTANCE, CPU_LOAD, MEMORY_LOAD, BATTERY, CHARGING = range(len(SENSORS))
 SENSOR_LOW = np.array([0, -100, 0, 0, 0, 0, 0], float)
 SENSOR_HIGH = np.array([1e6, 200, 1e7, 1, 1, 1, 1], float)
+ABILITIES = ("can_shrink", "can_limit_steps", "can_stop_early")
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,8 @@ class Telemetry:
     """How long an empty message took to be answered, for real nodes that have just started."""
     edge_mbps: Floats | None = None
     """[device, edge]: the newest link rates, where a device can reach more than one edge."""
+    abilities: Bools | None = None
+    """[device, ability], as the devices declare them."""
 
 
 class StateProcess(Protocol):

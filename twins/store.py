@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from twins.state import SENSORS, Floats, Ints, Telemetry
+from twins.state import ABILITIES, SENSORS, Floats, Ints, Telemetry
 from twins.storage import Arrays
 
 UNKNOWN_GFLOPS = 0.5
@@ -36,6 +36,7 @@ class TwinStore:
             ("power_w", "f8", (), np.nan),
             ("miss_rate", "f8", (), 0),
             ("finished_rounds", "i8", (), 0),
+            ("abilities", "?", (len(ABILITIES),), True),
         ]
         self._blank = np.array(tuple(c[3] for c in columns), dtype=[c[:3] for c in columns])
         self.table = np.full(0, self._blank)
@@ -78,6 +79,8 @@ class TwinStore:
         rows["sensors"] = np.where(empty[..., None], np.nan, sensors)
         rows["pruning_history"] = np.hstack([in_force, rows["pruning_history"]])[keep]
         rows["samples"] = np.where(np.isnan(telemetry.samples), rows["samples"], telemetry.samples)
+        if telemetry.abilities is not None:
+            rows["abilities"] = telemetry.abilities
         if telemetry.round_trip_s is not None:
             # A node that has just started gets a fresh chance. An empty message's round trip is
             # the least that its overhead can be; the next training message says what it is.
@@ -118,6 +121,11 @@ class DigitalTwin:
             **dict(zip(SENSORS, row["sensors"].T, strict=True)),
             "pruning_ratio": row["pruning_history"],
         }
+
+    @property
+    def abilities(self) -> dict[str, bool]:
+        declared = self.store.table["abilities"][self.device].tolist()
+        return dict(zip(ABILITIES, declared, strict=True))
 
     @property
     def idle_gflops(self) -> float:

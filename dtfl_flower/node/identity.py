@@ -8,11 +8,13 @@ from typing import Any
 from flwr.app import ConfigRecord, Context
 
 from dtfl_flower.references import load_callable
-from strategies.contract import READING_LIMITS, Introduction, UnusableReplyError
+from strategies.contract import READING_LIMITS, Abilities, Introduction, UnusableReplyError
 from twins.errors import InputError
 from twins.probes import read_sensors
+from twins.state import ABILITIES
 
 READING_KEYS = [name.replace("_", "-") for name in READING_LIMITS]
+ABILITY_KEYS = [name.replace("_", "-") for name in ABILITIES]
 NODE_KEYS = [
     "name",
     "data",
@@ -23,6 +25,7 @@ NODE_KEYS = [
     "cost-hook",
     "frequency-hook",
     *READING_KEYS,
+    *ABILITY_KEYS,
 ]
 MEMORY = "dtfl"
 
@@ -47,13 +50,28 @@ def name_of(context: Context) -> str:
     )
 
 
+def abilities_of(context: Context, most: Abilities | None = None) -> Abilities:
+    """The node config can take away from what the node's code can do, but not add to it."""
+    allowed = []
+    for key, able in zip(ABILITY_KEYS, most or Abilities(), strict=True):
+        if not isinstance(value := context.node_config.get(key, True), bool):
+            raise InputError(f"node config: {key} is true or false, not {value!r}")
+        allowed.append(able and value)
+    return Abilities(*allowed)
+
+
 def describe_node(context: Context) -> dict[str, Any]:
-    """Measure, then let the node config and its `telemetry` callable add or override readings."""
-    settings = context.node_config
-    for key in settings:
+    """Introduce a node that runs this project's ClientApp."""
+    for key in context.node_config:
         # Other keys may be for other apps on the same SuperNode, so only near misses are errors.
         if key not in NODE_KEYS and (close := difflib.get_close_matches(key, NODE_KEYS, 1, 0.8)):
             raise InputError(f"node config: unknown key {key!r}; did you mean {close[0]!r}?")
+    return introduce(context, name_of(context), abilities_of(context))
+
+
+def introduce(context: Context, name: str | None, abilities: Abilities) -> dict[str, Any]:
+    """Measure, then let the node config and its `telemetry` callable add or override readings."""
+    settings = context.node_config
     readings: dict[str, Any] = read_sensors()
     readings |= {key.replace("-", "_"): settings[key] for key in READING_KEYS if key in settings}
     if reference := settings.get("telemetry"):
@@ -65,6 +83,7 @@ def describe_node(context: Context) -> dict[str, Any]:
     memory = context.state.config_records.get(MEMORY) or ConfigRecord({"session": uuid.uuid4().hex})
     context.state[MEMORY] = memory
     try:
-        return Introduction(name_of(context), str(memory["session"]), **readings).to_scalars()
+        said = Introduction(name, str(memory["session"]), **readings, **abilities._asdict())
     except UnusableReplyError as error:
         raise InputError(f"node config or telemetry: {error}") from None
+    return said.to_scalars()

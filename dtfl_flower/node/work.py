@@ -10,22 +10,25 @@ from flwr.app import ArrayRecord, Context, Message
 from flwr.client import NumPyClient
 from flwr.clientapp import ClientApp
 from flwr.common import NDArrays, Scalar
+from torch import nn
 
 from dtfl_flower.config import Config, config_from_flower
 from dtfl_flower.learning.clients import Clients, Invitation
 from dtfl_flower.learning.datasets import shared_dataset
 from dtfl_flower.learning.models import build_model
 from dtfl_flower.learning.partitions import WholeSet, partition
+from dtfl_flower.learning.shrinking import CONVOLUTIONS
 from dtfl_flower.learning.validation import without_validation
-from dtfl_flower.node.identity import describe_node, name_of, partition_of
+from dtfl_flower.node.identity import abilities_of, describe_node, name_of, partition_of
 from dtfl_flower.node.own_data import load_own_data
+from dtfl_flower.node.stopping import stopping_rule
 from dtfl_flower.references import load_callable
 from dtfl_flower.replies import evaluation_content, invitation_of
 from strategies.contract import Instruction, Report, Update
 from strategies.flower_internals import is_fit_instruction, report_of
+from strategies.masks import Outline, Padding
 from strategies.wire import from_record, to_record
 from twins.errors import InputError
-from twins.work import should_stop
 
 
 @lru_cache(maxsize=1)
@@ -55,6 +58,16 @@ def _own_clients(context: Context) -> tuple[Clients, int]:
     return clients, zlib.crc32(name_of(context).encode())
 
 
+def _padding(clients: Clients, instruction: Instruction) -> Padding:
+    scaled = [
+        f"{name}.weight".lstrip(".")
+        for name, layer in clients.model.named_modules()
+        if isinstance(layer, (nn.Linear, *CONVOLUTIONS))
+    ]
+    outline = Outline(clients.shapes, [], [name for name in scaled if name in clients.shapes])
+    return Padding(outline, instruction)
+
+
 def _train(context: Context, arrays: ArrayRecord, instruction: Instruction) -> Update:
     clients, device = _own_clients(context)
     hook, share = context.node_config.get("share-hook"), instruction.bandwidth_share
@@ -63,14 +76,15 @@ def _train(context: Context, arrays: ArrayRecord, instruction: Instruction) -> U
     hook, set_ghz = context.node_config.get("frequency-hook"), None
     if hook and (asked_ghz := instruction.frequency_ghz):
         set_ghz = float(load_callable("frequency-hook", str(hook))(asked_ghz) or asked_ghz)
-    budget_s, started_s = instruction.time_budget_s, time.monotonic()
-
-    def stop(steps: int) -> bool:
-        computing_s = time.monotonic() - started_s
-        elapsed_s, upload_s = (instruction.lead_s or 0) + computing_s, instruction.upload_s or 0
-        return bool(budget_s and should_stop(elapsed_s, computing_s / steps, upload_s, budget_s))
-
-    (update,) = clients.train([Invitation(device, arrays, instruction)], stop if budget_s else None)
+    started_s = time.monotonic()
+    # A simulated fleet has applied its own device's abilities already.
+    heeded = instruction if instruction.simulated else instruction.within(abilities_of(context))
+    padding = _padding(clients, instruction) if heeded.mask != instruction.mask else None
+    invitation = Invitation(device, padding.expand(arrays) if padding else arrays, heeded)
+    stop = stopping_rule(heeded.to_scalars()) if heeded.time_budget_s else None
+    (update,) = clients.train([invitation], stop)
+    if padding:
+        update = replace(update, arrays=padding.cut(update.arrays))
     report = replace(update.report, compute_s=time.monotonic() - started_s, frequency_ghz=set_ghz)
     return replace(update, report=report)
 

@@ -262,6 +262,7 @@ def test_a_query_is_answered_by_online_devices_with_the_sensors_they_have():
     toy = Toy({0: {"cpu_load": 0.25}}, {0: {"online": False}})
     (reply,), _ = toy.round(toy.invite(0, MessageType.QUERY), toy.invite(1, MessageType.QUERY))
     expected = {"name": "toy-0", "link-mbps": 8, "cpu-load": 0.25, "samples": 40}
+    expected |= {"can-shrink": True, "can-limit-steps": True, "can-stop-early": True}
     assert (dict(reply.content["report"]), toy.ran) == (expected, [])
 
 
