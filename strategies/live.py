@@ -6,11 +6,11 @@ from collections import deque
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from flwr.app import Message, MessageType, RecordDict
+from flwr.app import ConfigRecord, Message, MessageType, RecordDict
 from flwr.serverapp import Grid
 
 from strategies.channel import Reply
-from strategies.contract import UnusableReplyError, printable
+from strategies.contract import INTRODUCE, UnusableReplyError, printable
 from strategies.directory import Heard, NodeDirectory
 from strategies.flower_internals import claimed_examples, config_of, connected_nodes, report_of
 from strategies.puller import Puller
@@ -40,6 +40,9 @@ class LiveChannel(NodeDirectory):
     """Readings ride on replies. Only nodes that are new, silent, or idle and stale get a query.
 
     A node that lets a message expire is silent: it is not invited until it answers a query.
+
+    Flower runs a mod only for the types of message that its app has a function for. So with
+    `through_mod`, queries travel as training messages.
     """
 
     def __init__(
@@ -48,8 +51,10 @@ class LiveChannel(NodeDirectory):
         settings: NodeSettings | None = None,
         expected_nodes: int = 0,
         shared_uplink: bool = False,
+        through_mod: bool = False,
     ) -> None:
         super().__init__()
+        self._through_mod = through_mod
         self.grid, self._settings = grid, settings or NodeSettings()
         self._expected_nodes, self._shared_uplink = expected_nodes, shared_uplink
         self._puller, self._pulled_s = Puller(grid), -math.inf
@@ -149,20 +154,22 @@ class LiveChannel(NodeDirectory):
     def _query(self, node_ids: Iterable[int]) -> None:
         node_ids = list(node_ids)
         self._queried_s.update(dict.fromkeys(node_ids, self.now_s()))
-        queries = [Message(RecordDict(), n, MessageType.QUERY, ttl=QUERY_TTL_S) for n in node_ids]
-        self._send(queries, awaited=False)
+        kind = MessageType.TRAIN if self._through_mod else MessageType.QUERY
+        content = RecordDict({INTRODUCE: ConfigRecord()})
+        self._send([Message(content, n, kind, ttl=QUERY_TTL_S) for n in node_ids], awaited=False)
 
     def _send(self, messages: Sequence[Message], awaited: bool) -> None:
         if not messages:
             return
         now_s = self.now_s()
         accepted = set(self.grid.push_messages(messages))
-        for about in (message.metadata for message in messages):
+        for message in messages:
+            about = message.metadata
             if about.message_id in accepted:  # Flower refuses one whose node has just left.
                 self._sent[about.message_id] = _Sent(
                     about.dst_node_id,
                     self.device_of(about.dst_node_id),
-                    about.message_type,
+                    MessageType.QUERY if INTRODUCE in message.content else about.message_type,
                     now_s,
                     now_s + about.ttl,
                     awaited,
@@ -217,4 +224,7 @@ class LiveChannel(NodeDirectory):
             self._complaints[node_id] = reason
             device = self.device_of(node_id)
             who = f"Node {node_id}" if device is None else self.name(device)
-            logging.getLogger("dtfl").warning("%s cannot take part: %s", who, printable(reason))
+            hint = " (is TwinMod the first of its mods?)" if self._through_mod else ""
+            logging.getLogger("dtfl").warning(
+                "%s cannot take part: %s%s", who, printable(reason), hint
+            )

@@ -1,0 +1,107 @@
+"""The client mod for users' own apps. It is free of torch."""
+
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MessageType, RecordDict
+from flwr.clientapp.typing import ClientAppCallable
+
+from dtfl_flower.node.identity import abilities_of, introduce
+from strategies.contract import (
+    ARRAYS,
+    CONFIG,
+    INTRODUCE,
+    METRICS,
+    REPORT,
+    Abilities,
+    Instruction,
+    Report,
+)
+from strategies.flower_internals import config_of, report_of
+from strategies.magnitude import keep_largest
+from strategies.masks import Outline, Padding
+from strategies.wire import from_record, to_record
+from twins.errors import InputError
+
+
+@dataclass(frozen=True, kw_only=True)
+class TwinMod:
+    """Lets a ClientApp with its own training loop work under `TwinFedAvg`. List it first.
+
+    The app's functions always see the whole model's shapes, so pruning saves only transfer.
+
+    Parameters
+    ----------
+    can_limit_steps
+        The loop takes `config["local-steps"]` steps, in place of its epochs.
+    can_stop_early
+        The loop ends when `stopping_rule(config)` says so, and puts the steps that it took into
+        its metrics as `local-steps`.
+    """
+
+    can_limit_steps: bool = False
+    can_stop_early: bool = False
+
+    def __call__(self, message: Message, context: Context, call_next: ClientAppCallable) -> Message:
+        most = Abilities(False, bool(self.can_limit_steps), bool(self.can_stop_early))
+        abilities, kind = abilities_of(context, most), message.metadata.message_type
+        if INTRODUCE in message.content:
+            content = RecordDict({REPORT: ConfigRecord(_introduction(context, abilities))})
+            return Message(content, reply_to=message)
+        if kind not in (MessageType.TRAIN, MessageType.EVALUATE):
+            return call_next(message, context)
+        asked = Instruction.from_scalars(config_of(message.content))
+        # Measure before working, so that the load is not our own.
+        said = {} if asked.simulated else _introduction(context, abilities)
+        if kind == MessageType.TRAIN:
+            reply = _train(message, context, call_next, asked, abilities)
+        else:
+            reply = call_next(message, context)
+        if reply.has_content():
+            report_of(reply.content).update(said)
+        return reply
+
+
+def _introduction(context: Context, abilities: Abilities) -> dict[str, Any]:
+    name = context.node_config.get("name")
+    return introduce(context, None if name is None else str(name), abilities)
+
+
+def _train(
+    message: Message,
+    context: Context,
+    call_next: ClientAppCallable,
+    asked: Instruction,
+    abilities: Abilities,
+) -> Message:
+    outline = Outline.from_text(asked.outline) if asked.outline else None
+    if outline is None and (asked.mask or asked.pruning_ratio):
+        raise InputError("TwinMod can prune only under the strategy TwinFedAvg")
+    padding = Padding(outline, asked) if outline and asked.mask else None
+    content = RecordDict(dict(message.content))
+    if asked.outline:  # Any other strategy's config is the app's own business.
+        content[CONFIG] = abilities.heeded(config_of(content))
+    if padding:
+        content[ARRAYS] = padding.expand(content.array_records[ARRAYS])
+    message.content = content
+
+    started_s = time.monotonic()
+    reply = call_next(message, context)
+    compute_s = time.monotonic() - started_s
+    if reply.has_error() or outline is None:
+        return reply
+
+    arrays, metrics = reply.content.get(ARRAYS), reply.content.metric_records.get(METRICS)
+    if not isinstance(arrays, ArrayRecord) or metrics is None:
+        raise InputError(f"TwinMod: a training reply needs the records {ARRAYS!r} and {METRICS!r}")
+    steps: Any = metrics.get("local-steps")
+    if steps is None and asked.within(abilities).time_budget_s:
+        raise InputError('TwinMod: with can_stop_early, put "local-steps" into the metrics')
+    if padding:
+        reply.content[ARRAYS] = padding.cut(arrays)
+    elif asked.pruning_ratio:
+        kept = keep_largest(from_record(arrays), outline.trainable, asked.pruning_ratio)
+        reply.content[ARRAYS] = to_record(kept)
+    report_of(reply.content).update(Report(steps, compute_s=compute_s).to_scalars())
+    return reply

@@ -1,0 +1,1 @@
+"""A Flower app that uses dtfl-flower in two places: its strategy and one client mod."""
