@@ -48,7 +48,11 @@ class Runs:
         if (out / "summary.json").exists():
             run = dtfl.Run(out)
             was_cut = 0 < run.config["max-clock-s"] <= run.summary["clock_s"]
-            if not was_cut or run.summary["time_to_target_s"] or 0 < until_s <= run.summary["clock_s"]:
+            if (
+                not was_cut
+                or run.summary["time_to_target_s"]
+                or 0 < until_s <= run.summary["clock_s"]
+            ):
                 return run
         values |= {"max-clock-s": float(until_s)}
         return dtfl.run(self.scenario, values, out=out, resume=True, quiet=True, report=False)
@@ -87,4 +91,6 @@ def _neighbours(values: Values) -> Iterator[Values]:
     for key in (key for key in values if key in LADDERS):
         rungs = LADDERS[key]
         rung = rungs.index(values[key])
-        yield from ({**values, key: rungs[to]} for to in (rung + 1, rung - 1) if 0 <= to < len(rungs))
+        yield from (
+            {**values, key: rungs[to]} for to in (rung + 1, rung - 1) if 0 <= to < len(rungs)
+        )

@@ -20,13 +20,17 @@ TUNING_SEED, SEEDS = 3, (0, 1, 2)
 TWIN = {"strategy": "twin"}
 HORIZON, PATIENCE = 3, 6
 """How long a baseline is followed in tuning and in reporting, in multiples of twin's time."""
-AMPLE_S = 4000.0
+AMPLE_S = 1500.0
 FEDCS = {"strategy": "fedcs", "fedcs.fraction": 0.7, "fedcs.time-share": 0.8}
 BASELINES: dict[str, Values] = {
     "fedcs": FEDCS,
     "fedcs, stopping in time": {**FEDCS, "fedcs.stop-in-time": True},
     "oort": {"strategy": "oort", "cohort-size": 10, "oort.percentile": 10.0},
-    "over-selection": {"strategy": "over-selection", "cohort-size": 10, "over-selection.factor": 2.0},
+    "over-selection": {
+        "strategy": "over-selection",
+        "cohort-size": 10,
+        "over-selection.factor": 2.0,
+    },
     "fedbuff": {"strategy": "fedbuff", "cohort-size": 20, "fedbuff.buffer": 10},
     "heterofl": {"strategy": "heterofl", "cohort-size": 20, "heterofl.rates": 2},
     "fedavg": {"strategy": "fedavg", "cohort-size": 20},
@@ -90,7 +94,10 @@ def quality(runs: Runs, entrants: dict[str, Values], until_s: float) -> pd.DataF
     cells = [(name, seed) for name in entrants for seed in SEEDS]
     endless = {"target-accuracy": 0.0, "num-server-rounds": 10**6}
     found = in_parallel([partial(runs.run, entrants[n] | endless, s, until_s) for n, s in cells])
-    last = {cell: run.rounds.query("clock_s > 0.9 * @until_s") for cell, run in zip(cells, found, strict=True)}
+    last = {
+        cell: run.rounds.query("clock_s > 0.9 * @until_s")
+        for cell, run in zip(cells, found, strict=True)
+    }
     means = pd.concat(last, names=["name", "seed"]).groupby(["name", "seed"], sort=False)
     columns = ["accuracy", "worst_class_accuracy"]
     return (100 * means[columns].mean().groupby("name", sort=False).mean()).reset_index()
@@ -129,7 +136,8 @@ class Study:
         cells = [TWIN | values for values in ABLATIONS.values()]
         found = in_parallel([partial(runs.run, cell, seed) for cell in cells for seed in SEEDS])
         return pd.DataFrame(
-            row_of(name, found[len(SEEDS) * row :][: len(SEEDS)]) for row, name in enumerate(ABLATIONS)
+            row_of(name, found[len(SEEDS) * row :][: len(SEEDS)])
+            for row, name in enumerate(ABLATIONS)
         )
 
     def fleets(self) -> pd.DataFrame:

@@ -22,7 +22,7 @@ _EXPORTS = {
     "RoundState": "strategies.plan",
     "Run": "dtfl_flower.records.folder",
     "TwinClient": "dtfl_flower.node.work",
-    "TwinFedAvg": "strategies.twin",
+    "TwinFedAvg": "strategies.twin_fedavg",
     "TwinMod": "dtfl_flower.node.mod",
     "TwinSettings": "strategies.settings",
     "TwinStrategy": "strategies.twin",

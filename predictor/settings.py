@@ -10,7 +10,7 @@ from twins.settings import Settings
 class PredictorSettings(Settings):
     rule: bool = False
     """Do without the network: a plan counts as sure if the twin expects it to fit the deadline with
-    a quarter to spare."""
+    a tenth to spare."""
     features: Literal["full", "seven"] = "full"
     """`seven` is the paper's seven features alone; `full` adds the twin's estimates."""
     window: int = Field(8, ge=2, le=64)

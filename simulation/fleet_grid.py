@@ -6,6 +6,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -16,10 +17,9 @@ from simulation.batch_grid import FIRST_NODE_ID, LocalGrid
 from simulation.conduct import BEHAVIOURS
 from simulation.participants import Participants
 from simulation.world import Workload, World
-from strategies.channel import Reply
+from strategies.channel import EXPIRY_GRACE_S, Reply
 from strategies.contract import REPORT, Instruction, Introduction, Report
 from strategies.flower_internals import config_key, config_of, report_of
-from strategies.loop import EXPIRY_GRACE_S
 from strategies.masks import Outline, Padding
 from twins.errors import InputError
 from twins.integrator import Execution, Fate
@@ -249,8 +249,9 @@ class FleetGrid(LocalGrid):
         instructions = [
             Instruction.from_scalars(config_of(message.content)) for message in messages
         ]
-        shares = self._shares(instructions)
         trains = [m.metadata.message_type.startswith(MessageType.TRAIN) for m in messages]
+        shares = np.ones(len(messages))  # A score is too small to take any of the band.
+        shares[trains] = self._shares(list(compress(instructions, trains)))
         abilities = [self.participants.abilities_of(device) for device in devices.tolist()]
         work = self.workload.work(devices, instructions, shares, trains, abilities)
         work = replace(work, steps=self.participants.steps(devices, work.steps))
@@ -268,7 +269,7 @@ class FleetGrid(LocalGrid):
                 device,
                 messages[row],
                 self.clock_s,
-                float(shares[row]),
+                float(shares[row]) * trains[row],
                 (int(work.download_bytes[row]), int(work.upload_bytes[row])),
                 run[row],
                 float(costs[row]),

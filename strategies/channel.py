@@ -11,6 +11,9 @@ from flwr.app import Message
 
 from twins.state import Ints, Telemetry
 
+EXPIRY_GRACE_S = 15.0
+"""How long after its deadline a message is still delivered."""
+
 
 @dataclass(frozen=True)
 class Reply:

@@ -13,11 +13,11 @@ from flwr.server.client_proxy import ClientProxy
 from flwr.server.strategy import Strategy as FitStrategy
 from flwr.serverapp import Grid
 
-from strategies.channel import FleetView
+from strategies.channel import EXPIRY_GRACE_S, FleetView
 from strategies.contract import HELD_CLASSES, KEPT_WEIGHTS, Report, UnusableReplyError, Update
 from strategies.directory import NodeDirectory
 from strategies.flower_internals import fit_ins_content, fit_res_of, node_proxy
-from strategies.loop import EXPIRY_GRACE_S, RoundStrategy
+from strategies.loop import RoundStrategy
 from strategies.planned import PlannedStrategy
 from strategies.settings import NodeSettings
 from strategies.wire import NUMPY_STYPE

@@ -13,9 +13,10 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import FedAvg, Strategy
 
+from strategies.channel import EXPIRY_GRACE_S
 from strategies.contract import Update
 from strategies.layout import ModelLayout
-from strategies.loop import EXPIRY_GRACE_S, RoundStrategy
+from strategies.loop import RoundStrategy
 from strategies.plan import RoundPlan, RoundState
 from strategies.settings import RoundSettings
 from strategies.wire import from_record, to_record

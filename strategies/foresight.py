@@ -19,6 +19,8 @@ from twins.settings import HardwareSettings
 from twins.state import Floats
 from twins.storage import Arrays
 
+RULE_MARGIN = 1.1
+
 
 @dataclass
 class Foresight:
@@ -63,6 +65,9 @@ class Foresight:
         self, forecast: Forecast, evidence: Evidence | None = None
     ) -> tuple[Floats, Floats]:
         """Return each plan's chance of finishing, and the steps that it would then have taken."""
+        if self.settings.rule:
+            fits = RULE_MARGIN * forecast.expected_s <= forecast.working_s
+            return fits.astype(float), forecast.expected_steps
         if self.needs_fixed_deadline and self.task is None:
             self.task = self._task_like(forecast)
         inputs = encode(forecast, self.settings.features, self.hardware)
@@ -77,7 +82,7 @@ class Foresight:
         """Calibrate the twins and fine-tune the predictor on the plans that were sent."""
         self.estimator.calibrate(sent, state)
         sent = sent[state.timed(sent.outlook.devices)]
-        if self.settings.fine_tune and len(sent.outlook.devices):
+        if self.settings.fine_tune and not self.settings.rule and len(sent.outlook.devices):
             sequences = encode(sent, self.settings.features, self.hardware).sequences()
             finished = np.isin(sent.outlook.devices, list(state.finished))
             self.learner.learn(server_round, sequences, finished)

@@ -16,12 +16,12 @@ from strategies.incentives.layer import Incentives
 from strategies.layout import ModelLayout
 from strategies.live import LiveChannel
 from strategies.plan import Finished, RoundState
+from strategies.scoring import score_of
 from strategies.submodels import SubModel
+from twins.errors import InputError
 from twins.state import TELEMETRY_INTERVAL_S
 
 LONGEST_IDLE_S = 60.0
-EXPIRY_GRACE_S = 15.0
-"""How long after its deadline a message is still delivered."""
 
 EvaluateFn = Callable[[int, ArrayRecord], MetricRecord | None]
 
@@ -87,6 +87,8 @@ class RoundStrategy(Strategy):
         first_round: int = 1,
     ) -> Result:
         """Run rounds as `Strategy.start` does, each to its own deadline or at most `timeout`."""
+        if evaluate_config:
+            raise InputError("evaluate_config: only TwinFedAvg runs an app's federated evaluation")
         channel, result = self.channel(grid), Result(arrays=initial_arrays)
         if first_round == 1 and evaluate_fn and (metrics := evaluate_fn(0, initial_arrays)):
             result.evaluate_metrics_serverapp[0] = metrics
@@ -129,11 +131,16 @@ class RoundStrategy(Strategy):
             self.idle(channel, wait_s)
             return []
         until_s, unanswered = channel.now_s() + wait_s, len(messages)
-        channel.push(messages)
+        channel.push([*messages, *self.state.scouting])
+        scouts = set() if plan.scouts is None else set(plan.scouts.tolist())
         replies: list[Message] = []
         while wanted := min(unanswered, (plan.quorum or len(messages)) - len(replies)):
-            if (reply := channel.next_reply(until_s, wanted)) is None:
+            if (reply := channel.next_reply(until_s, wanted + len(scouts))) is None:
                 break
+            if reply.device in scouts:
+                if (score := score_of(reply)) and score.num_examples:
+                    self.state.scouted[reply.device] = score.loss
+                continue
             unanswered -= 1
             if self.note_reply(reply):
                 replies.append(reply.message)

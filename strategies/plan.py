@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import numpy as np
-from flwr.app import ArrayRecord
+from flwr.app import ArrayRecord, Message
 
 from strategies.channel import FleetView
 from strategies.contract import Report
@@ -58,6 +58,8 @@ class RoundPlan:
     edge: int | None = None
     broadcast_mbps: float | None = None
     full_batch: bool = False
+    scouts: Ints | None = None
+    """Devices that are not invited, but asked for the model's loss while the round lasts."""
 
     def __post_init__(self) -> None:
         """Take lists too, and refuse a plan that would make wrong records. Users write planners."""
@@ -144,6 +146,9 @@ class RoundState:
     exchanges: "list[RoundState] | None" = None
     """For a round of several exchanges, each of them."""
     tiers: Tiers | None = None
+    scouting: list[Message] = field(default_factory=list)
+    scouted: dict[int, float] = field(default_factory=dict)
+    """The messages to the scouts, and the losses that came back."""
     screened_out: set[int] = field(default_factory=set)
     """Devices that finished, but whose updates were too poor to use."""
     payments: list[Payment] = field(default_factory=list)

@@ -9,16 +9,19 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricReco
 from flwr.serverapp import Grid
 
 from strategies.aggregation import MaskedMean, Weighted
-from strategies.channel import FleetView
+from strategies.channel import EXPIRY_GRACE_S, Channel, FleetView
 from strategies.contract import ARRAYS, CONFIG, Instruction, Update
-from strategies.loop import EXPIRY_GRACE_S, RoundStrategy, training_metrics
+from strategies.loop import RoundStrategy, training_metrics
 from strategies.plan import Planner, RoundPlan, RoundState
+from strategies.scoring import questions, scoring_content
 from strategies.server_optimiser import ServerOptimiser
 from strategies.settings import ServerSettings
 from strategies.submodels import SubModel, SubModelPolicy
 from strategies.wire import from_record, to_record
 from twins.errors import InputError
 from twins.state import Floats
+
+SCOUTING_BATCHES = 1
 
 
 def _entry(values: Floats | None, row: int) -> float | None:
@@ -76,6 +79,9 @@ class PlannedStrategy(RoundStrategy):
         submodels = self.policy.cut(server_round, arrays, plan.devices, widths)
         self.state = RoundState(plan, fleet.now_s())
         self._fleet, self._arrays = fleet, arrays
+        if plan.scouts is not None and isinstance(fleet, Channel):
+            asked = scoring_content(arrays, Instruction(server_round, SCOUTING_BATCHES))
+            self.state.scouting = questions(fleet, plan.scouts, asked, plan.deadline_s)
         self._invited: dict[int, tuple[int, SubModel]] = {}
         invitations = []
         for row, (device, submodel) in enumerate(

@@ -6,10 +6,9 @@ from dataclasses import dataclass
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, RecordDict
 
-from strategies.channel import Channel, Reply
+from strategies.channel import EXPIRY_GRACE_S, Channel, FleetView, Reply
 from strategies.contract import ARRAYS, CONFIG, LARGEST_REPORT, METRICS, Instruction
 from strategies.live import LiveChannel
-from strategies.loop import EXPIRY_GRACE_S
 from twins.state import Ints
 
 
@@ -20,37 +19,48 @@ class Score:
     accuracy: float
 
 
+def scoring_content(arrays: ArrayRecord, instruction: Instruction) -> RecordDict:
+    return RecordDict({ARRAYS: arrays, CONFIG: ConfigRecord(instruction.to_scalars())})
+
+
+def questions(fleet: FleetView, devices: Ints, content: RecordDict, wait_s: float) -> list[Message]:
+    return [
+        Message(content, fleet.node_id(device), MessageType.EVALUATE, ttl=wait_s + EXPIRY_GRACE_S)
+        for device in sorted(devices.tolist())
+    ]
+
+
+def ask(channel: Channel, devices: Ints, content: RecordDict, wait_s: float) -> list[Reply]:
+    """Send an evaluation message to each device, and return the replies that come in time."""
+    until_s, waiting = channel.now_s() + wait_s, set(devices.tolist())
+    channel.push(questions(channel, devices, content, wait_s))
+    answers: list[Reply] = []
+    others: list[Reply] = []
+    while waiting and (reply := channel.next_reply(until_s)):
+        (answers if reply.device in waiting else others).append(reply)
+        waiting.discard(reply.device)
+    channel.abandon(waiting)
+    if isinstance(channel, LiveChannel):  # Only there can training replies arrive meanwhile.
+        channel.put_back(others)
+    return answers
+
+
 def ask_for_scores(
     channel: Channel, devices: Ints, arrays: ArrayRecord, wait_s: float, held_out: bool = False
 ) -> dict[int, Score]:
     """Return the sound answers that come within `wait_s`, by device."""
-    config = ConfigRecord(Instruction(held_out=held_out).to_scalars())
-    content, ttl_s = RecordDict({ARRAYS: arrays, CONFIG: config}), wait_s + EXPIRY_GRACE_S
-    until_s, waiting, scores = channel.now_s() + wait_s, set(devices.tolist()), {}
-    channel.push(
-        [
-            Message(content, channel.node_id(d), MessageType.EVALUATE, ttl=ttl_s)
-            for d in sorted(waiting)
-        ]
-    )
-    others = []
-    while waiting and (reply := channel.next_reply(until_s)):
-        if reply.device not in waiting:
-            others.append(reply)
-        elif (score := _score_of(reply)) is None:
+    content, scores = scoring_content(arrays, Instruction(held_out=held_out)), {}
+    for reply in ask(channel, devices, content, wait_s):
+        if (score := score_of(reply)) is None:
             logging.getLogger("dtfl").warning(
                 "The evaluation by %s failed or was rejected.", channel.name(reply.device)
             )
         elif score.num_examples:
             scores[reply.device] = score
-        waiting.discard(reply.device)
-    channel.abandon(waiting)
-    if isinstance(channel, LiveChannel):  # Only there can training replies arrive meanwhile.
-        channel.put_back(others)
     return scores
 
 
-def _score_of(reply: Reply) -> Score | None:
+def score_of(reply: Reply) -> Score | None:
     if reply.rejection or reply.message.has_error():
         return None
     metrics = reply.message.content.get(METRICS) or ConfigRecord()

@@ -75,8 +75,11 @@ class TwinSettings(Settings):
     so it has no use for `cohort-size`, exploration or per-device steps."""
     candidates: int = Field(256, ge=1)
     """The most devices polled in a round."""
-    exploration: float = Field(0.03, ge=0, le=1)
+    exploration: float = Field(0.01, ge=0, le=1)
     """Share of the places that go to devices below the threshold."""
+    scouts: int = Field(4, ge=0)
+    """Devices left out that are asked for the model's loss each round. If it is far above that of
+    the invited, rounds lengthen until the slow take part. 0 always favours the fast."""
     shares: bool = True
     """Choose each device's bandwidth share; `false` splits the band equally."""
     steps: bool = True

@@ -9,9 +9,10 @@ from predictor.evidence import Evidence
 from strategies.allocation import LEFT_OUT, solve_knapsack
 from strategies.channel import FleetView
 from strategies.foresight import Foresight
+from strategies.neglect import Neglect
 from strategies.plan import Candidates, Planner, RoundPlan, RoundState
 from strategies.ranking import Ranking
-from strategies.sampling import weighted_sample
+from strategies.sampling import uniform_sample, weighted_sample
 from strategies.settings import DEFAULT_DEADLINE_S, RoundSettings, TwinSettings
 from twins.forecast import Forecast, Outlook
 from twins.state import Bools, Floats, Ints
@@ -30,6 +31,7 @@ OUTLIER_FACTOR = 1.4
 not for devices that need this many times the median."""
 FIXED_DEADLINE_MARGIN = 2.0
 """A deadline that cannot follow the twins is chosen before they know any device's speed."""
+FAIR_QUANTILE, FAIR_WORK = 0.85, 1.5
 IDLE_ROUNDS_BEFORE_EXPLORING = 2
 LONGEST_CHOSEN_S = 900.0
 LARGEST_BACK_OFF = 64.0
@@ -53,12 +55,13 @@ class Choice:
 class TwinPlanner(Planner):
     """Polls, screens with the lightest plan, ranks the eligible, then allocates."""
 
-    STATE = ("foresight", "ranking", "fixed_deadline_s", "back_off", "idle_rounds")
+    STATE = ("foresight", "ranking", "neglect", "fixed_deadline_s", "back_off", "idle_rounds")
 
     def __init__(self, foresight: Foresight, rounds: RoundSettings, settings: TwinSettings) -> None:
         self.foresight, self.estimator = foresight, foresight.estimator
         self.rounds, self.settings = rounds, settings
         self.ranking = Ranking()
+        self.neglect = Neglect()
         self.fixed_deadline_s = rounds.deadline_s
         self.back_off = 1.0
         self.idle_rounds = 0
@@ -104,6 +107,7 @@ class TwinPlanner(Planner):
             probability=probability[choice.rows],
             explored=explored,
             candidates=candidates,
+            scouts=self._scouts(server_round, np.delete(outlook.devices, choice.rows)),
         )
 
     def learn(self, server_round: int, state: RoundState) -> None:
@@ -111,9 +115,18 @@ class TwinPlanner(Planner):
         if self._sent is not None:
             self.foresight.learn(server_round, self._sent, state)
             self.ranking.learn(server_round, state)
+            self.neglect.learn(state)
         if state.plan.candidates is not None:
             factor = 0.7 if state.finished or state.errors or state.rejected else 2.0
             self.back_off = float(np.clip(self.back_off * factor, 1, LARGEST_BACK_OFF))
+
+    def _scouts(self, server_round: int, left_out: Ints) -> Ints:
+        count = self.settings.scouts if self.neglect.level < 1 else 0
+        return uniform_sample(left_out, count, stream(self.rounds.seed, "scouts", server_round))
+
+    def _tempered(self, hasty: float, fair: float) -> float:
+        """Move a setting away from favouring the fast, as far as their neglect calls for."""
+        return hasty + self.neglect.level * (fair - hasty)
 
     def _places(self, outlook: Outlook) -> int:
         return min(self.rounds.cohort_size, len(outlook.devices))
@@ -131,7 +144,9 @@ class TwinPlanner(Planner):
         places, steps = self._places(outlook), self._average_steps(outlook)
         job = self.estimator.forecast(outlook, -1, steps, 1 / places, np.inf)
         job_s = job.download_s + job.compute_s + reserve_s(job.step_s, job.upload_s)
-        quick_s = np.quantile(outlook.lead_s + job_s, self.settings.deadline_quantile)
+        quantile = self.settings.deadline_quantile
+        quantile = self._tempered(quantile, max(quantile, FAIR_QUANTILE))
+        quick_s = np.quantile(outlook.lead_s + job_s, quantile)
         light_s = LIGHT_WORK_SLACK * self._lightest(outlook, np.inf).total_s
         light_s = np.sort(outlook.lead_s + np.maximum(light_s, LEAD_SLACK * outlook.lead_s), None)
         usual_s = light_s[light_s <= OUTLIER_FACTOR * light_s[(len(light_s) - 1) // 2]]
@@ -175,7 +190,7 @@ class TwinPlanner(Planner):
         order = self.ranking.order(
             server_round,
             outlook.devices,
-            lightest.turnaround_s[:, 0] ** -self.settings.speed_priority,
+            lightest.turnaround_s[:, 0] ** -self._tempered(self.settings.speed_priority, 0),
             rng,
         )
         rows = np.sort(order[eligible[order]][: places - len(explorers)])
@@ -220,7 +235,8 @@ class TwinPlanner(Planner):
             nominal = self.estimator.forecast(outlook, levels, steps, shares, deadline_s)
             filling = (nominal.working_s - nominal.transfer_s) / np.maximum(nominal.step_s, 1e-12)
             fewest = lightest.work.steps[rows]
-            most = self._average_steps(lightest.outlook, settings.max_work)
+            most_work = self._tempered(settings.max_work, min(settings.max_work, FAIR_WORK))
+            most = self._average_steps(lightest.outlook, most_work)
             steps = (filling * fill).clip(fewest, most).astype(np.int64)
         options = self.estimator.forecast(
             outlook, levels, steps, shares, deadline_s, settings.stop_in_time

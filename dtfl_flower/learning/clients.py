@@ -66,6 +66,11 @@ class Clients:
         x, y = self.data.x_test, self.data.y_test
         if not invitation.instruction.held_out:
             rows = self.partition.indices(invitation.device)
+            if steps := invitation.instruction.local_steps:
+                rng = stream(
+                    self._seed, "scoring", invitation.instruction.server_round, invitation.device
+                )
+                rows = rng.permutation(rows)[: steps * self._settings.batch_size]
             x, y = self.data.x_train[rows], self.data.y_train[rows]
         if not len(y):
             return Evaluation(0.0, 0.0, 0.0), 0

@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from dtfl_flower.learning.dual import DualLayer
-from dtfl_flower.learning.shrinking import BATCH_NORMS, input_gain
+from dtfl_flower.learning.shrinking import BATCH_NORMS
+from strategies.masks import input_gain
 from twins.storage import Arrays
 
 

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from strategies.masks import Mask, Shape
+from strategies.masks import Mask, Shape, input_gain
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
@@ -15,11 +15,6 @@ BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 
 def shapes_of(model: nn.Module) -> dict[str, Shape]:
     return {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
-
-
-def input_gain(whole: Shape, kept: Shape, scaling: float) -> float:
-    """Return the factor that makes up for the inputs that a layer's weight has lost."""
-    return float((kept[1] / whole[1]) ** -scaling)
 
 
 def shrink(

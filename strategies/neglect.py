@@ -1,0 +1,41 @@
+"""Notices when the devices that are too slow to invite hold what the model has not learnt."""
+
+import numpy as np
+
+from strategies.plan import RoundState
+
+MEMORY = 0.8
+FEWEST_SCORES = 10
+HARMLESS_GAP = 2.0
+"""The loss of devices left out may be this many times that of the invited. Some gap is natural."""
+LARGEST_LOSS_RATIO = 8.0
+GROWTH = 0.25
+
+
+class Neglect:
+    """`level` rises from 0 towards 1 while the gap is large. It never falls, since inviting the
+    slow is what closes the gap."""
+
+    STATE = ("level", "sums")
+
+    def __init__(self) -> None:
+        self.level = 0.0
+        self.sums = np.zeros((2, 2))
+        """For scouts and for the invited: the fading sums of their losses and of their number."""
+
+    @property
+    def gap(self) -> float:
+        left_out, invited = self.sums[:, 0] / np.maximum(self.sums[:, 1], 1e-9)
+        return float(left_out / max(invited, 1e-9))
+
+    def learn(self, state: RoundState) -> None:
+        reports = (reply.report for reply in state.finished.values())
+        invited = np.array([each.first_loss for each in reports if each.first_loss is not None])
+        if not len(invited):
+            return
+        # Bounded, so that a few wild reports cannot slow the run for good.
+        most = LARGEST_LOSS_RATIO * np.median(invited)
+        groups = np.array(list(state.scouted.values())), invited
+        self.sums = MEMORY * self.sums + [[g.clip(max=most).sum(), len(g)] for g in groups]
+        if self.sums[0, 1] >= FEWEST_SCORES and self.gap > HARMLESS_GAP:
+            self.level = min(1.0, self.level + GROWTH)
