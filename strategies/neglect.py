@@ -4,8 +4,8 @@ import numpy as np
 
 from strategies.plan import RoundState
 
-MEMORY = 0.8
-FEWEST_SCORES = 10
+MEMORY = 0.9
+FEWEST_SCORES = 8
 HARMLESS_GAP = 2.0
 """The loss of devices left out may be this many times that of the invited. Some gap is natural."""
 LARGEST_LOSS_RATIO = 8.0

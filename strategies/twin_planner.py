@@ -32,6 +32,7 @@ not for devices that need this many times the median."""
 FIXED_DEADLINE_MARGIN = 2.0
 """A deadline that cannot follow the twins is chosen before they know any device's speed."""
 FAIR_QUANTILE, FAIR_WORK = 0.85, 1.5
+ROUNDS_BETWEEN_SCOUTING = 4
 IDLE_ROUNDS_BEFORE_EXPLORING = 2
 LONGEST_CHOSEN_S = 900.0
 LARGEST_BACK_OFF = 64.0
@@ -122,7 +123,8 @@ class TwinPlanner(Planner):
 
     def _scouts(self, server_round: int, left_out: Ints) -> Ints:
         count = self.settings.scouts if self.neglect.level < 1 else 0
-        return uniform_sample(left_out, count, stream(self.rounds.seed, "scouts", server_round))
+        rested = left_out[(left_out + server_round) % ROUNDS_BETWEEN_SCOUTING == 0]
+        return uniform_sample(rested, count, stream(self.rounds.seed, "scouts", server_round))
 
     def _tempered(self, hasty: float, fair: float) -> float:
         """Move a setting away from favouring the fast, as far as their neglect calls for."""

@@ -271,8 +271,10 @@ assert (report["battery"], report["can-shrink"]) == (0.5, False)
 
 @pytest.mark.slow
 def test_the_example_runs_under_flower():
+    # The nodes report this machine's load, which must not decide who trains.
+    values = {"num-server-rounds": 3, "deadline-s": 300.0, "threshold": 0.0}
     with PrivateFlower() as flower:
-        log = flower.stream(EXAMPLE, {"num-server-rounds": 3}, supernodes=2, cores=1)
+        log = flower.stream(EXAMPLE, values, supernodes=2, cores=1)
         flower.require_success(log)
     for metric in ("eval_acc", "accuracy"):
         assert float(re.search(rf"3: {{'{metric}': '(.+?)'", log)[1]) > 0.8

@@ -114,7 +114,7 @@ def change(node_id, **values):
     return lambda grid: vars(grid.nodes[node_id]).update(values)
 
 
-NO_EXPLORING = {"twin": dtfl.TwinSettings(exploration=0.0)}
+NO_EXPLORING = {"twin": dtfl.TwinSettings(scouts=0, exploration=0.0)}
 
 
 def test_healthy_nodes_all_take_part_and_the_deadline_settles_above_their_overhead(play):

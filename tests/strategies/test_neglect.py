@@ -19,15 +19,15 @@ def levels(scout_losses, rounds=12):
 
 
 def test_the_level_rises_only_on_a_large_gap_and_enough_scores():
-    assert levels([1.1] * 4)[:8] == [0, 0, 0, 0.25, 0.5, 0.75, 1, 1]
+    assert levels([1.1] * 4)[:8] == [0, 0, 0.25, 0.5, 0.75, 1, 1, 1]
     assert max(levels([0.9] * 4)) == max(levels([])) == 0
     assert max(levels([1e11, *[0.5] * 7])) == 0
 
 
 def test_nobody_waits_for_a_scout_and_it_takes_none_of_the_band(tmp_path):
-    fleet = {**timed_fleet(tmp_path, [0.5, 0.5, 900]), "uplink": "shared", "deadline-s": 10.0}
+    fleet = {**timed_fleet(tmp_path, [0.5, 0.5, 0.5, 900]), "uplink": "shared", "deadline-s": 10.0}
     (event,) = Bench({**fleet, "twin.exploration": 0.0}).run(1)
-    assert event.state.plan.scouts.tolist() == [2]
+    assert event.state.plan.scouts.tolist() == [3]
     assert event.state.plan.shares.sum() == pytest.approx(1)
     assert event.clock_s - event.state.started_s == pytest.approx(
         max(event.state.arrivals_s.values())
@@ -46,7 +46,7 @@ def test_twin_learns_the_classes_that_only_slow_devices_hold(tmp_path):
         "client-column": "client",
         "samples-per-client": 0,
         "learning-rate": 0.2,
-        "num-server-rounds": 25,
+        "num-server-rounds": 30,
     }
     hasty, fair = (recorded(tmp_path, {**values, "twin.scouts": n}).summary for n in (0, 4))
     assert hasty["worst_class_accuracy"] < 0.2 < 0.7 < fair["worst_class_accuracy"]

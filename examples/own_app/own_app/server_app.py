@@ -20,7 +20,12 @@ def score(server_round: int, arrays: ArrayRecord) -> MetricRecord:
 def main(grid: Grid, context: Context) -> None:
     torch.manual_seed(0)
     model = Net()
-    strategy = dtfl.TwinFedAvg(dtfl.describe_model(model, INPUT_SHAPE), cache_dir=dtfl.cache_dir())
+    strategy = dtfl.TwinFedAvg(
+        dtfl.describe_model(model, INPUT_SHAPE),
+        rounds=dtfl.RoundSettings(deadline_s=float(context.run_config["deadline-s"])),
+        twin=dtfl.TwinSettings(threshold=float(context.run_config["threshold"])),
+        cache_dir=dtfl.cache_dir(),
+    )
     strategy.start(
         grid=grid,
         initial_arrays=ArrayRecord(model.state_dict()),
