@@ -57,7 +57,7 @@ def paper(data: str, out: Path, quick: bool) -> None:
 
 def sweep_v(data: str, out: Path, quick: bool) -> None:
     config = {"dataset": data, "num-server-rounds": 20, "hierarchy.budget-j": 0.01}
-    cells = measured({"config": config, "grid": {"hierarchy.v": [1e-3, 1e-2, 0.1, 1, 10]}}, out)
+    cells = measured({"config": config, "grid": {"hierarchy.v": [1e-3, 1e-2, 0.1, 1]}}, out)
     columns = ["hierarchy.v", "objective", "energy_j", "most_energy_j", "attached", "latency_s"]
     print(cells[columns].round(4).to_string(index=False))
 

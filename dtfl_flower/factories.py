@@ -93,7 +93,8 @@ def _hierarchy(association: Policy, run: Experiment) -> Hierarchy:
     config, settings = run.config, run.config.hierarchy
     policy = run.policy(config.pruning if settings.guidance else None)
     estimator = replace(run.estimator(policy), full_batch=settings.full_batch)
-    cloud = Cloud(estimator, association, settings, config.hardware, config.fleet != "real")
+    simulated = config.fleet != "real"
+    cloud = Cloud(estimator, association, settings, config.hardware, simulated, config.deadline_s)
     foresight = None
     if settings.guidance:
         if config.predictor.features == "seven":

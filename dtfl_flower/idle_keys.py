@@ -18,34 +18,30 @@ USERS_OF = {
     "flower": FLOWER_STRATEGIES,
 }
 """The strategies that read each topic."""
+SEARCH_KEYS = ("hierarchy.v", "hierarchy.rho", "hierarchy.latency-unit-s", "hierarchy.temperature")
+PAYMENT_KEYS = ("participants.inflating", "participants.adaptation")
 
 
 def idle_keys(config: Config) -> dict[str, str]:
     """Return each unused key with the reason. A strategy of the user's own may read any topic."""
-    partition, strategy = config.partition, config.strategy
-    idle = {
-        key: f"partition is {partition}" for key, user in PARTITION_OF.items() if user != partition
+    return {key: why for key in FIELDS if (why := _why_idle(key, config))}
+
+
+def _why_idle(key: str, config: Config) -> str | None:
+    topic, strategy, fleet = key.rpartition(".")[0], config.strategy, config.fleet
+    guided = config.has_edges and config.hierarchy.guidance and topic in ("twin", "pruning")
+    paying = (topic == "incentive" and key != "incentive.scheme") or key in PAYMENT_KEYS
+    others = strategy in STRATEGIES + FLOWER_STRATEGIES and not guided
+    reasons = {
+        f"partition is {config.partition}": PARTITION_OF.get(key, config.partition)
+        != config.partition,
+        "the fleet is not synthetic": topic == "synthetic" and fleet not in ("auto", "synthetic"),
+        "the fleet is not square": topic == "square" and fleet != "square",
+        "the fleet is not a file": topic == "trace" and fleet in NAMED_FLEETS,
+        "the fleet is real": topic == "participants" and fleet == "real",
+        "incentive.scheme is none": paying and config.incentive.scheme == "none",
+        f"strategy is {strategy}": (others and strategy not in USERS_OF.get(topic, [strategy]))
+        or (config.has_edges and key in ("cohort-size", "local-epochs"))
+        or (strategy in ("game", "hierfavg") and key in SEARCH_KEYS),
     }
-    for key in FIELDS:
-        topic = key.rpartition(".")[0]
-        if topic == "synthetic" and config.fleet not in ("auto", "synthetic"):
-            idle[key] = "the fleet is not synthetic"
-        elif topic == "square" and config.fleet != "square":
-            idle[key] = "the fleet is not square"
-        elif (
-            topic == "incentive" and key != "incentive.scheme" and config.incentive.scheme == "none"
-        ):
-            idle[key] = "incentive.scheme is none"
-        elif topic == "participants" and config.fleet == "real":
-            idle[key] = "the fleet is real"
-        elif config.has_edges and key in ("cohort-size", "local-epochs"):
-            idle[key] = f"strategy is {strategy}"
-        elif config.has_edges and config.hierarchy.guidance and topic in ("twin", "pruning"):
-            continue
-        elif topic == "trace" and config.fleet in NAMED_FLEETS:
-            idle[key] = "the fleet is not a file"
-        elif strategy in STRATEGIES + FLOWER_STRATEGIES and strategy not in USERS_OF.get(
-            topic, [strategy]
-        ):
-            idle[key] = f"strategy is {strategy}"
-    return idle
+    return next((reason for reason, holds in reasons.items() if holds), None)

@@ -259,9 +259,8 @@ class FleetGrid(LocalGrid):
         pairs = zip(devices.tolist(), instructions, strict=True)
         attached = {device: each.edge for device, each in pairs if each.edge is not None}
         run = self.world.execute(devices, self.clock_s, work, ttl_s, attached)
-        ended_s, costs = self.participants.replies(
-            devices, work, run, self.world.uplink, ttl_s - EXPIRY_GRACE_S
-        )
+        due_s = np.where(ttl_s > EXPIRY_GRACE_S, ttl_s - EXPIRY_GRACE_S, ttl_s)
+        ended_s, costs = self.participants.replies(devices, work, run, self.world.uplink, due_s)
         arrivals_s = np.where(run.fate == Fate.COMPLETED, self.clock_s + ended_s, np.inf)
         for row, device in enumerate(devices.tolist()):
             flight = _Flight(

@@ -49,11 +49,11 @@ class Participants:
     ) -> tuple[Floats, Floats]:
         """Return when each reply arrives, and the cost that it reports.
 
-        The report travels with the update, so it has to guess the upload from the download's rate.
+        The report travels with the update, so it has to guess the upload from the link so far.
         """
         behaviour, factor = self.behaviours[devices], self._settings.inflation
         with np.errstate(all="ignore"):  # A device that fails reports nothing.
-            rate_mbps = uplink.rate_mbps(work.download_bytes * 8e-6 / run.downloaded_s, work.share)
+            rate_mbps = uplink.rate_mbps(run.link_mbps, work.share)
             guess_s = run.computed_s + transfer_s(work.upload_bytes, rate_mbps)
             until_s = np.minimum(factor * run.ended_s, LATEST_STALL * deadline_s)
             stall_s = np.where(behaviour == STALLING, np.fmax(until_s - run.ended_s, 0), 0)
@@ -70,7 +70,7 @@ class Participants:
     def adapt(self, payments: Mapping[int, float], costs_s: Mapping[int, float]) -> None:
         """Each looks at another, and copies it with a chance that grows with its lead in profit.
 
-        On average this is the replicator dynamics (Schlag, 1998).
+        On average this is the replicator dynamics.
         """
         self.paydays += 1
         if not self._settings.adaptation or not any(payments.values()):

@@ -101,6 +101,7 @@ class RoundStrategy(Strategy):
             arrays, metrics = self.aggregate_train(server_round, replies)
             if self.incentives:
                 self.state.payments = self.incentives.settle()
+                self.state.expelled = self.incentives.expelled - channel.barred
                 channel.announce({each.device: each.payment for each in self.state.payments})
             if arrays is not None:
                 result.arrays = arrays
@@ -201,6 +202,10 @@ def _notes(state: RoundState, channel: Channel) -> Iterable[str]:
             f"None of the {len(plan.devices)} invited devices delivered an update within the "
             f"deadline of {plan.deadline_s:.3g} s; the model is unchanged."
         )
+    elif state.finished.keys() <= state.screened_out:
+        yield "Screening left out every update; the model is unchanged."
+    if state.expelled:
+        yield f"Expelled: {', '.join(map(channel.name, sorted(state.expelled)))}."
     for what, reasons in (("failed", state.errors), ("was rejected", state.rejected)):
         if reasons:
             device = min(reasons)

@@ -16,10 +16,10 @@ class Neglect:
     """`level` rises from 0 towards 1 while the gap is large. It never falls, since inviting the
     slow is what closes the gap."""
 
-    STATE = ("level", "sums")
+    STATE = ("level", "sums", "scores")
 
     def __init__(self) -> None:
-        self.level = 0.0
+        self.level, self.scores = 0.0, 0
         self.sums = np.zeros((2, 2))
         """For scouts and for the invited: the fading sums of their losses and of their number."""
 
@@ -33,9 +33,10 @@ class Neglect:
         invited = np.array([each.first_loss for each in reports if each.first_loss is not None])
         if not len(invited):
             return
-        # Bounded, so that a few wild reports cannot slow the run for good.
+        # Bounded, so that one wild report among many does not slow the run for good.
         most = LARGEST_LOSS_RATIO * np.median(invited)
         groups = np.array(list(state.scouted.values())), invited
         self.sums = MEMORY * self.sums + [[g.clip(max=most).sum(), len(g)] for g in groups]
-        if self.sums[0, 1] >= FEWEST_SCORES and self.gap > HARMLESS_GAP:
+        self.scores += len(state.scouted)
+        if state.scouted and self.scores >= FEWEST_SCORES and self.gap > HARMLESS_GAP:
             self.level = min(1.0, self.level + GROWTH)

@@ -151,6 +151,7 @@ class RoundState:
     """The messages to the scouts, and the losses that came back."""
     screened_out: set[int] = field(default_factory=set)
     """Devices that finished, but whose updates were too poor to use."""
+    expelled: set[int] = field(default_factory=set)
     payments: list[Payment] = field(default_factory=list)
 
     @property

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord, RecordDict
 
-from strategies.aggregation import Weighted
+from strategies.aggregation import Contribution
 from strategies.channel import Channel, Reply
 from strategies.contract import ARRAYS, CONFIG, Instruction, Update
 from strategies.layout import ModelLayout
@@ -113,21 +113,23 @@ class StaleStrategy(RoundStrategy):
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
-        state, current, deltas = self.state, self.models[server_round], []
-        updates: Weighted = {}
+        state, current, changes = self.state, self.models[server_round], {}
         for device in sorted(state.arrivals_s):
             read = partial(Update.from_content, self.replies[device].message.content)
             if (sound := self.accept(device, read, self.layout)) and sound[0].num_examples:
-                updates[device] = sound[1], 1.0
-        if self.incentives:
-            updates = self.incentives.screen(current, updates, state)
-        for device, (update, _) in updates.items():
-            first_round = self.ended[device].server_round
-            change = {
-                name: np.subtract(update.arrays[name], start, dtype=np.float32)
-                for name, start in self.models[first_round].items()
+                first_round = self.ended[device].server_round
+                change = {
+                    name: np.subtract(sound[1].arrays[name], start, dtype=np.float32)
+                    for name, start in self.models[first_round].items()
+                }
+                changes[device] = Delta(change, server_round - first_round)
+        if self.incentives:  # Each is judged as it would enter today's model.
+            moved_to = {
+                device: (Contribution({n: current[n] + c for n, c in delta.change.items()}), 1.0)
+                for device, delta in changes.items()
             }
-            deltas.append(Delta(change, server_round - first_round))
+            changes = {d: changes[d] for d in self.incentives.screen(current, moved_to, state)}
+        deltas = list(changes.values())
         needed = {dispatch.server_round for dispatch in self.in_flight.values()}
         self.models = {key: model for key, model in self.models.items() if key in needed}
         if not deltas:

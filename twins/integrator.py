@@ -34,6 +34,8 @@ class Execution:
     ended_s: Floats
     """When the upload finished or the device failed."""
     clock_share: Floats
+    link_mbps: Floats
+    """The device's own mean link rate while it downloaded."""
 
     def __getitem__(self, index: Any) -> "Execution":
         return Execution(*(getattr(self, field.name)[index] for field in fields(self)))
@@ -110,7 +112,7 @@ def execute(
     limit = np.broadcast_to(np.asarray(limit_s, float), devices.shape)
     drain = np.broadcast_to(np.asarray(drain_j, float), devices.shape)
     fate, steps = np.zeros((2, len(devices)), np.int64)
-    result = Execution(fate, steps, *np.zeros((4, len(devices))))
+    result = Execution(fate, steps, *np.zeros((5, len(devices))))
     open_rows, segments = np.arange(len(devices)), FIRST_SEGMENTS
     while len(open_rows):
         edges_s = np.zeros((len(open_rows), segments + 1))
@@ -169,7 +171,11 @@ def _execute_within(
         ]
     )
     times_s = downloaded_s[:, 0], computed_s[:, 0], ends_s.min(0)
-    return Execution(ends_s.argmin(0), steps[:, 0], *times_s, work.clock_share[:, 0])
+    span_s = downloaded_s.clip(1e-9, edges_s[:, -1:])
+    own_mbps = _Integral(edges_s, link_mbps).at(span_s) / span_s
+    return Execution(
+        ends_s.argmin(0), steps[:, 0], *times_s, work.clock_share[:, 0], own_mbps[:, 0]
+    )
 
 
 def _steps_taken(

@@ -6,7 +6,7 @@ import numpy as np
 
 from strategies.channel import FleetView
 from strategies.estimator import Estimator
-from strategies.hierarchy.policies import Policy
+from strategies.hierarchy.policies import Policy, hierfavg
 from strategies.hierarchy.problem import DETACHED, Problem
 from strategies.hierarchy.settings import HierarchySettings
 from strategies.plan import RoundState, Tiers
@@ -55,6 +55,7 @@ class Cloud:
     settings: HierarchySettings
     hardware: HardwareSettings
     simulated: bool = True
+    deadline_s: float = 0.0
 
     STATE = ("estimator", "queues_j", "losses")
 
@@ -88,13 +89,14 @@ class Cloud:
             uplink=self.estimator.uplink,
             hardware=self.hardware,
             broadcast=self.broadcasts,
+            latest_s=self.deadline_s / settings.patience or np.inf,
         )
         flat_out = problem.solve(problem.strongest[None], np.ones(1))
         unit_s = settings.latency_unit_s or settings.edge_rounds * float(np.median(flat_out.time_s))
         time_price = settings.v * (1 - settings.rho) * settings.edge_rounds / unit_s
         problem = replace(problem, time_price=time_price)
         budget_j = settings.budget_j or float(np.median(flat_out.energy_j))
-        if server_round == 1 and settings.budget_j:
+        if server_round == 1 and settings.budget_j and self.policy is not hierfavg:
             self._require_feasible(problem, outlook)
 
         edges, clock_shares = self.policy(problem, budget_j)

@@ -35,13 +35,14 @@ def game(problem: Problem, budget_j: float) -> tuple[Ints, Floats]:
     edges = problem.strongest
     # Each device that leaves widens the others' shares, so the neediest leave first.
     while (short := ((left := left_j(edges)) <= 0) & (edges != DETACHED)).any():
-        edges[short & (left <= np.median(left[short]))] = DETACHED
+        neediest = np.argsort(np.where(short, left, np.inf), kind="stable")
+        edges[neediest[: max(1, short.sum() // 8)]] = DETACHED
     flat_out_j = np.maximum(problem.hardware.compute_w * problem.compute_s, 1e-300)
     return edges, np.sqrt(np.minimum(left / flat_out_j, 1))
 
 
 def hierfavg(problem: Problem, budget_j: float) -> tuple[Ints, Floats]:
-    """HierFAVG (Liu et al., 2020): everyone, on the strongest edge, with no thought of energy."""
+    """Everyone, on the strongest edge, with no thought of energy."""
     return problem.strongest, np.ones(len(problem.gain))
 
 

@@ -12,6 +12,7 @@ from twins.work import transfer_s
 
 DETACHED = -1
 NEWTON_STEPS = 30
+LONGEST_STRETCH = 10.0  # Of the soonest finish. Where time costs nothing, there is no other limit.
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,8 @@ class Problem:
     broadcast: bool = True
     stretch: bool = True
     """Lower the frequencies where that pays; otherwise everyone runs at the highest."""
+    latest_s: float = np.inf
+    """Nobody is stretched beyond this."""
 
     @property
     def strongest(self) -> Ints:
@@ -93,6 +96,7 @@ class Problem:
         straight, so it climbs to the root from below in a few steps.
         """
         time_s = (waits_s + fastest_s).max(1, keepdims=True)
+        most_s = np.clip(self.latest_s, time_s, LONGEST_STRETCH * time_s)
         queued = np.flatnonzero(self.energy_price)
         weight = self.energy_price[queued] * self.hardware.compute_w * fastest_s[:, queued] ** 3
         waits_s, goal = waits_s[:, queued], np.cbrt(2 / max(self.time_price, 1e-12))
@@ -105,4 +109,4 @@ class Problem:
             time_s = time_s + step_s
             if (step_s <= 1e-7 * time_s).all():
                 break
-        return time_s
+        return np.minimum(time_s, most_s)

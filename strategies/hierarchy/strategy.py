@@ -36,14 +36,13 @@ class _Edge:
 
     @property
     def examples(self) -> float:
-        """Of the devices that are in its model."""
-        used = {
-            device: reply.num_examples
+        """Of the devices whose last update went into its model."""
+        last = {
+            device: reply.num_examples * (device not in state.screened_out)
             for state in self.exchanges
             for device, reply in state.finished.items()
-            if device not in state.screened_out
         }
-        return sum(used.values())
+        return sum(last.values())
 
 
 class Hierarchy(RoundStrategy):
@@ -73,7 +72,7 @@ class Hierarchy(RoundStrategy):
         channel = self.channel(grid)
         tiers, orders = self.cloud.plan(server_round, channel) or (None, [])
         self._edges = [self._edge(each) for each in orders]
-        reason = "every queue must drain first" if tiers else "no device that holds data is online"
+        reason = "no device has energy to spare" if tiers else "no device with data is available"
         plan = RoundPlan.skip(reason, TELEMETRY_INTERVAL_S)
         self.state = RoundState(plan, channel.now_s(), exchanges=[], tiers=tiers)
         return []
@@ -114,6 +113,8 @@ class Hierarchy(RoundStrategy):
             state.finished |= each.finished
             state.errors |= each.errors
             state.rejected |= each.rejected
+        used = (each.finished.keys() - each.screened_out for each in exchanges)
+        state.screened_out = set(state.finished).difference(*used)
         if exchanges:
             invited = np.unique(np.concatenate([each.plan.devices for each in exchanges]))
             state.plan = RoundPlan(invited, max(each.plan.deadline_s for each in exchanges))

@@ -9,11 +9,12 @@ from strategies.aggregation import Weighted
 from strategies.incentives import payment
 from strategies.incentives.quality import Judge
 from strategies.plan import Payment, RoundState
+from twins.state import Floats
 from twins.storage import Arrays
 
 
 class _Claim(NamedTuple):
-    quality: float
+    marks: Floats
     accepted: bool
     gain: float
     reported: float
@@ -28,7 +29,7 @@ class Incentives:
         self.reputation: dict[int, float] = {}
         self.rounds: dict[int, int] = {}
         self.strikes: dict[int, int] = {}
-        """Updates in a row that were left out."""
+        """Rounds in a row in which none of the device's updates was used."""
         self._claims: defaultdict[int, list[_Claim]] = defaultdict(list)
 
     @property
@@ -41,16 +42,18 @@ class Incentives:
         updates = {device: updates[device] for device in sorted(updates) if updates[device][1]}
         if not updates:
             return updates
-        quality, passes = self._judge.assess(current, updates)
-        kept = {d: updates[d] for d, passed in zip(updates, passes, strict=True) if passed}
-        gains = np.zeros(len(updates))
+        marks = self._judge.examine(current, updates)
+        # An edge may have a single device, so compare with all that the round has seen so far.
+        seen = {device: claims[-1].marks for device, claims in self._claims.items()} | marks
+        passes = dict(zip(seen, self._judge.passes(np.array(list(seen.values()))), strict=True))
+        kept, gains = {d: update for d, update in updates.items() if passes[d]}, {}
         if self._settings.scheme == "marginal":
-            gains[passes] = self._judge.marginal_gains(current, kept)
-        for row, device in enumerate(updates):
+            gains = dict(zip(kept, self._judge.marginal_gains(current, kept), strict=True))
+        for device in updates:
             reply = state.finished[device]
-            claim = quality[row], passes[row], gains[row], reply.report.cost or 0.0, reply.elapsed_s
-            self._claims[device].append(_Claim(*claim))
-            self.strikes[device] = 0 if passes[row] else self.strikes.get(device, 0) + 1
+            costs = reply.report.cost or 0.0, reply.elapsed_s
+            claim = _Claim(marks[device], passes[device], gains.get(device, 0.0), *costs)
+            self._claims[device].append(claim)
         state.screened_out = updates.keys() - kept.keys()
         return kept
 
@@ -59,11 +62,15 @@ class Incentives:
         claims, self._claims, settings = self._claims, defaultdict(list), self._settings
         if not (devices := sorted(claims)):
             return []
-        totals = np.array([np.sum(claims[device], 0) for device in devices])
-        quality = totals[:, 0] / [len(claims[device]) for device in devices]
-        accepted, gain, reported, audited = totals[:, 1:].T
+        own = [claims[device] for device in devices]
+        quality = self._judge.quality(np.array([np.mean([c.marks for c in cs], 0) for cs in own]))
+        accepted, gain, reported, audited = np.array(
+            [np.sum([c[1:] for c in cs], 0) for cs in own]
+        ).T
         if settings.audit == "quality":
-            audited = payment.cost_by_quality(reported, totals[:, 0])
+            audited = payment.cost_by_quality(reported, quality * list(map(len, own)))
+        for device, count in zip(devices, accepted, strict=True):
+            self.strikes[device] = 0 if count else self.strikes.get(device, 0) + 1
         candour = payment.candour(reported, audited, settings.tolerance)
         rounds = np.array([self.rounds.get(device, 0) for device in devices])
         before = np.array([self.reputation.get(device, 1.0) for device in devices])

@@ -27,7 +27,8 @@ class IncentiveSettings(Settings):
     recall_weight: float = Field(1.0, ge=0)
     """Weight of macro recall."""
     expel_after: int = Field(0, ge=0)
-    """Invite a device no more once this many of its updates in a row were left out; 0 is never."""
+    """Invite a device no more once its updates were left out for this many rounds in a row; 0 is
+    never."""
     audit: Literal["twin", "quality"] = "twin"
     """Check a reported cost against the server's own clock, or against quality as in the paper."""
     tolerance: float = Field(0.15, ge=0, lt=0.5)

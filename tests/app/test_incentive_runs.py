@@ -40,7 +40,7 @@ def test_validation_data_is_training_data_that_no_device_holds():
     assert (len(kept), run.clients.partition.sizes.sum()) == (144, 1437 - 144)
 
 
-@pytest.mark.parametrize("noise", [0.0, 0.002])
+@pytest.mark.parametrize("noise", [0.0, 0.01])
 def test_each_misbehaviour_meets_its_answer(tmp_path, noise):
     shares = {f"participants.{name}": 0.1 for name in ("inflating", "free-riding", "mislabelling")}
     run = recorded(tmp_path, {**SMALL, **shares, "participants.noise": noise})
@@ -55,7 +55,33 @@ def test_each_misbehaviour_meets_its_answer(tmp_path, noise):
 
 def test_expelled_devices_are_not_invited_again(tmp_path):
     values = {**SMALL, "participants.mislabelling": 0.2, "incentive.expel-after": 2}
-    assert recorded(tmp_path, values).rounds.selected.tolist() == [10, 10, 8, 8]
+    rounds = recorded(tmp_path, values).rounds
+    assert rounds.selected.tolist() == [10, 10, 8, 8]
+    assert rounds.note.str.startswith("Expelled: d").tolist()[:3] == [False, True, False]
+
+
+def test_a_broadcast_gets_no_honest_device_flagged(tmp_path):
+    values = {"strategy": "hierarchical", "fleet": "square", "hierarchy.edges": 1}
+    ledger = recorded(tmp_path, {**SMALL, **values, "num-server-rounds": 1}).payments
+    np.testing.assert_allclose(ledger.reported_cost, ledger.audited_cost)
+
+
+def test_a_mislabeller_alone_on_its_edge_is_compared_with_the_other_edges(tmp_path):
+    values = {"strategy": "hierfavg", "num-clients": 5, "participants.mislabelling": 0.2}
+    ledger = recorded(tmp_path, {**SMALL, **values, "num-server-rounds": 1}).payments
+    paid = ledger.groupby("behaviour").payment.mean()
+    assert paid.mislabelling < paid.honest / 10
+
+
+def test_a_stale_model_sent_back_untouched_is_not_paid(tmp_path):
+    values = {"strategy": "fedbuff", "fleet": "synthetic", "participants.free-riding": 0.3}
+    ledger = recorded(tmp_path, {**SMALL, **values, "fedbuff.buffer": 4}).payments
+    assert set(ledger.query("behaviour == 'free-riding'").payment) == {0}
+
+
+def test_a_round_with_nothing_left_says_so(tmp_path):
+    values = {**SMALL, "participants.free-riding": 1.0, "num-server-rounds": 1}
+    assert recorded(tmp_path, values).rounds.note[0].startswith("Screening left out every update")
 
 
 def test_stalling_passes_the_audit_up_to_the_deadline(tmp_path):

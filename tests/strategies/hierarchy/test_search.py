@@ -1,4 +1,5 @@
 import itertools
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -106,3 +107,24 @@ def test_importance_is_the_papers_in_log_space():
     expected = np.exp(exponents) / np.exp(exponents).mean()
     np.testing.assert_allclose(importance_of(losses, samples, 2.0), expected)
     assert importance_of(np.array([1e11, 1, 1]), np.ones(3), 1.0).min() > 0.1
+
+
+def test_game_keeps_as_many_equal_devices_as_can_afford_it():
+    problem = random_problem(np.random.default_rng(0), 8, 1)
+    problem.link_mbps[:] = 100.0
+    edges, _ = game(problem, 0.002)
+    on, one_more = edges != DETACHED, np.where(np.arange(8) <= (edges == 0).sum(), 0, DETACHED)
+    assert on.any()
+    assert (
+        by_the_paper(problem, edges, 1e3)[1].max()
+        < 0.002
+        < by_the_paper(problem, one_more, 1e3)[1][0]
+    )
+
+
+def test_stretching_has_limits_even_if_time_is_free():
+    problem = replace(random_problem(np.random.default_rng(0), 4, 2), time_price=0.0)
+    edges = problem.strongest[None]
+    soonest_s = problem.solve(edges, np.ones(4)).time_s.max()
+    assert problem.solve(edges).time_s == pytest.approx(10 * soonest_s)
+    assert replace(problem, latest_s=0.3).solve(edges).time_s == pytest.approx(0.3)

@@ -133,5 +133,6 @@ def test_a_pruned_update_is_judged_merged_into_the_global_model():
     rows = np.arange(12) < 3
     mask = Mask({"logits": (rows, np.ones(3, bool))})
     pruned = Contribution(mask.slice(model_with(0)), mask)
-    quality, _ = judge.assess(current, {0: (pruned, 1), 1: (Contribution(model_with(0)), 1)})
+    marks = judge.examine(current, {0: (pruned, 1), 1: (Contribution(model_with(0)), 1)})
+    quality = judge.quality(np.array(list(marks.values())))
     assert quality == pytest.approx([0.75, 1])
