@@ -10,7 +10,7 @@ test: .venv/installed
 	$(BIN)/pytest -n auto --maxprocesses 4 -m "not slow"
 
 test-slow: .venv/installed
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest -n 3 --dist loadfile -m slow
 
 lint: .venv/installed
 	$(BIN)/ruff check
