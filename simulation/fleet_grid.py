@@ -3,11 +3,9 @@
 import heapq
 import math
 import sys
-from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from itertools import compress
-from typing import Any
 
 import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Error, Message, MessageType, RecordDict
@@ -15,65 +13,23 @@ from flwr.serverapp import Grid
 
 from simulation.batch_grid import FIRST_NODE_ID, LocalGrid
 from simulation.conduct import BEHAVIOURS
+from simulation.flights import Flight, Settlement, settle, true_costs_s
 from simulation.participants import Participants
 from simulation.world import Workload, World
 from strategies.channel import EXPIRY_GRACE_S, Reply
 from strategies.contract import REPORT, Instruction, Introduction, Report
 from strategies.flower_internals import config_key, config_of, report_of
-from strategies.masks import Outline, Padding
+from strategies.padding import Outline, Padding
 from twins.errors import InputError
-from twins.integrator import Execution, Fate
+from twins.integrator import Fate
 from twins.state import SENSORS, TELEMETRY_INTERVAL_S, Floats, Ints, Telemetry
 
 POLL_S = 0.2
 
 
-@dataclass(frozen=True)
-class Settlement:
-    """What really became of one invitation. It is for the records; no strategy sees it."""
-
-    device: int
-    sent_s: float
-    failure: str | None
-    duration_s: float
-    energy_j: float
-    local_steps: int
-    bandwidth_share: float
-    bytes_down: int
-    bytes_up: int
-    behaviour: str
-    work_s: float
-    """Its true cost: the duration less any stalling."""
-
-
-def true_costs_s(settlements: Iterable[Settlement]) -> dict[int, float]:
-    """Add up the work of each device's delivered updates."""
-    costs_s: defaultdict[int, float] = defaultdict(float)
-    for each in settlements:
-        costs_s[each.device] += each.work_s * bool(each.bytes_up)
-    return costs_s
-
-
 def _with_arrays(content: RecordDict, change: Callable[[ArrayRecord], ArrayRecord]) -> RecordDict:
     changed = {key: change(record) for key, record in content.array_records.items()}
     return RecordDict({**content, **changed})
-
-
-@dataclass(order=True)
-class _Flight:
-    """A message on its way. Flights sort by arrival."""
-
-    arrival_s: float
-    device: int
-    message: Message = field(compare=False)
-    sent_s: float = field(compare=False)
-    share: float = field(compare=False)
-    size_bytes: tuple[int, int] = field(compare=False)
-    run: Execution = field(compare=False)
-    cost: float = field(compare=False)
-    behaviour: str = field(compare=False)
-    misconduct: dict[str, Any] = field(compare=False)
-    reply: Message | None = field(default=None, compare=False)
 
 
 class FleetGrid(LocalGrid):
@@ -98,8 +54,8 @@ class FleetGrid(LocalGrid):
         self.participants = participants or Participants(len(inner_ids))
         self.clock_s = 0.0
         self.barred: set[int] = set()
-        self._flights: list[_Flight] = []  # A heap.
-        self._landed: list[_Flight] = []
+        self._flights: list[Flight] = []  # A heap.
+        self._landed: list[Flight] = []
         self._answers: dict[str, Message] = {}
         self._settlements: list[Settlement] = []
 
@@ -263,7 +219,7 @@ class FleetGrid(LocalGrid):
         ended_s, costs = self.participants.replies(devices, work, run, self.world.uplink, due_s)
         arrivals_s = np.where(run.fate == Fate.COMPLETED, self.clock_s + ended_s, np.inf)
         for row, device in enumerate(devices.tolist()):
-            flight = _Flight(
+            flight = Flight(
                 float(arrivals_s[row]),
                 device,
                 messages[row],
@@ -289,7 +245,7 @@ class FleetGrid(LocalGrid):
             raise ValueError("bandwidth shares must be positive and sum to at most 1")
         return shares
 
-    def _run_clients(self, flights: list[_Flight]) -> None:
+    def _run_clients(self, flights: list[Flight]) -> None:
         paddings = [self._padding(flight) for flight in flights]
         messages = list(map(self._readdressed, flights, paddings))
         replies = {
@@ -315,13 +271,13 @@ class FleetGrid(LocalGrid):
             content = _with_arrays(reply.content, padding.cut) if padding else reply.content
             flight.reply = Message(content, reply_to=flight.message)
 
-    def _padding(self, flight: _Flight) -> Padding | None:
+    def _padding(self, flight: Flight) -> Padding | None:
         if self.participants.abilities_of(flight.device).can_shrink:
             return None
         asked = Instruction.from_scalars(config_of(flight.message.content))
         return Padding(Outline.of(self.workload.layout), asked) if asked.mask else None
 
-    def _readdressed(self, flight: _Flight, padding: Padding | None) -> Message:
+    def _readdressed(self, flight: Flight, padding: Padding | None) -> Message:
         """Pass on the steps that the stopping rule left, in place of the time budget."""
         about, content = flight.message.metadata, flight.message.content
         abilities = self.participants.abilities_of(flight.device)
@@ -335,33 +291,6 @@ class FleetGrid(LocalGrid):
         return Message(content, node_id, about.message_type, group_id=about.group_id)
 
     def _settle(self) -> None:
-        flights, self._landed = self._landed, []
-        if not flights:
-            return
-        run = Execution(*map(np.array, zip(*(vars(f.run).values() for f in flights), strict=True)))
-        sent_s = np.array([flight.sent_s for flight in flights])
-        devices = np.array([flight.device for flight in flights])
-        energy_j = self.world.spend(devices, run, sent_s, self.clock_s).tolist()
-        for flight, energy in zip(flights, energy_j, strict=True):
-            ended_s, fate = float(flight.run.ended_s), Fate(int(flight.run.fate))
-            work_s = ended_s
-            if flight.arrival_s < math.inf and flight.behaviour == "stalling":
-                ended_s = flight.arrival_s - flight.sent_s
-            ended = min(flight.sent_s + ended_s, flight.arrival_s) <= self.clock_s
-            failed = ended and fate not in (Fate.COMPLETED, Fate.LATE)
-            duration_s = ended_s if ended else self.clock_s - flight.sent_s
-            self._settlements.append(
-                Settlement(
-                    flight.device,
-                    flight.sent_s,
-                    fate.name.lower() if failed else None,
-                    duration_s,
-                    energy,
-                    int(flight.run.steps),
-                    flight.share,
-                    flight.size_bytes[0] if flight.run.downloaded_s <= duration_s else 0,
-                    flight.size_bytes[1] if ended and fate == Fate.COMPLETED else 0,
-                    flight.behaviour,
-                    work_s,
-                )
-            )
+        if self._landed:
+            self._settlements += settle(self._landed, self.world, self.clock_s)
+            self._landed = []

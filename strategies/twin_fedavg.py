@@ -16,7 +16,7 @@ from strategies.contract import ARRAYS, CONFIG, LARGEST_REPORT, METRICS, Instruc
 from strategies.layout import ModelLayout
 from strategies.live import LiveChannel
 from strategies.loop import EvaluateFn, Listener, RoundEnded
-from strategies.masks import Outline
+from strategies.padding import Outline
 from strategies.sampling import uniform_sample
 from strategies.scoring import ask
 from strategies.settings import (

@@ -20,7 +20,7 @@ from strategies.contract import (
 )
 from strategies.flower_internals import config_of, report_of
 from strategies.magnitude import keep_largest
-from strategies.masks import Outline, Padding
+from strategies.padding import Outline, Padding
 from strategies.wire import from_record, to_record
 from twins.errors import InputError
 

@@ -26,7 +26,7 @@ from dtfl_flower.references import load_callable
 from dtfl_flower.replies import evaluation_content, invitation_of
 from strategies.contract import Instruction, Report, Update
 from strategies.flower_internals import is_fit_instruction, report_of
-from strategies.masks import Outline, Padding
+from strategies.padding import Outline, Padding
 from strategies.wire import from_record, to_record
 from twins.errors import InputError
 

@@ -4,7 +4,6 @@ import json
 import math
 import os
 import time
-from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,20 +26,18 @@ from dtfl_flower.records.rows import (
     TwinRow,
 )
 from dtfl_flower.records.tables import append_rows
+from dtfl_flower.records.tabulation import Tabulator
 from dtfl_flower.records.tier_rows import edge_rows, hierarchy_rows
 from dtfl_flower.records.totals import Totals
-from simulation.fleet_grid import FleetGrid, Settlement, true_costs_s
+from simulation.fleet_grid import FleetGrid
 from strategies.channel import Channel
-from strategies.contract import READING_LIMITS
 from strategies.layout import ModelLayout
 from strategies.live import LiveChannel
 from strategies.loop import RoundEnded
-from strategies.plan import RoundState
 from strategies.wire import from_record
 from twins.errors import InputError
 from twins.storage import replacing, sync_file
 from twins.store import TwinStore
-from twins.work import examples_in, free_share
 
 TABLES: dict[str, Any] = {
     "rounds.csv": RoundRow,
@@ -56,7 +53,7 @@ class Recorder:
 
     def __init__(self, folder: Path, config: Config, channel: Channel, layout: ModelLayout) -> None:
         self.folder, self.config, self._channel = folder, config, channel
-        self._whole_model = layout.cost(None, config.batch_size)
+        self._rows = Tabulator(channel.name, layout, config.batch_size)
         self._edges = channel.world.fleet.edges if isinstance(channel, FleetGrid) else None
         self._tables = dict(TABLES)
         if config.fleet == "real":
@@ -106,7 +103,7 @@ class Recorder:
         clients = [
             row
             for each in exchanges
-            for row in self._client_rows(event.server_round, each, by_start)
+            for row in self._rows.clients(event.server_round, each, by_start)
         ]
         work = truths or clients  # The fleet also knows of work besides training, such as polls.
         energies_j = [each.energy_j for each in work if each.energy_j is not None]
@@ -129,14 +126,14 @@ class Recorder:
         if polled := event.state.plan.candidates:
             settings, name = self.config.predictor, self._channel.name
             write_evidence(self.folder, settings, row.round, polled.evidence, name)
-        append_rows(self.folder / "candidates.csv", self._candidate_rows(event))
+        append_rows(self.folder / "candidates.csv", self._rows.candidates(event))
         if isinstance(self._channel, LiveChannel):
-            append_rows(self.folder / "telemetry.csv", self._telemetry_rows(event, self._channel))
+            append_rows(self.folder / "telemetry.csv", self._rows.telemetry(event, self._channel))
         if event.state.tiers:
             rows = hierarchy_rows(event, clients, self._channel.name, self._edges)
             append_rows(self.folder / "hierarchy.csv", rows)
         if event.state.payments:
-            append_rows(self.folder / "payments.csv", self._payment_rows(event, truths))
+            append_rows(self.folder / "payments.csv", self._rows.payments(event, truths))
         append_rows(self.folder / "clients.csv", clients)
         append_rows(self.folder / "rounds.csv", [row])
         self.totals.add(row, clients)
@@ -164,91 +161,3 @@ class Recorder:
         population = self._channel.population
         with replacing(self.folder / "summary.json") as scratch:
             scratch.write_text(json.dumps(self.totals.summary(population), indent=2) + "\n")
-
-    def _client_rows(
-        self, server_round: int, state: RoundState, truths: dict[tuple[int, float], Settlement]
-    ) -> Iterator[ClientRow]:
-        plan, outcomes = state.plan, state.outcomes
-        for index, device in enumerate(plan.devices.tolist()):
-            reply, cost = state.finished.get(device), state.costs.get(device, self._whole_model)
-            row = ClientRow(
-                round=server_round,
-                device=self._channel.name(device),
-                probability=None if plan.probability is None else float(plan.probability[index]),
-                pruning_ratio=cost.pruning_ratio,
-                bandwidth_share=None if plan.shares is None else float(plan.shares[index]),
-                local_steps=reply.report.local_steps if reply else None,
-                outcome=outcomes[device],
-                duration_s=state.arrivals_s.get(device),
-                energy_j=reply.report.energy_j if reply else None,
-                started_s=state.sent_s.get(device, state.started_s),
-                bytes_up=cost.upload_bytes if device in state.arrivals_s else 0,
-                bytes_down=cost.download_bytes,
-                explored=int(plan.explored is not None and plan.explored[index]),
-            )
-            if truth := truths.get((device, row.started_s)):
-                row = row._replace(
-                    bandwidth_share=truth.bandwidth_share,
-                    local_steps=truth.local_steps,
-                    outcome=truth.failure or row.outcome,
-                    duration_s=truth.duration_s,
-                    energy_j=truth.energy_j,
-                    bytes_up=truth.bytes_up,
-                    bytes_down=truth.bytes_down,
-                )
-            yield row
-
-    def _payment_rows(self, event: RoundEnded, truths: list[Settlement]) -> Iterator[PaymentRow]:
-        behaviours, costs_s = {t.device: t.behaviour for t in truths}, true_costs_s(truths)
-        for each in event.state.payments:
-            yield PaymentRow(
-                event.server_round,
-                self._channel.name(each.device),
-                each.quality,
-                each.reported_cost,
-                each.audited_cost,
-                each.reputation,
-                each.payment,
-                int(each.flagged),
-                int(each.accepted),
-                behaviours.get(each.device),
-                costs_s.get(each.device),
-            )
-
-    def _telemetry_rows(self, event: RoundEnded, channel: LiveChannel) -> Iterator[TelemetryRow]:
-        state = event.state
-        for heard in channel.take_heard():
-            device, readings = (
-                heard.device,
-                {key: getattr(heard.said, key) for key in READING_LIMITS},
-            )
-            row = TelemetryRow(channel.name(device), heard.time_s, **readings)
-            reply = state.finished.get(device) if heard.time_s > state.started_s else None
-            if reply and (compute_s := reply.report.compute_s) and compute_s < reply.elapsed_s:
-                cost = state.costs.get(device, self._whole_model)
-                examples = examples_in(
-                    reply.report.local_steps or 0, reply.num_examples, self.config.batch_size
-                )
-                idle_s = compute_s * free_share(np.array(heard.said.cpu_load, float))
-                megabits = (cost.download_bytes + cost.upload_bytes) * 8e-6
-                row = row._replace(
-                    measured_mbps=megabits / (reply.elapsed_s - compute_s),
-                    measured_gflops=float(examples * cost.flops_per_sample / idle_s / 1e9) or None,
-                )
-            yield row
-
-    def _candidate_rows(self, event: RoundEnded) -> Iterator[Sequence[object]]:
-        polled, invited = event.state.plan.candidates, set(event.state.plan.devices.tolist())
-        if polled is None:
-            return
-        columns = (
-            polled.devices,
-            polled.probability.round(6),
-            polled.eligible,
-            polled.sensors.round(4),
-        )
-        for device, probability, eligible, sensors in zip(
-            *(c.tolist() for c in columns), strict=True
-        ):
-            name, flags = self._channel.name(device), (int(eligible), int(device in invited))
-            yield event.server_round, name, probability, *flags, *sensors

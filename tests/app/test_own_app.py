@@ -22,7 +22,7 @@ from simulation.batch_grid import BatchGrid
 from strategies import live
 from strategies.contract import Instruction
 from strategies.flower_internals import allow_messages_outside_a_run
-from strategies.masks import Outline
+from strategies.padding import Outline
 from strategies.wire import from_record, to_record
 from twins import probes
 

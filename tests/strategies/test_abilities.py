@@ -12,7 +12,7 @@ import dtfl_flower as dtfl
 from dtfl_flower.client_app import app
 from strategies.contract import Instruction, Introduction, Report, UnusableReplyError
 from strategies.directory import NodeDirectory
-from strategies.masks import Outline, Padding
+from strategies.padding import Outline, Padding
 from strategies.plan import Finished, RoundPlan, RoundState
 from strategies.wire import from_record, to_record
 from twins.forecast import outlook_of
