@@ -42,9 +42,7 @@ class Reasoning:
 
 
 @dataclass(frozen=True)
-class Explanation:
-    """`str` puts it in words."""
-
+class Facts:
     device: str
     config: Config
     round: RoundRow
@@ -56,8 +54,3 @@ class Explanation:
     reasoning: Reasoning | None = None
     no_reasoning: str = ""
     """Why a recorded probability cannot be taken apart."""
-
-    def __str__(self) -> str:
-        from dtfl_flower.explaining.words import in_words
-
-        return in_words(self)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from dtfl_flower.explaining.explanation import Explanation, Reason, Reasoning
+from dtfl_flower.explaining.explanation import Facts, Reason, Reasoning
 from dtfl_flower.explaining.input_names import describe_input
 from dtfl_flower.records.rows import CandidateRow, ClientRow
 
@@ -45,7 +45,14 @@ READINGS = {
 }
 
 
-def in_words(facts: Explanation) -> str:
+class Explanation(Facts):
+    """`str` puts it in words."""
+
+    def __str__(self) -> str:
+        return _in_words(self)
+
+
+def _in_words(facts: Facts) -> str:
     verdict = f"{facts.device} was {'' if facts.invitation else 'not '}invited"
     reason = REASONS[facts.reason].format(
         eligible=facts.eligible,
@@ -64,7 +71,7 @@ def in_words(facts: Explanation) -> str:
     return "\n".join(lines)
 
 
-def _details(facts: Explanation) -> Iterator[tuple[str, str]]:
+def _details(facts: Facts) -> Iterator[tuple[str, str]]:
     state, sent, reasoning = facts.state, facts.invitation, facts.reasoning
     if state:
         yield "State", _readings(state)
@@ -91,7 +98,7 @@ def _readings(state: CandidateRow) -> str:
     return ", ".join(known) or "no readings"
 
 
-def _plan(facts: Explanation) -> str:
+def _plan(facts: Facts) -> str:
     asked = facts.reasoning and facts.reasoning.question
     plan = facts.invitation or asked
     assert plan

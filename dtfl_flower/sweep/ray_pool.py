@@ -15,7 +15,8 @@ from ray.exceptions import RayError
 
 from dtfl_flower.cache import cache_dir
 from dtfl_flower.config import Values, flatten, make_config, read_toml
-from dtfl_flower.sweep.attempt import Attempt, run_attempt
+from dtfl_flower.sweep.attempt import Attempt
+from dtfl_flower.sweep.cell_run import run_attempt
 from dtfl_flower.sweep.cells import Cell
 from dtfl_flower.sweep.inputs import input_paths, packed, unpack
 from twins.errors import InputError

@@ -15,7 +15,8 @@ from typing import Any, NoReturn
 
 import psutil
 
-from dtfl_flower.sweep.attempt import Attempt, run_attempt
+from dtfl_flower.sweep.attempt import Attempt
+from dtfl_flower.sweep.cell_run import run_attempt
 
 MAIN_THREAD_WAIT_S = 3.0
 
