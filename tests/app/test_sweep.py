@@ -3,6 +3,8 @@
 import csv
 import json
 import sys
+import tomllib
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,7 +14,7 @@ from dtfl_flower import InputError, run_sweep
 from dtfl_flower.cli import main
 from dtfl_flower.records.tables import from_text
 from dtfl_flower.sweep import schedule
-from dtfl_flower.sweep.attempt import run_attempt
+from dtfl_flower.sweep.cell_run import run_attempt
 from dtfl_flower.sweep.store import open_store
 
 TINY = {"strategy": "fedavg", "num-clients": 4, "cohort-size": 2, "num-server-rounds": 2}
@@ -146,3 +148,13 @@ def test_a_folder_with_someone_elses_results_is_refused(tmp_path):
 def test_two_sweeps_cannot_share_a_folder(tmp_path):
     with open_store(tmp_path / "out"), pytest.raises(InputError, match="another sweep is running"):
         sweep()
+
+
+def test_the_example_compares_an_own_selector(monkeypatch):
+    monkeypatch.syspath_prepend(root := Path(__file__).parents[2])
+    spec = tomllib.loads((root / "examples/own_selector.toml").read_text())
+    spec |= {"base": str(root / "examples" / spec["base"]), "seeds": [0]}
+    spec["config"]["num-server-rounds"] = 2
+    table = run_sweep(spec, out="out", report=False)
+    assert set(table.strategy) == {"examples.own_selector:Quickest", "fedavg", "oort"}
+    assert set(table.status) == {"finished"}
