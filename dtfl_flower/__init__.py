@@ -21,6 +21,7 @@ _EXPORTS = {
     "RoundSettings": "strategies.settings",
     "RoundState": "strategies.plan",
     "Run": "dtfl_flower.records.folder",
+    "ServerSettings": "strategies.settings",
     "TwinClient": "dtfl_flower.node.work",
     "TwinFedAvg": "strategies.twin_fedavg",
     "TwinMod": "dtfl_flower.node.mod",

@@ -29,6 +29,19 @@ from twins.errors import InputError
 from twins.streams import stream
 
 RESERVED_KEYS = {name.replace("_", "-") for name in Instruction.__annotations__} - {"proximal-mu"}
+_COHORT = "use rounds=RoundSettings(cohort_size=...)"
+_MEANS = "metrics are averaged by num-examples"
+FEDAVG_ARGUMENTS = {
+    "fraction_train": _COHORT,
+    "min_train_nodes": f"{_COHORT} and min_available_nodes",
+    "min_evaluate_nodes": "use fraction_evaluate",
+    "weighted_by_key": "report the weight as the metric 'num-examples'",
+    "arrayrecord_key": f"name the record {ARRAYS!r}",
+    "configrecord_key": f"name the record {CONFIG!r}",
+    "train_metrics_aggr_fn": f"{_MEANS}; override aggregate_train for anything else",
+    "evaluate_metrics_aggr_fn": f"{_MEANS}; use start's evaluate_fn for anything else",
+}
+"""What takes the place of those arguments of Flower's `FedAvg` that do not apply."""
 _LOG = logging.getLogger("flwr")  # An own app has no run folder, only Flower's log.
 
 
@@ -59,6 +72,8 @@ class TwinFedAvg(TwinStrategy):
         nodes: NodeSettings | None = None,
         **settings: Any,
     ) -> None:
+        if found := [f"{n} ({FEDAVG_ARGUMENTS[n]})" for n in settings if n in FEDAVG_ARGUMENTS]:
+            raise InputError(f"TwinFedAvg does not take {' or '.join(found)}")
         if not (0 <= fraction_evaluate <= 1 and 0 < evaluate_wait_s < math.inf):
             raise InputError("fraction_evaluate is 0 to 1, and evaluate_wait_s is positive")
         # The app's own evaluation need not score the examples that it trains on.

@@ -278,3 +278,10 @@ def test_the_example_runs_under_flower():
         flower.require_success(log)
     for metric in ("eval_acc", "accuracy"):
         assert float(re.search(rf"3: {{'{metric}': '(.+?)'", log)[1]) > 0.8
+
+
+def test_fedavgs_arguments_name_their_replacements():
+    layout = dtfl.describe_model(MLP, (4,))
+    with pytest.raises(dtfl.InputError, match=r"fraction_train.*cohort_size.*weighted_by_key"):
+        dtfl.TwinFedAvg(layout, fraction_train=0.5, weighted_by_key="n")
+    dtfl.TwinFedAvg(layout, server=dtfl.ServerSettings(), nodes=dtfl.NodeSettings())
