@@ -18,6 +18,10 @@ LARGEST_TIME_S = 1e11
 SERIAL_DAYS = (36_526, 73_051)
 """The years 2000 to 2099, as the day counts that spreadsheets keep behind their dates."""
 SERIAL_SPAN_DAYS = 100
+COMPACT_DATE = (
+    "(19|20)[0-9]{2}(0[1-9]|1[0-2])(0[1-9]|[12][0-9]|3[01])"
+    "(([01][0-9]|2[0-3])([0-5][0-9]){0,2})?([.,][0-9]*)?"
+)
 MARK_WITHIN_TEXTS = 1000
 """A column's first texts nearly always show the decimal mark, which saves a search of the rest."""
 
@@ -87,6 +91,13 @@ def read_times_s(column: Column, mark: str, scale: float = 1.0, advice: str = ""
         time_s = _parse_dates(column)
         return (time_s - time_s.min())[column.codes]
     times = _parse_numbers(column, column.texts, mark, "is not a number, as the first row's is")
+    # A count of seconds soon leaves the pattern, so it must fit every row.
+    if scale >= 1 and np.ptp(times) and column.texts[:1].str.fullmatch(COMPACT_DATE).all():
+        dated = column.texts.str.fullmatch(COMPACT_DATE)
+        column.reject(
+            dated & bool(dated.all()),
+            "looks like a date without separators; write 2024-01-31 12:05:00, or count from 0",
+        )
     column.reject(
         abs(times) * scale > LARGEST_TIME_S,
         f"is too large for a time, unless it is milliseconds or finer{advice}",

@@ -213,3 +213,11 @@ def test_endless_expansion_is_refused_early(read, monkeypatch):
     monkeypatch.setattr("simulation.table_cells.EXPANSION_AFTER_BYTES", 1_000_000)
     with pytest.raises(InputError, match="expands over 200-fold"):
         read(gzip.compress(b"a,0,1\n" * 200_000) * 200, "fleet.csv.gz")
+
+
+@pytest.mark.parametrize("clock", ["", "12", "1205", "120500"])
+def test_compact_dates_are_not_taken_for_seconds(read, clock):
+    with pytest.raises(InputError, match="date without separators"):
+        read(at_times(f"20240131{clock}", f"20240201{clock}"))
+    read(at_times(1706702700, 1706702760))
+    read(at_times(20240131, 20240161))
