@@ -5,7 +5,8 @@ import difflib
 import logging
 import re
 import zlib
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -51,6 +52,8 @@ class Column:
 class Table:
     columns: dict[str, Column]
     delimiter: str
+    untitled: int
+    """How many columns have no title."""
 
 
 def read_table(
@@ -66,18 +69,55 @@ def read_table(
     `measured` columns seldom repeat a text, so no time is spent on looking for repeats. `keys` are
     the config keys that choose each column, for messages.
     """
-    try:
+    with _readable(path):
         text = read_text(path)
         start, header_row, delimiter, header = _find_header(path, text, required, keys or {})
         positions = _locate_columns(path, header, [*required, *optional], keys or {})
         cells, rows = split_cells(path, text, start, header_row, delimiter, len(header))
+    del text
+    return _table(path, header, delimiter, positions, cells, rows, measured)
+
+
+def read_every_column(path: Path, one_of: Sequence[str], key: str, most_columns: int) -> Table:
+    """Return all titled columns. The header names `one_of`, which the config `key` chooses."""
+    with _readable(path):
+        text, errors = read_text(path), []
+        for name in one_of:
+            try:
+                start, header_row, delimiter, header = _find_header(path, text, [name], {name: key})
+                break
+            except InputError as error:
+                errors.append(error)
+        else:
+            raise errors[0]
+        if len(header) > most_columns:
+            raise InputError(f"{path}: has more than {most_columns:,} columns; save it as .npz")
+        positions = _locate_columns(path, header, list(filter(None, map(column_name, header))), {})
+        cells, rows = split_cells(path, text, start, header_row, delimiter, len(header))
+    del text
+    return _table(path, header, delimiter, positions, cells, rows, ())
+
+
+@contextmanager
+def _readable(path: Path) -> Iterator[None]:
+    try:
+        yield
     except UnicodeDecodeError as error:
         raise InputError(f"{path}: not UTF-8 text; save it as CSV in UTF-8 ({error})") from error
     except (OSError, EOFError, zlib.error, csv.Error) as error:
         cause = getattr(error, "strerror", None) or error
         raise InputError(f"{path}: not a readable CSV file ({cause})") from error
-    del text
 
+
+def _table(
+    path: Path,
+    header: list[str],
+    delimiter: str,
+    positions: Mapping[str, int],
+    cells: list[pa.ChunkedArray],
+    rows: Ints,
+    measured: Collection[str],
+) -> Table:
     fields = [_trimmed(cells.pop(0)) for _ in header]
     # Files joined end to end repeat their header.
     is_header = np.all([np.asarray(fields[p] == header[p]) for p in positions.values()], axis=0)
@@ -93,12 +133,13 @@ def read_table(
         texts = fields[position].array[kept]
         codes, texts = (each_cell, texts) if name in measured else texts.factorize()
         columns[name] = Column(path, name, pd.Series(texts), codes, rows)
-    return Table(columns, delimiter)
+    return Table(columns, delimiter, header.count(""))
 
 
 def column_name(title: str) -> str:
-    """Return `time_s` for `Time (s)`, and so on."""
-    return re.sub(r"[\W_]+", "_", title.lower().replace("%", " percent")).strip("_")
+    """Return `time_s` for `Time (s)`, and so on. A title such as `$` stays as it is."""
+    name = re.sub(r"[\W_]+", "_", title.lower().replace("%", " percent")).strip("_")
+    return name or title.strip()
 
 
 def _find_header(

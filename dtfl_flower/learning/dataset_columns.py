@@ -8,9 +8,11 @@ from dtfl_flower.learning.settings import DataSettings
 from twins.errors import InputError
 
 LABEL_COLUMNS = ("label", "labels", "fine_label", "target", "class")
-ID_COLUMNS = ("id", "idx", "index", "unnamed: 0", "unnamed_0", "__index_level_0__")
+ID_COLUMNS = ("id", "idx", "index", "unnamed: 0", "unnamed_0", "__index_level_0__", "#")
 CLIENTS = "client_train"
 """The array in which a reader returns each training example's client."""
+COLUMNS, NOTES = "columns", "notes"
+"""The arrays in which it may return the inputs' names, and what the run should announce."""
 
 
 @dataclass(frozen=True)
@@ -19,15 +21,24 @@ class Roles:
     client: str | None
     inputs: list[str]
 
+    def note(self, columns: Collection[str], untitled: int = 0) -> str:
+        used = {self.label, self.client, *self.inputs}
+        dropped = [name for name in columns if name not in used]
+        dropped += [f"{untitled} without a title"] if untitled else []
+        unused = f" Columns left out: {_listed(dropped)}." if dropped else ""
+        return f"The label is the column {self.label}.{unused}"
+
 
 def roles_of(
     columns: Collection[str], settings: DataSettings, source: str, fallback: str | None = None
 ) -> Roles:
     """`fallback` is the label if the settings name none and no column has a usual name."""
     client = find_column("client-column", settings.client_column, columns, source)
-    usual = (name for known in LABEL_COLUMNS for name in columns if name.lower() == known)
+    usual = [name for name in columns if name.lower() in LABEL_COLUMNS and name != client]
     label = find_column("label-column", settings.label_column, columns, source)
-    if not (label := label or next(usual, fallback)):
+    if not label and len(usual) > 1:
+        raise InputError(f"{source}: {' or '.join(usual)} could be the label; set label-column")
+    if not (label := label or next(iter(usual), fallback)):
         raise InputError(
             f"{source}: cannot tell which of {_listed(columns)} is the label; set label-column"
         )

@@ -5,7 +5,7 @@ import math
 import struct
 import zipfile
 import zlib
-from collections.abc import Collection
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -46,17 +46,14 @@ def read_cifar10(folder: Path) -> Arrays:
     }
 
 
-def read_npz(path: Path, wanted: Collection[str]) -> Arrays:
-    """Read what `numpy.savez` wrote. Arrays whose lower-case name is not `wanted` are empty."""
+def read_npz(path: Path, wanted: Callable[[str], bool]) -> Arrays:
+    """Read what `numpy.savez` wrote. Arrays whose name is not `wanted` are empty."""
     try:
         with path.open("rb") as file, NpzFile(file, allow_pickle=False) as archive:
             members = archive.zip.infolist() if archive.zip else []
             if sum(member.file_size for member in members) > MAX_NPZ_BYTES:
                 raise InputError(f"dataset: {path} unpacks to over {MAX_NPZ_BYTES >> 30} GiB")
-            return {
-                name: np.asarray(archive[name] if name.lower() in wanted else ())
-                for name in archive
-            }
+            return {name: np.asarray(archive[name] if wanted(name) else ()) for name in archive}
     except (OSError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
         raise InputError(f"dataset: {path} is not a readable .npz file ({error})") from error
     except ValueError as error:

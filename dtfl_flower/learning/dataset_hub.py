@@ -2,14 +2,16 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from dtfl_flower.learning.dataset_columns import CLIENTS, Roles, roles_of
-from dtfl_flower.learning.dataset_images import TEST_SPLITS, stack_pictures
+from dtfl_flower.learning.dataset_columns import CLIENTS, COLUMNS, NOTES, roles_of
+from dtfl_flower.learning.dataset_images import stack_pictures
+from dtfl_flower.learning.dataset_splits import TEST_SPLITS
 from dtfl_flower.learning.preprocessing import require_room
 from dtfl_flower.learning.settings import DataSettings
 from twins.errors import InputError
@@ -18,7 +20,7 @@ from twins.storage import Arrays
 
 def read_hub(name: str, settings: DataSettings) -> Arrays:
     """Return the inputs and labels of the classification data set at a hub name or folder."""
-    from datasets import ClassLabel, concatenate_datasets
+    from datasets import ClassLabel, Image, concatenate_datasets
 
     source, found = f"dataset {name!r}", _splits(name)
     if "train" not in found:
@@ -30,16 +32,27 @@ def read_hub(name: str, settings: DataSettings) -> Arrays:
         # Benchmarks that keep their test labels secret publish -1 in their place.
         if roles.label not in typed or test.unique(roles.label) != [-1]:
             splits.setdefault("test", test)
+    if "test" not in splits and (others := sorted(found.keys() - {"train", *TEST_SPLITS})):
+        raise InputError(
+            f"{source}: cannot tell whether {', '.join(others)} is the test set; "
+            "choose the splits with module:callable"
+        )
+    images = [name for name in roles.inputs if isinstance(train.features[name], Image)]
+    ids = [name for name in roles.inputs if name == "input_ids"]
+    roles = replace(roles, inputs=images[:1] or ids or roles.inputs)
     arrays = {f"y_{name}": _column(split, roles.label, source) for name, split in splits.items()}
     if roles.client:
         arrays[CLIENTS] = _column(train, roles.client, source)
     try:  # Read as one, so that both splits end up grey or both in colour.
-        inputs = _inputs(concatenate_datasets(list(splits.values())), roles, source)
+        inputs = _inputs(concatenate_datasets(list(splits.values())), roles.inputs, source)
     except (OSError, ValueError) as error:
         raise InputError(
             f"{source}: inputs must be numbers, or images of one size ({error}); "
             "prepare other data with module:callable"
         ) from error
+    arrays[NOTES] = np.array([roles.note(train.features)])
+    if inputs.shape[1:] == (len(roles.inputs),):
+        arrays[COLUMNS] = np.array(roles.inputs)
     parts = np.split(inputs, [len(train)])
     return arrays | {f"x_{name}": part for name, part in zip(splits, parts, strict=False)}
 
@@ -96,14 +109,13 @@ def _column(split: Any, name: str, source: str) -> NDArray[Any]:
     return values
 
 
-def _inputs(split: Any, roles: Roles, source: str) -> NDArray[Any]:
-    """Return the first image column, or a tokeniser's ids, or else all the inputs side by side."""
+def _inputs(split: Any, names: list[str], source: str) -> NDArray[Any]:
+    """Return a column of images, or else the columns side by side."""
     from datasets import Image
 
-    if images := [name for name in roles.inputs if isinstance(split.features[name], Image)]:
-        rows = enumerate(split.select_columns(images[0]))
-        return stack_pictures(((f"{source}, image {n}", r[images[0]]) for n, r in rows), len(split))
-    names = ["input_ids"] if "input_ids" in roles.inputs else roles.inputs
+    if names and isinstance(split.features[names[0]], Image):
+        rows = enumerate(split.select_columns(names[0]))
+        return stack_pictures(((f"{source}, image {n}", r[names[0]]) for n, r in rows), len(split))
     require_room(len(split) * sum(_column(split.take(1), n, source).size for n in names), source)
     columns = [_column(split, name, source) for name in names]
     for name, column in zip(names, columns, strict=True):

@@ -1,30 +1,45 @@
 """Reads a folder of images, whose subfolders name the classes and perhaps the clients."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from dtfl_flower.learning.dataset_columns import CLIENTS, roles_of
+from dtfl_flower.learning.dataset_columns import CLIENTS, NOTES, roles_of
+from dtfl_flower.learning.dataset_splits import choose_splits, split_of
 from dtfl_flower.learning.preprocessing import require_room
 from dtfl_flower.learning.settings import DataSettings
 from twins.errors import InputError
 from twins.storage import Arrays
 
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm")
-TEST_SPLITS = ("test", "validation", "valid", "val")
+GREY_MODES = ("L", "F", "I", "I;16", "I;16L", "I;16B", "I;16N")
+"""Converting these to RGB would round or clip their values to 8 bits."""
 
 
 def visible_files(folder: Path) -> list[Path]:
-    """Leave out what file managers, archivers and notebooks put beside the data."""
-    return sorted(
-        path
-        for path in folder.rglob("*")
-        if not any(part.startswith((".", "__MACOSX")) for part in path.relative_to(folder).parts)
-        and path.is_file()
-    )
+    """Follow links, and leave out what file managers, archivers and notebooks add."""
+    try:
+        return sorted(_walk(folder, ()))
+    except OSError as error:
+        raise InputError(f"{error.filename}: cannot be read ({error.strerror})") from error
+
+
+def _walk(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
+    real = folder.resolve()
+    if any(each.is_relative_to(real) for each in above):  # A link back up would never end.
+        return
+    for path in folder.iterdir():
+        if path.name.startswith((".", "__MACOSX", "lost+found")):
+            continue
+        if path.is_file():
+            yield path
+        elif path.is_dir():
+            yield from _walk(path, (*above, real))
+        elif path.is_symlink():
+            raise InputError(f"{path}: is a link that leads nowhere")
 
 
 def is_image_folder(folder: Path) -> bool:
@@ -37,19 +52,19 @@ def is_image_folder(folder: Path) -> bool:
 
 def read_images(folder: Path, settings: DataSettings) -> Arrays:
     """The levels of subfolders are the columns `folder1`, `folder2` and so on."""
-    tops = {path.name.lower(): path for path in folder.iterdir() if path.is_dir()}
-    roots = {"train": tops.get("train", folder)}
-    if "train" in tops and (tests := [tops[name] for name in TEST_SPLITS if name in tops]):
-        roots["test"] = tests[0]
-    arrays, files = {}, {}
+    images = [path for path in visible_files(folder) if path.suffix.lower() in IMAGE_SUFFIXES]
+    roots, notes = _split_roots(folder, images)
+    arrays, files = {NOTES: np.array(notes, str)}, {}
     for split, root in roots.items():
-        files[split] = [p for p in visible_files(root) if p.suffix.lower() in IMAGE_SUFFIXES]
+        files[split] = [path for path in images if path.is_relative_to(root)]
         levels = _levels(root, files[split])
         own = settings
         if split == "test" and len(levels) == 1:  # A test set need not be split by client.
             own = DataSettings()
         others = [name for name in levels if name != own.client_column.lower()]
         roles = roles_of(levels, own, str(root), others[-1] if others else None)
+        if not own.label_column:
+            _require_explained(root, {name: levels[name] for name in roles.inputs}, roles.label)
         arrays[f"y_{split}"] = levels[roles.label]
         if roles.client and split == "train":
             arrays[CLIENTS] = levels[roles.client]
@@ -63,18 +78,60 @@ def stack_pictures(pictures: Iterable[tuple[str, Any]], count: int) -> NDArray[A
     """Stack `count` named Pillow images, in colour if any is."""
     pixels: list[NDArray[Any]] = []
     for name, picture in pictures:
-        image = np.asarray(picture if picture.mode in ("L", "I;16") else picture.convert("RGB"))
+        image = _pixels(picture)
         require_room(count * image.size, f"{name} and the other images")
         if pixels and image.shape[:2] != pixels[0].shape[:2]:
             raise InputError(
                 f"{name}: is {image.shape[1]}x{image.shape[0]} pixels, but those before it are "
                 f"{pixels[0].shape[1]}x{pixels[0].shape[0]}; a data set needs images of one size"
             )
+        if pixels and _depth(image) != _depth(pixels[0]):
+            raise InputError(
+                f"{name}: has {_depth(image)} pixels, but those before it have "
+                f"{_depth(pixels[0])} ones; save all the images alike"
+            )
         pixels.append(image)
     if any(image.ndim == 3 for image in pixels):
         # Collections of photographs often hold a few grey ones.
         pixels = [image if image.ndim == 3 else np.dstack([image] * 3) for image in pixels]
     return np.stack(pixels)
+
+
+def _pixels(picture: Any) -> NDArray[Any]:
+    from PIL import Image
+
+    if picture.has_transparency_data and picture.mode not in GREY_MODES[1:]:
+        # A drawing may lie wholly in the alpha channel.
+        white = Image.new("RGBA", picture.size, "white")
+        picture = Image.alpha_composite(white, picture.convert("RGBA"))
+    return np.asarray(picture if picture.mode in GREY_MODES else picture.convert("RGB"))
+
+
+def _depth(image: NDArray[Any]) -> str:
+    if image.dtype.kind == "f":
+        return "floating-point"
+    return "8-bit" if image.itemsize == 1 else "16- or 32-bit"
+
+
+def _split_roots(folder: Path, images: list[Path]) -> tuple[dict[str, Path], list[str]]:
+    paths = [path.relative_to(folder).parts for path in images]
+    depths = {parts[0]: len(parts) for parts in paths if len(parts) > 1}
+    trains = [name for name in depths if split_of(name) == "train"]
+    # Beside `car`, a `train` that holds only images is a class.
+    if not trains or (depths[trains[0]] == 2 and not all(map(split_of, depths))):
+        return {"train": folder}, []
+    names, notes = choose_splits(depths, str(folder))
+    return {split: folder / names[split] for split in ("train", "test") if split in names}, notes
+
+
+def _require_explained(root: Path, spare_levels: Arrays, label: str) -> None:
+    for level, folders in spare_levels.items():
+        if len(names := np.unique(folders)) > 1:
+            raise InputError(
+                f"{root}: cannot tell what the folders {', '.join(names[:5])} are. Set "
+                f'client-column = "{level}" if they are clients, name them train and test if they '
+                f'are splits, or set label-column = "{label}" to pool them'
+            )
 
 
 def _levels(root: Path, files: list[Path]) -> Arrays:

@@ -1,6 +1,7 @@
 """Reads the source that the settings name into arrays, as it gives them."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import is_dataclass
 from pathlib import Path
 from typing import Any
@@ -10,23 +11,17 @@ from numpy.typing import NDArray
 
 from dtfl_flower.cache import cache_dir
 from dtfl_flower.config import suggestion
-from dtfl_flower.learning.dataset_columns import CLIENTS, find_column
+from dtfl_flower.learning.dataset_columns import CLIENTS, COLUMNS, NOTES, find_column
 from dtfl_flower.learning.dataset_files import read_cifar10, read_idx, read_npz
 from dtfl_flower.learning.dataset_hub import read_hub
 from dtfl_flower.learning.dataset_images import is_image_folder, read_images
+from dtfl_flower.learning.dataset_splits import choose_splits, split_of
 from dtfl_flower.learning.settings import BUILT_IN_DATASETS, TABLE_SUFFIXES, DataSettings
 from dtfl_flower.references import is_reference, load_callable
 from twins.errors import InputError
 from twins.storage import Arrays, cached_arrays
 
 ARRAY_NAMES = ("x_train", "y_train", "x_test", "y_test")
-SHORT_NAMES = {
-    "x": "x_train",
-    "y": "y_train",
-    "X": "x_train",
-    "X_train": "x_train",
-    "X_test": "x_test",
-}
 TEXT = ":text"
 HUB_NAMES = {
     "mnist": "ylecun/mnist",
@@ -42,8 +37,8 @@ def read_source(settings: DataSettings) -> Arrays:
     if name == "digits":
         return cached_arrays(cache_dir(), "digits", 1, _read_digits)
     if name.lower().endswith(".npz"):
-        wanted = [*ARRAY_NAMES, *SHORT_NAMES, settings.client_column.lower()]
-        return _named(read_npz(path, wanted), settings)
+        client = settings.client_column.lower()
+        return _named(read_npz(path, lambda n: bool(_part_of(n)) or n.lower() == client), settings)
     if name.lower().endswith(TABLE_SUFFIXES):
         from dtfl_flower.learning.dataset_table import read_csv  # pandas is slow to import.
 
@@ -128,20 +123,62 @@ def _call_loader(reference: str) -> Mapping[str, Any]:
     return result
 
 
+def _part_of(name: str) -> tuple[str, str] | None:
+    """Return (`x`, `val`) for `X_val`, `xval` or `val_x`. A bare `x` is for training."""
+    match = re.fullmatch("([xy])_?(.*)|(.+)_([xy])", name.lower())
+    return (match[1] or match[4], match[2] or match[3] or "train") if match else None
+
+
 def _named(found: Mapping[str, Any], settings: DataSettings) -> Arrays:
     source = f"dataset {settings.dataset!r}"
-    given = {SHORT_NAMES.get(name, name): values for name, values in found.items()}
-    needed = ARRAY_NAMES if given.keys() & ARRAY_NAMES[2:] else ARRAY_NAMES[:2]
-    if missing := [name for name in needed if name not in given]:
-        held = ", ".join(map(str, found)) or "nothing"
+    held = ", ".join(map(str, found)) or "nothing"
+    client = find_column("client-column", settings.client_column, found, source)
+    given: dict[tuple[str, str], Any] = {}
+    for name in found:
+        if name != client and (part := _part_of(str(name))):
+            if part in given:
+                raise InputError(f"{source} holds {'_'.join(part)} twice, among {held}")
+            given[part] = found[name]
+    # A pair is a split whatever its name, but a lone `y_names` is not.
+    names = sorted({n for _, n in given if split_of(n) or {("x", n), ("y", n)} <= given.keys()})
+    splits, notes = choose_splits(names, source)
+    parts = {f"{p}_{s}": (p, n) for s, n in ({"train": "train"} | splits).items() for p in "xy"}
+    if missing := ["_".join(part) for part in parts.values() if part not in given]:
         raise InputError(f"{source} lacks {', '.join(missing)}; it holds {held}")
-    chosen = {name: given[name] for name in needed}
-    if client := find_column("client-column", settings.client_column, found, source):
+    stray = [n for n in found if n != client and split_of(str(n)) in ("test", "validation")]
+    if stray and "test" not in splits:
+        raise InputError(f"{source}: name the test set x_test and y_test, not {', '.join(stray)}")
+    chosen = {name: given[part] for name, part in parts.items()} | {NOTES: notes}
+    if client:
         chosen[CLIENTS] = found[client]
-    return {name: _as_array(values, f"{source}: {name}") for name, values in chosen.items()}
+    if columns := _titles(chosen["x_train"]):
+        chosen[COLUMNS] = columns
+        if "x_test" in chosen:
+            chosen["x_test"] = by_name(chosen["x_test"], columns, f"{source}: x_test")
+    return {name: as_array(values, f"{source}: {name}") for name, values in chosen.items()}
 
 
-def _as_array(values: Any, source: str) -> NDArray[Any]:
+def _titles(values: Any) -> list[str]:
+    """Return a DataFrame's titles, unless they only number the columns."""
+    titles = list(getattr(values, "columns", ()))
+    return [] if titles == list(range(len(titles))) else list(map(str, titles))
+
+
+def by_name(values: Any, columns: Sequence[str], source: str) -> Any:
+    """Return these columns of a DataFrame, in order. Anything without titles stays as it is."""
+    titles = _titles(values)
+    if not (columns and titles) or titles == list(columns):
+        return values
+    from simulation.table_file import column_name
+
+    if not set(columns) <= set(titles):
+        titles, columns = list(map(column_name, titles)), list(map(column_name, columns))
+    if wrong := [name for name in columns if titles.count(name) != 1]:
+        raise InputError(f"{source} must have exactly one column for each of {', '.join(wrong)}")
+    return as_array(values[[values.columns[titles.index(name)] for name in columns]], source)
+
+
+def as_array(values: Any, source: str) -> NDArray[Any]:
     try:
         array = np.asarray(values)
         # pandas hands over text, and columns of mixed types, as Python objects.

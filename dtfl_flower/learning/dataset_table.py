@@ -1,19 +1,15 @@
 """Reads a CSV table: one example in each row."""
 
-import csv
 import logging
-import zlib
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from dtfl_flower.learning.dataset_columns import CLIENTS, LABEL_COLUMNS, roles_of
+from dtfl_flower.learning.dataset_columns import CLIENTS, COLUMNS, LABEL_COLUMNS, NOTES, roles_of
 from dtfl_flower.learning.settings import DataSettings
-from simulation.table_cells import read_text
-from simulation.table_file import Column, _find_header, column_name, read_table
+from simulation.table_file import Column, column_name, read_every_column
 from simulation.table_values import (
     FLAG_WORDS,
     MISSING,
@@ -35,38 +31,24 @@ def read_csv(path: Path, settings: DataSettings) -> Arrays:
     if path.is_file() and path.stat().st_size > MAX_TABLE_BYTES:
         raise InputError(f"{path}: is larger than {MAX_TABLE_BYTES >> 30} GiB; save it as .npz")
     label, client = map(column_name, (settings.label_column, settings.client_column))
-    names = _header(path, label)
-    if len(names) > MAX_COLUMNS:
-        raise InputError(f"{path}: has more than {MAX_COLUMNS:,} columns; save it as .npz")
+    table = read_every_column(
+        path, [label] if label else LABEL_COLUMNS, "label-column", MAX_COLUMNS
+    )
+    names = list(table.columns)
     roles = roles_of(names, DataSettings(label_column=label, client_column=client), str(path))
     if not roles.inputs:
         raise InputError(f"{path}: has no columns of inputs beside {', '.join(names)}")
-    table = read_table(path, [roles.label], [name for name in names if name != roles.label])
     inputs, labels = [table.columns[name] for name in roles.inputs], table.columns[roles.label]
     mark = decimal_mark([*inputs, labels], table.delimiter)
     arrays = {
         "x_train": np.column_stack([_feature(column, mark) for column in inputs]),
         "y_train": _labels(labels, mark),
+        COLUMNS: np.array(roles.inputs),
+        NOTES: np.array([roles.note(names, table.untitled)]),
     }
     if roles.client:
         arrays[CLIENTS] = _names(table.columns[roles.client])
     return arrays
-
-
-def _header(path: Path, label: str) -> list[str]:
-    """Return the columns' names. The header is the first line that names a label column."""
-    with suppress(OSError, EOFError, ValueError, zlib.error, csv.Error):
-        text = read_text(path)
-        for name in [label] if label else LABEL_COLUMNS:
-            with suppress(InputError):
-                titles = _find_header(path, text, [name], {})[3]
-                return list(dict.fromkeys(filter(None, map(column_name, titles))))
-    try:  # The table reader says best what is wrong with the file.
-        return list(read_table(path, [label or LABEL_COLUMNS[0]], []).columns)
-    except InputError as error:
-        if error.__cause__:
-            raise
-        raise InputError(f"{error}. label-column names the column of labels") from None
 
 
 def _feature(column: Column, mark: str) -> Floats:

@@ -1,5 +1,6 @@
 """Loads the data set that the settings name, in the form that the model takes."""
 
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
@@ -10,9 +11,9 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from dtfl_flower.config import Config
-from dtfl_flower.learning.dataset_columns import CLIENTS
+from dtfl_flower.learning.dataset_columns import CLIENTS, COLUMNS, NOTES
 from dtfl_flower.learning.dataset_images import visible_files
-from dtfl_flower.learning.dataset_sources import read_source
+from dtfl_flower.learning.dataset_sources import as_array, by_name, read_source
 from dtfl_flower.learning.preprocessing import (
     Inputs,
     Scaling,
@@ -42,7 +43,8 @@ class Owners:
 
 @dataclass(frozen=True)
 class Dataset:
-    """Images [example, channel, height, width] or tables [example, feature], with labels from 0."""
+    """Images [example, channel, height, width], tables [example, feature] or sequences
+    [example, time, feature], with labels from 0."""
 
     x_train: Inputs
     y_train: Ints
@@ -52,6 +54,12 @@ class Dataset:
     """The source's label for each class number."""
     owners: Owners | None = None
     conversion: Conversion = np.asarray
+    columns: list[str] = field(default_factory=list)
+    """The names of a table's inputs, if the source has any."""
+    notes: list[str] = field(default_factory=list)
+    """What was decided for the user, which a run prints."""
+    fingerprint: str = ""
+    """Of the unscaled examples, their classes and their columns."""
 
     @property
     def input_shape(self) -> tuple[int, ...]:
@@ -63,13 +71,23 @@ class Dataset:
 
     def prepare(self, examples: ArrayLike) -> Inputs:
         """Treat new examples, in the source's form, as the training set was."""
-        return self.conversion(checked_inputs(np.asarray(examples), "examples"))
+        given = as_array(by_name(examples, self.columns, "examples"), "examples")
+        inputs = checked_inputs(given, "examples") if given.ndim and given.size else given
+        if given.ndim == 3 and len(self.input_shape) == 2:
+            inputs = given
+        if not given.size or inputs.shape[1:] != self.input_shape:
+            raise InputError(
+                f"examples have shape {given.shape}, but must be a batch of examples of shape "
+                f"{self.input_shape}; write a single one as [example]"
+            )
+        return self.conversion(inputs)
 
 
 def load_dataset(settings: DataSettings, model: str = "") -> Dataset:
     """Read, check and scale a data set. Only the training set decides the scale."""
     arrays, source = read_source(settings), f"dataset {settings.dataset!r}"
     require_pairs(arrays, source)
+    columns, notes = (arrays.pop(name, np.zeros(0)).tolist() for name in (COLUMNS, NOTES))
     names: list[Any] = []
     if settings.client_column:
         names, arrays[CLIENTS] = _numbered_clients(arrays, source)
@@ -78,6 +96,8 @@ def load_dataset(settings: DataSettings, model: str = "") -> Dataset:
             raise InputError(f"{source}: needs {HELD_OUT_EVERY} examples or more, to test on one")
         arrays["y_train"] = checked_labels(arrays["y_train"], f"{source}: y_train")
         arrays = hold_out(arrays, HELD_OUT_EVERY)
+        count = len(arrays["y_test"])
+        notes.append(f"The data has no test set, so a fifth ({count:,} examples) is held out.")
     train, test = arrays["x_train"], arrays["x_test"]
     if not (train.size and test.size):
         raise InputError(f"{source}: x_train and x_test each need at least one example")
@@ -89,10 +109,37 @@ def load_dataset(settings: DataSettings, model: str = "") -> Dataset:
     y_train, y_test, classes = encode_labels(arrays["y_train"], arrays["y_test"], source)
     train = checked_inputs(train, f"{source}: x_train")
     test = checked_inputs(test, f"{source}: x_test")
+    if all(np.array_equal(example, train[0]) for example in train):
+        raise InputError(f"{source}: every training example has the same inputs; check the files")
+    if arrays["x_train"].ndim == 3 and _takes_sequences(model, train.shape[2:], len(classes)):
+        train, test = train[:, 0], test[:, 0]
     convert = id_conversion(model, train.shape[1:], len(classes), source)
     convert = convert or Scaling.of(train, settings.standardise)
     owners = Owners(names, arrays[CLIENTS]) if names else None
-    return Dataset(convert(train), y_train, convert(test), y_test, classes, owners, convert)
+    # Scaled inputs would hide a change of units.
+    checksum = zlib.crc32(ascii((classes, columns, train.shape)).encode())
+    for values in (arrays["x_train"], y_train, arrays["x_test"], y_test):
+        checksum = zlib.crc32(np.ascontiguousarray(values).data, checksum)
+    scaled = convert(train), y_train, convert(test), y_test
+    return Dataset(*scaled, classes, owners, convert, columns, notes, f"{checksum:08x}")
+
+
+def _takes_sequences(model: str, shape: tuple[int, ...], num_classes: int) -> bool:
+    """Grey images and sequences look alike, and only images get a channel axis."""
+    if not is_reference(model):
+        return False
+    from dtfl_flower.learning.models import build_model
+
+    errors = []
+    for tried in ((1, *shape), shape):
+        try:
+            build_model(model, tried, num_classes, seed=0)
+            return tried == shape
+        except InputError as error:
+            errors.append(str(error))
+    raise InputError(
+        ". Without the channel axis that is added to images: ".join(dict.fromkeys(errors))
+    )
 
 
 def require_pairs(arrays: Arrays, source: str) -> None:

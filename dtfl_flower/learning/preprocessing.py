@@ -29,6 +29,8 @@ class Scaling:
 
     @classmethod
     def of(cls, train: NDArray[Any], standardise: bool) -> "Scaling":
+        if standardise and train.ndim == 3:  # A sequence's features are its last axis.
+            train = train.reshape(-1, train.shape[2])
         return cls(*_mean_and_deviation(train)) if standardise else cls(0.0, _white_level(train))
 
     def __call__(self, inputs: NDArray[Any]) -> Inputs:

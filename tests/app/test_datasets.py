@@ -103,12 +103,12 @@ def test_cifar10_batches(tmp_path):
     folder = tmp_path / "cifar-10-batches-bin"
     folder.mkdir()
     for label, stem in enumerate(["test_batch", *(f"data_batch_{n}" for n in range(1, 6))]):
-        record = [label % 5, *[255] * 1024, *[51] * 1024, *[0] * 1024]
+        record = [label % 5, *[255] * 1024, *[51] * 1024, *[0] * 1023, label]
         (folder / f"{stem}.bin").write_bytes(bytes(record))
     data = load("cifar10", tmp_path)
     assert data.input_shape == (3, 32, 32)
     assert data.y_train.tolist() == [1, 2, 3, 4, 0]
-    assert data.x_train.mean((0, 2, 3)) == pytest.approx([1, 0.2, 0])
+    assert data.x_train.mean((0, 2, 3)) == pytest.approx([1, 0.2, 0], abs=1e-4)
     (folder / "test_batch.bin").write_bytes(bytes(3000))
     with pytest.raises(InputError, match=r"test_batch\.bin is truncated"):
         load("cifar10", folder)

@@ -257,3 +257,23 @@ def test_the_client_app_trains_on_token_ids(own, holds_data):
     reply = app(message, Context(1, 2, node, RecordDict(), config)).content
     moved = reply["arrays"]["embed.weight"].numpy() != start["embed.weight"].numpy()
     assert moved.any(1).tolist() == [False] + [True] * 10
+
+
+class Forecaster(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm, self.out = nn.LSTM(3, 8, batch_first=True), nn.Linear(8, 2)
+
+    def forward(self, x):
+        return self.out(self.lstm(x)[0][:, -1])
+
+
+def test_sequences_reach_a_recurrent_model_as_they_are(monkeypatch, tmp_path):
+    x = np.random.default_rng(0).normal(size=(200, 5, 3)) * [1, 10, 100]
+    monkeypatch.setitem(sys.modules, "series", SimpleNamespace(data=lambda: (x, Y), net=Forecaster))
+    values = {"dataset": "series:data", "model": "series:net", "strategy": "federated-dropout"}
+    values |= {"num-server-rounds": 1, "num-clients": 2}
+    run = dtfl.run(values, out=tmp_path / "run", report=False)
+    assert run.rounds.completed.item()
+    assert run.data.x_train.std((0, 1)) == pytest.approx([1, 1, 1], abs=1e-4)
+    assert run.model(0.5)(torch.from_numpy(run.data.prepare(x[:4]))).shape == (4, 2)
