@@ -63,6 +63,9 @@ def run_config(
         done = f" after round {recorder.totals.rounds}" if model else ""
         console.print(f"{'Resuming' if model else 'Running'} {config.strategy} in {folder}{done}")
         console.print(opening_lines(config))
+        data = None if config.nodes_hold_data else experiment.data
+        for note in data.notes if data else ():
+            console.print(note)
         model = model or to_record({n: t.numpy() for n, t in experiment.model.state_dict().items()})
         try:
             model = _train(strategy, grid, model, score, checkpoint, checkpoints, console)
@@ -76,7 +79,7 @@ def run_config(
         if isinstance(twin, TwinStrategy):
             twin.foresight.save_predictor(folder / "predictor.safetensors")
             recorder.write_twins(twin.twins)
-        recorder.finish(model)
+        recorder.finish(model, data.fingerprint if data else None)
     run = Run(folder)
     if report:
         from dtfl_flower.report.page import write_run_report

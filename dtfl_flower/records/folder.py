@@ -78,7 +78,10 @@ class Run:
         """Return a new copy of the final model, in eval mode, with `width` of each hidden layer."""
         from dtfl_flower.learning.export import export_model
 
-        return export_model(make_config(self.config), self.folder / "model.safetensors", width)
+        config = make_config(self.config)
+        if width < 1 and not config.nodes_hold_data:
+            _ = self.data  # A narrow model's statistics come from it, so it must be unchanged.
+        return export_model(config, self.folder / "model.safetensors", width)
 
     @cached_property
     def data(self) -> "Dataset":
@@ -87,7 +90,14 @@ class Run:
 
         if (config := make_config(self.config)).nodes_hold_data:
             raise InputError(f"{self.folder}: the nodes held this run's data")
-        return shared_dataset(config)
+        data = shared_dataset(config)
+        summary = self.summary if (self.folder / "summary.json").exists() else {}
+        if summary.get("data_fingerprint", data.fingerprint) != data.fingerprint:
+            raise InputError(
+                f"{self.folder}: dataset {config.dataset!r} has changed since this run; "
+                "restore it, or point dataset in the run's config.toml to a copy of the original"
+            )
+        return data
 
     @cached_property
     def config(self) -> Values:
@@ -129,6 +139,11 @@ class Run:
     def hierarchy(self) -> "pd.DataFrame":
         """Each device's edge, frequency and queue, under a strategy that has edges."""
         return self._table("hierarchy.csv")
+
+    @cached_property
+    def edges(self) -> "pd.DataFrame":
+        """Where the edges stand, in a simulated hierarchy."""
+        return self._table("edges.csv")
 
     @cached_property
     def payments(self) -> "pd.DataFrame":

@@ -154,10 +154,12 @@ class Recorder:
                 scratch, [TwinRow._fields, *zip(names, *(c.tolist() for c in columns), strict=True)]
             )
 
-    def finish(self, arrays: ArrayRecord) -> None:
+    def finish(self, arrays: ArrayRecord, data_fingerprint: str | None) -> None:
         """Write the model, and then the summary, which marks the run as finished."""
         with replacing(self.folder / "model.safetensors") as scratch:
             scratch.write_bytes(save({name: a.copy() for name, a in from_record(arrays).items()}))
-        population = self._channel.population
+        summary = self.totals.summary(self._channel.population)
+        if data_fingerprint:
+            summary["data_fingerprint"] = data_fingerprint
         with replacing(self.folder / "summary.json") as scratch:
-            scratch.write_text(json.dumps(self.totals.summary(population), indent=2) + "\n")
+            scratch.write_text(json.dumps(summary, indent=2) + "\n")

@@ -1,6 +1,7 @@
 import shutil
 
 import numpy as np
+import pandas as pd
 import pytest
 from PIL import Image
 
@@ -103,13 +104,13 @@ def test_an_image_folder_with_a_level_for_clients(photos):
     broken = photos / "west/odd/19.PNG"
     broken.write_bytes(broken.read_bytes()[:45])
     with pytest.raises(dtfl.InputError, match=r"19\.PNG: not a readable image"):
-        load(photos)
+        load(photos, label_column="folder2")
 
 
 def test_data_over_the_limits_is_refused(monkeypatch, table, photos):
     monkeypatch.setattr("dtfl_flower.learning.preprocessing.MAX_VALUES", 119)
     with pytest.raises(dtfl.InputError, match="120 values, and the limit is 119"):
-        load(photos)
+        load(photos, label_column="folder2")
     monkeypatch.setattr("dtfl_flower.learning.dataset_table.MAX_TABLE_BYTES", 99)
     with pytest.raises(dtfl.InputError, match=r"own\.csv: is larger"):
         load(table)
@@ -152,3 +153,102 @@ def test_a_sweep_notices_and_ships_the_data(tmp_path, table, photos, name):
     table.write_text(TABLE + ROWS[0])
     shutil.rmtree(photos / "west")
     assert digest(tmp_path) != before
+
+
+def draw(folder, picture=lambda n: Image.new("L", (2, 2), n), suffix="png", classes="ab"):
+    for n in range(6):
+        (folder / classes[n % 2]).mkdir(parents=True, exist_ok=True)
+        picture(n).save(folder / classes[n % 2] / f"{n}.{suffix}")
+
+
+@pytest.mark.parametrize(
+    ("mode", "suffix", "colour", "expected"),
+    [
+        ("F", "tif", lambda n: n / 10, np.arange(6) / 10),
+        ("I", "pgm", lambda n: 1000 * (n + 1), np.arange(1, 7) / 6),
+        ("RGBA", "png", lambda n: (0, 0, 0, 51 * n), np.arange(6) / 5),
+    ],
+)
+def test_pixels_keep_their_values(tmp_path, mode, suffix, colour, expected):
+    for split in ("train", "test"):
+        draw(tmp_path / split, lambda n: Image.new(mode, (2, 2), colour(n)), suffix)
+    assert sorted(load(tmp_path).x_train[:, 0, 0, 0]) == pytest.approx(expected)
+
+
+def test_blank_images_are_refused(tmp_path):
+    draw(tmp_path, lambda n: Image.new("L", (2, 2)))
+    with pytest.raises(dtfl.InputError, match="the same inputs"):
+        load(tmp_path)
+
+
+def test_links_are_followed_but_not_in_circles(tmp_path):
+    draw(tmp_path / "own", classes=("car", "train"))
+    draw(tmp_path / "far")
+    (tmp_path / "own/linked").symlink_to(tmp_path / "far/a")
+    (tmp_path / "own/car/up").symlink_to(tmp_path)
+    assert load(tmp_path / "own").classes == ["car", "linked", "train"]
+
+
+@pytest.mark.parametrize(
+    "names", ["Training Testing", "seg_train/seg_train seg_test", "train eval", "train test val"]
+)
+def test_split_folders_are_kept_apart(tmp_path, names):
+    for name in names.split():
+        draw(tmp_path / name)
+    data = load(tmp_path)
+    assert (len(data.y_train), len(data.y_test)) == (6, 6)
+    draw(tmp_path / "rest")
+    with pytest.raises(dtfl.InputError, match="what 'rest' is for"):
+        load(tmp_path)
+
+
+def test_an_unexplained_level_is_refused(photos):
+    with pytest.raises(dtfl.InputError, match=r'north, south.*client-column = "folder1"'):
+        load(photos)
+
+
+def test_test_arrays_under_other_names(tmp_path):
+    def load_with(x, y):
+        arrays = {"x": np.arange(6), "y": np.arange(6) % 2, x: [9], y: [1]}
+        np.savez(tmp_path / "own.npz", **arrays)
+        return load(tmp_path / "own.npz")
+
+    for names in (("x_val", "y_val"), ("X_TEST", "Y_test")):
+        assert load_with(*names).x_test.tolist() == [[9]]
+    for names in (("x_rest", "y_rest"), ("test_images", "test_labels")):
+        with pytest.raises(dtfl.InputError, match=r"'rest' is for|not test_images"):
+            load_with(*names)
+
+
+def test_a_tables_choices_are_announced_and_its_columns_found_by_name(table):
+    rows = "".join(f"{n},0,{n},{2 * n},{n % 2}\n" for n in range(10))
+    table.write_text("#,,$,Size (cm),target\n" + rows)
+    data = load(table)
+    assert data.notes == [
+        "The label is the column target. Columns left out: #, 1 without a title.",
+        "The data has no test set, so a fifth (2 examples) is held out.",
+    ]
+    frame = pd.DataFrame({"Size (cm)": [2], "target": ["?"], "$": [1]})
+    assert data.prepare(frame).tolist() == data.prepare([[1, 2]]).tolist() == [[1, 2]]
+    for wrong in (frame.drop(columns="$"), [1, 2], [[1]], [], 1.0):
+        with pytest.raises(dtfl.InputError, match="examples"):
+            data.prepare(wrong)
+    table.write_text("#,,$,class,target\n" + rows)
+    with pytest.raises(dtfl.InputError, match=r"class or target.*label-column"):
+        load(table)
+
+
+@pytest.mark.parametrize(("unit", "classes"), [(2, ["a", "b"]), (1, ["c", "d"])])
+def test_a_run_refuses_data_that_has_changed(tmp_path, capsys, unit, classes):
+    np.savez(path := tmp_path / "own.npz", x=np.arange(10), y=["a", "b"] * 5)
+    values = {"dataset": str(path), "strategy": "fedavg", "num-server-rounds": 1, "num-clients": 2}
+    run = dtfl.run(
+        values | {"partition": "sampled", "samples-per-client": 4},
+        out=tmp_path / "run",
+        report=False,
+    )
+    assert "is held out" in "".join(capsys.readouterr())
+    assert run.data.classes == ["a", "b"]
+    np.savez(path, x=unit * np.arange(10), y=classes * 5)
+    with pytest.raises(dtfl.InputError, match="has changed since this run"):
+        _ = dtfl.Run(run.folder).data
