@@ -9,6 +9,7 @@ from typing import Any
 import pandas as pd
 from rich.console import Console
 
+from dtfl_flower.config import DEFAULTS
 from dtfl_flower.records.folder import Run
 from dtfl_flower.report.optional_tables import payments
 from strategies.incentives.game import PAPER_STARTS, Fate, Game, Point
@@ -76,18 +77,18 @@ def _updates(run: Run) -> pd.DataFrame:
         raise InputError(
             f"{run.folder / 'payments.csv'} is missing or has no rows: run with an incentive.scheme"
         )
-    cost = _setting(run, "incentive.cost-price", 1) * table.true_cost.fillna(table.audited_cost)
+    cost = _setting(run, "incentive.cost-price") * table.true_cost.fillna(table.audited_cost)
     return table.assign(
         cost=cost,
         profit=table["payment"] - cost,
         # An update that was screened out is never aggregated, so it is worth nothing.
         useful_quality=table["quality"].where(table["accepted"] == 1, 0.0),
-        budget=_setting(run, "incentive.budget", 100),
+        budget=_setting(run, "incentive.budget"),
     )
 
 
-def _setting(run: Run, key: str, default: float) -> float:
-    value = run.config.get(key, default)
+def _setting(run: Run, key: str) -> float:
+    value = run.config.get(key, DEFAULTS[key])
     if not (isinstance(value, int | float) and 0 <= value < math.inf):
         raise InputError(f"{run.folder / 'config.toml'}: {key} must be a number, 0 or more")
     return float(value)

@@ -5,11 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from predictor.bins import calibration_bins
 from predictor.features import FEATURES, Floats32
 from predictor.model import Predictor
 from twins.state import Bools, Floats
-
-CALIBRATION_BINS = 10
 
 
 @dataclass(frozen=True)
@@ -28,7 +27,7 @@ class Scores:
 def score(probability: Floats, finished: Bools, threshold: float) -> Scores:
     from sklearn import metrics  # Slow to import, and runs do not need it.
 
-    bins = np.minimum(probability * CALIBRATION_BINS, CALIBRATION_BINS - 1).astype(int)
+    bins = calibration_bins(probability)
     precision, recall, f1, _ = metrics.precision_recall_fscore_support(
         finished, probability > threshold, average="binary", zero_division=0.0
     )

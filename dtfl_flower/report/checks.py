@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from dtfl_flower.config import DEFAULTS
 from dtfl_flower.records.folder import Run
 from dtfl_flower.records.rows import OUTCOMES
 from twins.errors import InputError
@@ -28,7 +29,7 @@ def check_config_and_summary(run: Run) -> None:
     if not isinstance(run.config.get("strategy"), str):
         raise InputError(f"{path}: not a run's config, as it names no strategy")
     for key in ("seed", "target-accuracy"):
-        if not _is_number(run.config.get(key, 0)):
+        if not _is_number(run.config.get(key, DEFAULTS[key])):
             raise InputError(f"{path}: {key} is not a number")
     for key in ALWAYS_MEASURED + MAYBE_MEASURED:
         value = run.summary.get(key, "")

@@ -13,7 +13,6 @@ from dtfl_flower.report import canvas
 from dtfl_flower.report.canvas import COLOURS, Chart, looks
 from dtfl_flower.report.curve_charts import BY_ROUND, draw_by_round
 from dtfl_flower.report.optional_tables import (
-    BEHAVIOURS,
     FLAGGED,
     UNFLAGGED,
     payments,
@@ -23,6 +22,7 @@ from dtfl_flower.report.phase_portrait import portrait
 from dtfl_flower.report.row_charts import labelled_rows
 from dtfl_flower.report.series import Series
 from dtfl_flower.report.tables import number_text
+from simulation.conduct import BEHAVIOURS
 from strategies.incentives.game import Fate
 
 MOST_PANELS = 12
@@ -36,7 +36,7 @@ GROUP_LOOKS: dict[str, dict[str, Any]] = {
 
 def _label(series: Series) -> str:
     """Name the scheme even where it is not what tells the series apart."""
-    scheme = f"incentive.scheme={series.settings.get('incentive.scheme', 'none')}"
+    scheme = f"incentive.scheme={series.settings['incentive.scheme']}"
     return series.label if scheme in series.label else f"{series.label}, {scheme}"
 
 

@@ -8,10 +8,10 @@ import pandas as pd
 
 from dtfl_flower.records.folder import Run
 from dtfl_flower.records.rows import OUTCOMES
+from predictor.bins import calibration_bins
 from twins.state import Floats
 
 MOST_GRID_POINTS = 600
-CALIBRATION_BINS = 10
 MOST_DEVICES = 60
 MOST_ROUNDS = 200
 
@@ -73,7 +73,7 @@ def calibration(runs: Sequence[Run]) -> Calibration | None:
         return None
     probability = rows["probability"].to_numpy(float)
     finished = (rows["outcome"] == "completed").to_numpy(float)
-    bins = np.minimum(probability * CALIBRATION_BINS, CALIBRATION_BINS - 1).astype(int)
+    bins = calibration_bins(probability)
     counts = np.bincount(bins).astype(float)
     used = counts > 0
     predicted, observed = (

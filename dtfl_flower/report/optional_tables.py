@@ -8,9 +8,9 @@ import pandas as pd
 
 from dtfl_flower.records.folder import Run
 from dtfl_flower.report.series import Series
+from simulation.conduct import BEHAVIOURS
 from twins.errors import InputError
 
-BEHAVIOURS = ("honest", "inflating", "stalling", "free-riding", "mislabelling")
 UNFLAGGED, FLAGGED = "not flagged", "flagged"
 
 
@@ -19,7 +19,7 @@ def payments(run: Run) -> pd.DataFrame | None:
     path, marks = run.folder / "payments.csv", ("flagged", "accepted")
     table = _read(
         run,
-        path.name,
+        "payments",
         numbers=("round", "payment", *marks),
         optional=("quality", "audited_cost", "reputation", "true_cost"),
         texts=("device", "behaviour"),
@@ -39,11 +39,11 @@ def payments(run: Run) -> pd.DataFrame | None:
 
 def hierarchy(run: Run) -> pd.DataFrame | None:
     optional = ("energy_j", "budget_j", "latency_s", "x_m", "y_m")
-    return _read(run, "hierarchy.csv", ("round",), optional, ("device", "edge"))
+    return _read(run, "hierarchy", ("round",), optional, ("device", "edge"))
 
 
 def edges(run: Run) -> pd.DataFrame | None:
-    return _read(run, "edges.csv", ("x_m", "y_m"), (), ("edge",))
+    return _read(run, "edges", ("x_m", "y_m"), (), ("edge",))
 
 
 def tables_by_series(
@@ -58,10 +58,10 @@ def _read(
     run: Run, name: str, numbers: Sequence[str], optional: Sequence[str], texts: Sequence[str]
 ) -> pd.DataFrame | None:
     """Return None if the table is absent or has no rows. Optional numbers may be empty."""
-    path = run.folder / name
+    path = run.folder / f"{name}.csv"
     if not path.exists():
         return None
-    table = run._table(name)
+    table: pd.DataFrame = getattr(run, name).copy()
     if missing := [column for column in (*numbers, *optional, *texts) if column not in table]:
         raise InputError(f"{path}: has no column {', '.join(missing)}")
     if not isinstance(table.index, pd.RangeIndex):  # pandas has shifted every column.

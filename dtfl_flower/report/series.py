@@ -93,7 +93,7 @@ def is_default(key: str, settings: Values) -> bool:
 
 
 def _seed(run: Run) -> int:
-    return int(run.config.get("seed", 0))
+    return int({**DEFAULTS, **run.config}["seed"])
 
 
 def _order(settings: Values) -> tuple[Any, ...]:

@@ -1,6 +1,8 @@
 """The figures of hierarchical and paid runs."""
 
 import re
+import subprocess
+import sys
 
 import pytest
 from fabricated import PAYMENTS, add_table, figure_texts, make_run, page_of
@@ -94,3 +96,8 @@ def test_a_damaged_hierarchy_is_named(tmp_path):
     run = tiered_run(tmp_path / "a", [(*HIERARCHY[0][:6], "much", *HIERARCHY[0][7:])])
     with pytest.raises(InputError, match=r"hierarchy\.csv: row 1: energy_j is 'much'"):
         page_of(run)
+
+
+def test_the_report_does_not_import_torch():
+    script = "import sys, dtfl_flower.report.page; assert 'torch' not in sys.modules"
+    subprocess.run([sys.executable, "-c", script], check=True)
