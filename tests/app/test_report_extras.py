@@ -98,6 +98,7 @@ def test_a_damaged_hierarchy_is_named(tmp_path):
         page_of(run)
 
 
+@pytest.mark.slow
 def test_the_report_does_not_import_torch():
     script = "import sys, dtfl_flower.report.page; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", script], check=True)
