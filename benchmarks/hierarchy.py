@@ -34,7 +34,7 @@ def measures(folder: Path) -> dict[str, float]:
 
 
 def measured(sweep: dict[str, Any], out: Path) -> pd.DataFrame:
-    cells = dtfl.run_sweep({"base": str(SETTING), **sweep}, out=out)
+    cells = dtfl.run_sweep({"base": str(SETTING), **sweep}, out=out).drop(columns="energy_j")
     return cells.join(pd.DataFrame([measures(out / folder) for folder in cells.folder]))
 
 
