@@ -10,7 +10,7 @@ test: .venv/installed
 	$(BIN)/pytest -n auto --maxprocesses 4 -m "not slow"
 
 test-slow: .venv/installed
-	$(BIN)/pytest -n 3 --dist loadfile -m slow
+	$(BIN)/pytest -m slow $(OPTIONS)
 
 lint: .venv/installed
 	$(BIN)/ruff check

@@ -70,7 +70,11 @@ def test_three_nodes_train_on_their_own_data_and_the_run_resumes(tmp_path):
         federation.run(ROOT, values | more, connection=CONNECTION)
         np.savez(tmp_path / "own", x=digits.images[:200] / 16, y=WORDS[digits.target[:200]])
         tiers = {"edges": 2, "edge-rounds": 2, "rho": 1.0}
-        paying = {"scheme": "ebflim", "validation-data": str(tmp_path / "own.npz")}
+        paying = {
+            "scheme": "ebflim",
+            "threshold": 0.0,
+            "validation-data": str(tmp_path / "own.npz"),
+        }
         once = {"num-server-rounds": 1, "deadline-s": 120.0}
         more = {"strategy": "hierarchical", "hierarchy": tiers, "incentive": paying}
         log = federation.run(ROOT, values | more | once, connection=CONNECTION)

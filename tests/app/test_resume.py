@@ -1,3 +1,4 @@
+import multiprocessing
 import random
 import signal
 import subprocess
@@ -11,6 +12,7 @@ import pytest
 from records import assert_same_records
 
 import dtfl_flower as dtfl
+from dtfl_flower import cli
 from dtfl_flower.records.checkpoint import CHECKPOINT
 from dtfl_flower.records.folder import locked
 from dtfl_flower.records.recorder import Recorder
@@ -162,37 +164,46 @@ def test_a_strategy_that_does_not_declare_its_state_refuses_to_resume(tmp_path):
 
 @pytest.mark.slow
 def test_ten_kills_lose_and_double_nothing(tmp_path):
-    values = SMALL | {"num-server-rounds": 400, "deadline-s": 0, "checkpoint-every-s": 0.1}
+    values = SMALL | {"num-server-rounds": 150, "deadline-s": 0, "checkpoint-every-s": 0.1}
     values["hardware.battery-wh"] = 0.2
+    keys = [f"{key}={value}" for key, value in values.items()]
+    arguments = [
+        "run",
+        DEMO,
+        "--out",
+        tmp_path / "parts",
+        "--resume",
+        *(f"--set={k}" for k in keys),
+    ]
+    run(tmp_path / "whole", values)
 
-    def start(folder):
-        options = [f"--set={key}={value}" for key, value in values.items()]
-        command = [
-            sys.executable,
-            "-m",
-            "dtfl_flower.cli",
-            "run",
-            DEMO,
-            "--out",
-            folder,
-            "--resume",
-        ]
-        # A shell's background job ignores SIGINT, and its children would inherit that.
-        heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
-        return subprocess.Popen(
-            [*command, *options], stdout=subprocess.PIPE, text=True, preexec_fn=heed
-        )
+    # A server that has imported torch starts each victim in no time.
+    processes, rng = multiprocessing.get_context("forkserver"), random.Random(0)
+    processes.set_forkserver_preload(["dtfl_flower.runner", "torch_pruning"])
+    table = tmp_path / "parts" / "rounds.csv"
+    for kill in range(1, 11):
+        victim = processes.Process(target=cli.run, args=(DEMO, keys, table.parent, True))
+        victim.start()
+        while victim.is_alive() and not (
+            table.exists() and table.read_text().count("\n") > 6 * kill
+        ):
+            time.sleep(0.005)
+        time.sleep(rng.uniform(0, 0.05))
+        victim.kill()
+        victim.join()
+        assert victim.exitcode == -signal.SIGKILL
 
-    assert start(tmp_path / "whole").communicate()[0].endswith(f"Results: {tmp_path / 'whole'}\n")
-    rng = random.Random(0)
-    for ending in [signal.SIGKILL] * 10 + [signal.SIGINT]:
-        with start(tmp_path / "parts") as process:
-            assert process.stdout.readline().startswith(("Running", "Resuming"))
-            time.sleep(rng.uniform(0.02, 0.4))
-            process.send_signal(ending)
-            assert process.wait() in (-signal.SIGKILL, 130)
-    with start(tmp_path / "parts") as process:
-        assert process.communicate()[0].startswith("Resuming")
+    command = [sys.executable, "-m", "dtfl_flower.cli", *arguments]
+    # A shell's background job ignores SIGINT, and its children would inherit that.
+    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, preexec_fn=heed) as process:
+        assert process.stdout.readline().startswith("Resuming")
+        time.sleep(0.05)
+        process.send_signal(signal.SIGINT)
+        assert process.wait() == 130
+    printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert printed.startswith("Resuming")
+    assert printed.endswith(f"Results: {table.parent}\n")
     assert_same_records(dtfl.Run(tmp_path / "parts"), dtfl.Run(tmp_path / "whole"))
 
 

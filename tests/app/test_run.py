@@ -34,7 +34,8 @@ def test_a_saved_config_runs_again_to_the_same_records(run, strategy):
 
 
 def test_the_summary_follows_from_the_tables(run):
-    result = run({"num-server-rounds": 60, "evaluate-every": 2, "target-accuracy": 0.6})
+    no_scouts = {"twin.scouts": 0}  # Their energy has no row in clients.csv.
+    result = run({"num-server-rounds": 60, "evaluate-every": 2, "target-accuracy": 0.6} | no_scouts)
     rounds, clients, summary = result.rounds, result.clients, result.summary
 
     evaluated = rounds.dropna(subset="accuracy")

@@ -22,7 +22,7 @@ TINY = {"strategy": "fedavg", "num-clients": 4, "cohort-size": 2, "num-server-ro
 DTFL = [sys.executable, "-m", "dtfl_flower.cli"]
 MODELS = """
 import os, pathlib, signal, time
-from dtfl_flower.learning.datasets import _read_digits
+from dtfl_flower.learning.dataset_sources import _read_digits
 from dtfl_flower.learning.models import build_model
 
 def digits():

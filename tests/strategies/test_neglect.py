@@ -48,5 +48,6 @@ def test_twin_learns_the_classes_that_only_slow_devices_hold(tmp_path):
         "learning-rate": 0.2,
         "num-server-rounds": 30,
     }
-    hasty, fair = (recorded(tmp_path, {**values, "twin.scouts": n}).summary for n in (0, 4))
-    assert hasty["worst_class_accuracy"] < 0.2 < 0.7 < fair["worst_class_accuracy"]
+    hasty, fair = (recorded(tmp_path, {**values, "twin.scouts": n}) for n in (0, 4))
+    assert hasty.summary["worst_class_accuracy"] < 0.2 < 0.7 < fair.summary["worst_class_accuracy"]
+    assert fair.summary["energy_j"] > fair.clients.energy_j.sum()
