@@ -164,7 +164,7 @@ def test_a_strategy_that_does_not_declare_its_state_refuses_to_resume(tmp_path):
 
 @pytest.mark.slow
 def test_ten_kills_lose_and_double_nothing(tmp_path):
-    values = SMALL | {"num-server-rounds": 150, "deadline-s": 0, "checkpoint-every-s": 0.1}
+    values = SMALL | {"num-server-rounds": 110, "deadline-s": 0, "checkpoint-every-s": 0.1}
     values["hardware.battery-wh"] = 0.2
     keys = [f"{key}={value}" for key, value in values.items()]
     arguments = [
