@@ -83,9 +83,9 @@ class Dataset:
         return self.conversion(inputs)
 
 
-def load_dataset(settings: DataSettings, model: str = "") -> Dataset:
+def load_dataset(settings: DataSettings, model: str = "", read: Arrays | None = None) -> Dataset:
     """Read, check and scale a data set. Only the training set decides the scale."""
-    arrays, source = read_source(settings), f"dataset {settings.dataset!r}"
+    arrays, source = read or read_source(settings), f"dataset {settings.dataset!r}"
     require_pairs(arrays, source)
     columns, notes = (arrays.pop(name, np.zeros(0)).tolist() for name in (COLUMNS, NOTES))
     names: list[Any] = []
@@ -179,7 +179,16 @@ def shared_dataset(config: Config) -> Dataset:
 
 @lru_cache(maxsize=1)
 def _dataset(settings: DataSettings, model: str, versions: object) -> Dataset:
-    return load_dataset(settings, model)
+    if not is_reference(settings.dataset):
+        return load_dataset(settings, model)
+    called = _called(settings, load_callable("dataset", settings.dataset))
+    return load_dataset(settings, model, {name: np.copy(values) for name, values in called.items()})
+
+
+@lru_cache(maxsize=1)
+def _called(settings: DataSettings, loader: object) -> Arrays:
+    """Another model may need its inputs prepared afresh, but a loader can be slow: call it once."""
+    return read_source(settings)
 
 
 def _numbered_clients(arrays: Arrays, source: str) -> tuple[list[Any], Ints]:
