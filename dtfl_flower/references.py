@@ -1,6 +1,5 @@
 """Loads what a `module:callable` setting names."""
 
-import os
 import pkgutil
 import re
 import sys
@@ -21,8 +20,8 @@ def load_callable(key: str, reference: str) -> Callable[..., Any]:
     top = re.split(r"[.:]", reference)[0]
     if top in PACKAGES and Path(f"{top}.py").exists():
         raise InputError(f"{key}: rename {top}.py, as dtfl-flower has a package of that name")
-    if os.curdir not in sys.path:
-        sys.path.append(os.curdir)
+    if "" not in sys.path:  # Unlike ".", this follows a later change of the working folder.
+        sys.path.append("")
     try:
         found = pkgutil.resolve_name(reference)
     except (ImportError, AttributeError) as error:

@@ -1,4 +1,5 @@
 import runpy
+import sys
 import tomllib
 from pathlib import Path
 
@@ -6,6 +7,7 @@ import pytest
 
 from dtfl_flower import InputError, load_config
 from dtfl_flower.config import FLOWER_DEFAULTS, config_from_flower, flatten, parse_assignments
+from dtfl_flower.references import load_callable
 
 ROOT = Path(__file__).parents[2]
 
@@ -81,3 +83,12 @@ def test_a_preset_yields_to_the_user_and_survives_flowers_defaults():
     )
     config = config_from_flower({**FLOWER_DEFAULTS, "strategy": "twin-paper"})
     assert (config.pruning.mode, config.engine) == ("after-training", "flower")
+
+
+def test_a_module_is_found_in_the_working_folder_after_it_changes(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", [entry for entry in sys.path if entry])
+    for name in ("first_place", "second_place"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / f"{name}.py").write_text(f"def where():\n    return {name!r}")
+        monkeypatch.chdir(tmp_path / name)
+        assert load_callable("model", f"{name}:where")() == name
