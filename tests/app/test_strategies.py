@@ -109,3 +109,12 @@ def test_the_docs_name_every_baseline_and_its_keys():
     topics = {*STRATEGIES, "server", "flower"} - {"twin", "hierarchical"}
     keys = [key for key in FIELDS if "." in key and key.split(".")[0] in topics]
     assert [name for name in (*FLOWER_STRATEGIES, *keys) if f"`{name}`" not in page] == []
+
+
+def test_without_the_network_twin_invites_those_expected_to_fit(tmp_path):
+    values = {"predictor.rule": True, "twin.exploration": 0.0, "pruning.min-width": 1.0}
+    fleet = timed_fleet(tmp_path, [1, 4, 4.8, 9])  # Twice that, and a tenth, must fit in 10 s.
+    run = recorded(tmp_path, {**fleet, **values, "deadline-s": 10.0, "num-server-rounds": 1})
+    assert run.candidates.probability.tolist() == [1, 1, 0, 0]
+    assert run.clients.device.tolist() == ["d00", "d01"]
+    assert not (run.folder / "predictor.safetensors").exists()
