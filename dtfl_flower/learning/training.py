@@ -1,6 +1,5 @@
 """Local training: the one update rule, for a cohort of any size."""
 
-import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -53,6 +52,9 @@ class Job:
     flip_around: int | None = None
     """If set, it trains on this less each label."""
 
+    def batch_width(self, batch_size: int) -> int:
+        return len(self.examples) if self.full_batch else min(batch_size, len(self.examples))
+
 
 @dataclass(frozen=True)
 class Trained:
@@ -69,7 +71,7 @@ def batches_of(job: Job, batch_size: int) -> Ints:
 
     Each epoch is a fresh shuffle, unless it is a single batch."""
     count = len(job.examples)
-    width = count if job.full_batch else min(batch_size, count)
+    width = job.batch_width(batch_size)
     per_epoch = -(-count // width)
     positions = np.full((-(-job.steps // per_epoch), per_epoch * width), -1)
     for epoch in positions:
@@ -141,20 +143,21 @@ class Trainer:
                 results = self._train_piece([jobs[position] for position in piece], stop)
                 yield from zip(piece.tolist(), results, strict=True)
 
-    def _width(self, job: Job) -> int:
-        return min(len(job.examples), sys.maxsize if job.full_batch else self.settings.batch_size)
-
     def _goes_dual(self, job: Job) -> bool:
         """Weight decay would take the first layer out of the span of the examples."""
         dense = self._stacks and not self._convolves and not self.settings.weight_decay
         count = len(job.examples)
-        return dense and pays_off(count, self._x[0].numel(), job.steps * self._width(job) / count)
+        return dense and pays_off(
+            count, self._x[0].numel(), job.steps * job.batch_width(self.settings.batch_size) / count
+        )
 
     def _stack_size(self, job: Job) -> int:
         if not self._stacks:
             return 1
         copies = 1 + bool(self.settings.momentum) + bool(job.proximal_mu)
-        held = len(job.examples) if self._goes_dual(job) else self._width(job)
+        held = (
+            len(job.examples) if self._goes_dual(job) else job.batch_width(self.settings.batch_size)
+        )
         batch_bytes = held * self._x[0].nbytes
         size_bytes = copies * sum(values.nbytes for values in job.start.values()) + batch_bytes
         if self._processor.type == "cuda":
