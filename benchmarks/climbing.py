@@ -38,6 +38,8 @@ class Runs:
     scenario: Path
     shared: Values
     folder: Path
+    hopeless_gap: float = 1.0
+    """Where runs are dear, the accuracy by which a setting may trail the best one halfway."""
 
     def run(self, values: Values, seed: int, until_s: float = 0.0) -> dtfl.Run:
         """Run to the target, or else to `until_s`. A run that was cut short earlier goes on."""
@@ -62,24 +64,34 @@ def time_to_target_s(run: dtfl.Run) -> float:
     return run.summary["time_to_target_s"] or math.inf
 
 
+def accuracy_at(run: dtfl.Run, clock_s: float) -> float:
+    evaluated = run.rounds[run.rounds.clock_s <= clock_s].accuracy.dropna()
+    return evaluated.tail(6).mean() if len(evaluated) else 0.0
+
+
 def climb(runs: Runs, start: Values, seed: int, horizon_s: float) -> tuple[Values, int]:
     """Return the best setting, and how many were tried.
 
-    A run ends once it is behind the best so far. While none has reached the target by
-    `horizon_s`, their accuracy at that time decides.
+    A run ends once it is later than the best so far, or if it trails that one halfway. While none
+    has reached the target by `horizon_s`, their accuracy at that time decides.
     """
 
     def score(values: Values, until_s: float) -> tuple[float, float]:
-        run = runs.run(values, seed, until_s)
-        evaluated = run.rounds.query("clock_s <= @until_s").accuracy.dropna()
-        time_s = time_to_target_s(run)
-        return time_s if time_s <= until_s else math.inf, -evaluated.tail(6).sum() / 6
+        time_s = time_to_target_s(run := runs.run(values, seed, until_s))
+        return time_s if time_s <= until_s else math.inf, -accuracy_at(run, until_s)
+
+    def trails(values: Values, clock_s: float) -> bool:
+        ahead, behind = (accuracy_at(runs.run(v, seed, clock_s), clock_s) for v in (best, values))
+        return ahead - behind > runs.hopeless_gap
 
     best, best_score, tried = start, score(start, horizon_s), [start]
     while waiting := [values for values in _neighbours(best) if values not in tried]:
-        tried.append(waiting[0])
-        if (found := score(waiting[0], min(best_score[0], horizon_s))) < best_score:
-            best, best_score = waiting[0], found
+        tried.append(rival := waiting[0])
+        until_s = min(best_score[0], horizon_s)
+        if runs.hopeless_gap < 1 and trails(rival, until_s / 2):
+            continue
+        if (found := score(rival, until_s)) < best_score:
+            best, best_score = rival, found
     return best, len(tried)
 
 

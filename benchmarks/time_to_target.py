@@ -6,8 +6,10 @@ everything is reported on three others. Each part writes a table beside its runs
 
 import argparse
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import pandas as pd
 from climbing import DEADLINES_S, Runs, Values, climb, ends_of_ladders, time_to_target_s
@@ -18,8 +20,6 @@ import dtfl_flower as dtfl
 
 TUNING_SEED, SEEDS = 3, (0, 1, 2)
 TWIN = {"strategy": "twin"}
-HORIZON, PATIENCE = 3, 6
-"""How long a baseline is followed in tuning and in reporting, in multiples of twin's time."""
 AMPLE_S = 1500.0
 FEDCS = {"strategy": "fedcs", "fedcs.fraction": 0.7, "fedcs.time-share": 0.8}
 BASELINES: dict[str, Values] = {
@@ -35,7 +35,24 @@ BASELINES: dict[str, Values] = {
     "heterofl": {"strategy": "heterofl", "cohort-size": 20, "heterofl.rates": 2},
     "fedavg": {"strategy": "fedavg", "cohort-size": 20},
 }
-"""Where each climb starts. The deadline starts near twin's."""
+"""Where each climb starts."""
+
+
+class Pace(NamedTuple):
+    """Where a scenario's climbs start, and how long they follow a run. Reports follow twice that."""
+
+    deadline_s: float
+    horizon_s: float
+
+
+PACES = {
+    "cork-2nn": Pace(9.61, 1250),
+    "cork-cnn": Pace(14.42, 1600),
+    "correlated": Pace(4.27, 750),
+    "links x 0.2": Pace(32.44, 4000),
+    "links x 5": Pace(6.41, 1000),
+    "no signal or distance": Pace(9.61, 1250),
+}
 ABLATIONS: dict[str, Values] = {
     "twin": {},
     "twin-paper": {"strategy": "twin-paper"},
@@ -67,24 +84,23 @@ def in_parallel(jobs: list[Callable[[], object]]) -> list:
     return Parallel(n_jobs=-1, batch_size=1)(delayed(job)() for job in jobs)
 
 
-def tuned(runs: Runs, name: str, twin: dtfl.Run) -> tuple[Values, int]:
-    usual_s = twin.rounds.deadline_s.median() * (1.5 if name.startswith("fedcs") else 2.25)
-    deadline_s = min(DEADLINES_S, key=lambda rung_s: abs(rung_s - usual_s))
-    start = {**BASELINES[name], "deadline-s": deadline_s, "local-epochs": 2}
-    return climb(runs, start, TUNING_SEED, HORIZON * twin.summary["clock_s"])
+def tuned(runs: Runs, name: str, pace: Pace) -> tuple[Values, int]:
+    # Those that do not pick the quickest devices start a rung higher.
+    rung = DEADLINES_S.index(pace.deadline_s) + (not name.startswith("fedcs"))
+    start = {**BASELINES[name], "deadline-s": DEADLINES_S[rung], "local-epochs": 2}
+    return climb(runs, start, TUNING_SEED, pace.horizon_s)
 
 
-def baseline_row(runs: Runs, name: str, twin: dtfl.Run, twin_s: float) -> Values:
-    best, tried = tuned(runs, name, twin)
-    row = row_of(name, [runs.run(best, seed, PATIENCE * twin_s) for seed in SEEDS])
+def baseline_row(runs: Runs, name: str, pace: Pace) -> Values:
+    best, tried = tuned(runs, name, pace)
+    row = row_of(name, [runs.run(best, seed, 2 * pace.horizon_s) for seed in SEEDS])
     setting = " ".join(f"{key}={value}" for key, value in best.items() if key != "strategy")
     return row | {"setting": setting, "tried": tried, "ends": " ".join(ends_of_ladders(best))}
 
 
-def race(runs: Runs, names: list[str]) -> pd.DataFrame:
-    *ours, guide = in_parallel([partial(runs.run, TWIN, seed) for seed in (*SEEDS, TUNING_SEED)])
-    twin_s = pd.Series(run.summary["clock_s"] for run in ours).median()
-    rows = in_parallel([partial(baseline_row, runs, name, guide, twin_s) for name in names])
+def race(runs: Runs, names: list[str], pace: Pace) -> pd.DataFrame:
+    rows = in_parallel([partial(baseline_row, runs, name, pace) for name in names])
+    ours = in_parallel([partial(runs.run, TWIN, seed) for seed in SEEDS])
     table = pd.DataFrame([row_of("twin", ours), *rows])
     return table.assign(ratio=table.median_s / table.median_s[0])
 
@@ -112,8 +128,9 @@ class Study:
         values = {"data-dir": str(self.data_dir), "predictor.explain-rounds": 0, **shared}
         return Runs(self.scenarios / f"{scenario}.toml", values, self.out / scenario)
 
-    def cork(self, scenario: str) -> pd.DataFrame:
-        table = race(runs := self.runs(scenario), self.names)
+    def cork(self, scenario: str, hopeless_gap: float = 1.0) -> pd.DataFrame:
+        runs = replace(self.runs(scenario), hopeless_gap=hopeless_gap)
+        table = race(runs, self.names, PACES[scenario])
         folders = [runs.folder / name for names in table.folders for name in names.split()]
         dtfl.write_report(folders, self.out / f"{scenario}-report")
         return table
@@ -122,8 +139,8 @@ class Study:
         data = correlated_data(self.data_dir, self.out.resolve() / "correlated.npz")
         shared = {"dataset": str(data), "predictor.explain-rounds": 0}
         runs = Runs(Path(__file__).with_name("correlated.toml"), shared, self.out / "correlated")
-        table, guide = race(runs, self.names), runs.run(TWIN, TUNING_SEED)
-        entrants = {"twin": TWIN} | {name: tuned(runs, name, guide)[0] for name in self.names}
+        table = race(runs, self.names, pace := PACES["correlated"])
+        entrants = {"twin": TWIN} | {name: tuned(runs, name, pace)[0] for name in self.names}
         entrants["fedavg, waiting 60 s"] = {"strategy": "fedavg"}
         return table.merge(quality(runs, entrants, AMPLE_S), "right")
 
@@ -143,7 +160,7 @@ class Study:
     def fleets(self) -> pd.DataFrame:
         fleet = Path(dtfl.load_config(self.scenarios / "cork-2nn.toml").fleet)
         return pd.concat(
-            race(self.runs("cork-2nn", fleet=str(path)), ["fedcs"]).assign(fleet=name)
+            race(self.runs("cork-2nn", fleet=str(path)), ["fedcs"], PACES[name]).assign(fleet=name)
             for name, path in altered_fleets(fleet, self.out.resolve()).items()
         )
 
@@ -154,7 +171,7 @@ PARTS: dict[str, Callable[[Study], pd.DataFrame]] = {
     "ideal": Study.ideal,
     "ablation": Study.ablation,
     "fleets": Study.fleets,
-    "cork-cnn": lambda study: study.cork("cork-cnn"),
+    "cork-cnn": lambda study: study.cork("cork-cnn", hopeless_gap=0.005),
 }
 
 
