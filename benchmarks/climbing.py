@@ -6,7 +6,6 @@ So the best setting has a worse one on both sides of it for every key, unless th
 import hashlib
 import json
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,12 +13,12 @@ from typing import Any
 import torch
 
 import dtfl_flower as dtfl
+from dtfl_flower.records.totals import Totals
 
 Values = dict[str, Any]
 
-DEADLINES_S = [round(0.25 * 1.5**rung, 2) for rung in range(20)]
 LADDERS: dict[str, list[Any]] = {
-    "deadline-s": DEADLINES_S,
+    "deadline-s": [round(0.25 * 1.5**rung, 2) for rung in range(20)],
     "cohort-size": [2, 3, 5, 10, 20, 40, 80, 160],
     "local-epochs": [1, 2, 4, 8, 16],
     "over-selection.factor": [1.0, 1.3, 2.0, 3.0, 5.0, 8.0],
@@ -60,8 +59,15 @@ class Runs:
         return dtfl.run(self.scenario, values, out=out, resume=True, quiet=True, report=False)
 
 
-def time_to_target_s(run: dtfl.Run) -> float:
-    return run.summary["time_to_target_s"] or math.inf
+def time_to_target_s(run: dtfl.Run, target: float = 0.0) -> float:
+    """Judge the run against its own target, or else against this one."""
+    evaluated = run.rounds.dropna(subset="accuracy")
+    totals = Totals(0.0)
+    totals.retarget(
+        target or run.config["target-accuracy"],
+        zip(evaluated.accuracy, evaluated.clock_s, strict=True),
+    )
+    return totals.time_to_target_s or math.inf
 
 
 def accuracy_at(run: dtfl.Run, clock_s: float) -> float:
@@ -99,10 +105,11 @@ def ends_of_ladders(values: Values) -> list[str]:
     return [k for k, rungs in LADDERS.items() if values.get(k) in (rungs[0], rungs[-1])]
 
 
-def _neighbours(values: Values) -> Iterator[Values]:
-    for key in (key for key in values if key in LADDERS):
-        rungs = LADDERS[key]
-        rung = rungs.index(values[key])
-        yield from (
-            {**values, key: rungs[to]} for to in (rung + 1, rung - 1) if 0 <= to < len(rungs)
-        )
+def moved(values: Values, key: str, by: int) -> Values:
+    """Move a key along its ladder, as far as that goes."""
+    rungs = LADDERS[key]
+    return {**values, key: rungs[min(max(rungs.index(values[key]) + by, 0), len(rungs) - 1)]}
+
+
+def _neighbours(values: Values) -> list[Values]:
+    return [moved(values, key, by) for key in values if key in LADDERS for by in (1, -1)]

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pandas as pd
-from climbing import DEADLINES_S, Runs, Values, climb, ends_of_ladders, time_to_target_s
+from climbing import Runs, Values, accuracy_at, climb, ends_of_ladders, moved, time_to_target_s
 from joblib import Parallel, delayed
 from scenarios import altered_fleets, correlated_data
 
@@ -20,11 +20,15 @@ import dtfl_flower as dtfl
 
 TUNING_SEED, SEEDS = 3, (0, 1, 2)
 TWIN = {"strategy": "twin"}
-AMPLE_S = 1500.0
+CORRELATED_TARGET = 0.8
+AMPLE_S, IDEAL_S = 1000.0, 100.0
+ENDLESS = {"target-accuracy": 0.0, "num-server-rounds": 10**6}
+START = {"deadline-s": 14.42, "local-epochs": 2}
 FEDCS = {"strategy": "fedcs", "fedcs.fraction": 0.7, "fedcs.time-share": 0.8}
 BASELINES: dict[str, Values] = {
-    "fedcs": FEDCS,
-    "fedcs, stopping in time": {**FEDCS, "fedcs.stop-in-time": True},
+    "heterofl": {"strategy": "heterofl", "cohort-size": 20, "heterofl.rates": 2},
+    "fedcs, stopping in time": {**FEDCS, "fedcs.stop-in-time": True, "deadline-s": 9.61},
+    "fedcs": {**FEDCS, "deadline-s": 9.61},
     "oort": {"strategy": "oort", "cohort-size": 10, "oort.percentile": 10.0},
     "over-selection": {
         "strategy": "over-selection",
@@ -32,32 +36,35 @@ BASELINES: dict[str, Values] = {
         "over-selection.factor": 2.0,
     },
     "fedbuff": {"strategy": "fedbuff", "cohort-size": 20, "fedbuff.buffer": 10},
-    "heterofl": {"strategy": "heterofl", "cohort-size": 20, "heterofl.rates": 2},
     "fedavg": {"strategy": "fedavg", "cohort-size": 20},
 }
-"""Where each climb starts."""
+"""Where each climb on cork-2nn starts. The other scenarios start near where it ends."""
 
 
 class Pace(NamedTuple):
-    """Where a scenario's climbs start, and how long they follow a run. Reports follow twice that."""
-
-    deadline_s: float
     horizon_s: float
+    """How long a run is followed in tuning."""
+    patience_s: float
+    """The same in reporting. The leader among the baselines is followed three times as long."""
+    longer: int = 0
+    """The rungs by which a climb's first deadline differs from the best on cork-2nn."""
+    more_work: int = 0
 
 
 PACES = {
-    "cork-2nn": Pace(9.61, 1250),
-    "cork-cnn": Pace(14.42, 1600),
-    "correlated": Pace(4.27, 750),
-    "links x 0.2": Pace(32.44, 4000),
-    "links x 5": Pace(6.41, 1000),
-    "no signal or distance": Pace(9.61, 1250),
+    "cork-2nn": Pace(1250, 2500),
+    "cork-cnn": Pace(800, 1200, longer=1, more_work=-1),
+    "correlated": Pace(400, AMPLE_S, longer=-2),
+    "links x 0.2": Pace(4000, 8000, longer=3),
+    "links x 5": Pace(1000, 2000, longer=-1),
+    "no signal or distance": Pace(1250, 2500),
 }
 ABLATIONS: dict[str, Values] = {
     "twin": {},
     "twin-paper": {"strategy": "twin-paper"},
     "no predictor": {"predictor.rule": True},
     "no pruning": {"pruning.min-width": 1.0},
+    "no growth": {"twin.start-width": 1.0},
     "no shares": {"twin.shares": False},
     "no per-device steps": {"twin.steps": False, "twin.stop-in-time": False},
     "no pre-training": {"predictor.pretrain": False},
@@ -68,55 +75,51 @@ ABLATIONS: dict[str, Values] = {
 }
 
 
-def row_of(name: str, found: list[dtfl.Run]) -> Values:
+def row_of(found: list[dtfl.Run], until_s: float) -> Values:
+    """The accuracy is that at `until_s`, or at the target if that came first."""
     times_s = pd.Series(map(time_to_target_s, found))
     return {
-        "name": name,
         "median_s": times_s.median(),
         "times_s": " ".join(f"{time_s:.0f}" for time_s in times_s),
-        "followed_s": min(run.summary["clock_s"] for run in found),
+        "accuracy": 100 * pd.Series(accuracy_at(run, until_s) for run in found).mean(),
         "lost": 100 * pd.Series(run.summary["lost_share"] for run in found).mean(),
         "folders": " ".join(run.folder.name for run in found),
     }
+
+
+def written(entrants: dict[str, Values]) -> list[str]:
+    return [" ".join(f"{k}={v}" for k, v in each.items()) for each in entrants.values()]
 
 
 def in_parallel(jobs: list[Callable[[], object]]) -> list:
     return Parallel(n_jobs=-1, batch_size=1)(delayed(job)() for job in jobs)
 
 
-def tuned(runs: Runs, name: str, pace: Pace) -> tuple[Values, int]:
-    # Those that do not pick the quickest devices start a rung higher.
-    rung = DEADLINES_S.index(pace.deadline_s) + (not name.startswith("fedcs"))
-    start = {**BASELINES[name], "deadline-s": DEADLINES_S[rung], "local-epochs": 2}
-    return climb(runs, start, TUNING_SEED, pace.horizon_s)
+def on_seeds(runs: Runs, entrants: dict[str, Values], until_s: float) -> dict[str, list[dtfl.Run]]:
+    jobs = [partial(runs.run, each, seed, until_s) for each in entrants.values() for seed in SEEDS]
+    found = iter(in_parallel(jobs))
+    return {name: [next(found) for _ in SEEDS] for name in entrants}
 
 
-def baseline_row(runs: Runs, name: str, pace: Pace) -> Values:
-    best, tried = tuned(runs, name, pace)
-    row = row_of(name, [runs.run(best, seed, 2 * pace.horizon_s) for seed in SEEDS])
-    setting = " ".join(f"{key}={value}" for key, value in best.items() if key != "strategy")
-    return row | {"setting": setting, "tried": tried, "ends": " ".join(ends_of_ladders(best))}
+def results(runs: Runs, entrants: dict[str, Values], until_s: float) -> pd.DataFrame:
+    found = on_seeds(runs, entrants, until_s)
+    return pd.DataFrame([row_of(own, until_s) for own in found.values()], list(found))
 
 
-def race(runs: Runs, names: list[str], pace: Pace) -> pd.DataFrame:
-    rows = in_parallel([partial(baseline_row, runs, name, pace) for name in names])
-    ours = in_parallel([partial(runs.run, TWIN, seed) for seed in SEEDS])
-    table = pd.DataFrame([row_of("twin", ours), *rows])
-    return table.assign(ratio=table.median_s / table.median_s[0])
+def quality(runs: Runs, entrants: dict[str, Values], until_s: float, target: float) -> pd.DataFrame:
+    """Accuracy is the mean of the evaluations in the last fifth of the time."""
+    found = on_seeds(runs, entrants, until_s)
 
+    def means(run: dtfl.Run) -> pd.Series:
+        late = run.rounds[run.rounds.clock_s > 0.8 * until_s]
+        return 100 * late[["accuracy", "worst_class_accuracy"]].mean()
 
-def quality(runs: Runs, entrants: dict[str, Values], until_s: float) -> pd.DataFrame:
-    """Accuracy is the mean of the evaluations in the last tenth of the time."""
-    cells = [(name, seed) for name in entrants for seed in SEEDS]
-    endless = {"target-accuracy": 0.0, "num-server-rounds": 10**6}
-    found = in_parallel([partial(runs.run, entrants[n] | endless, s, until_s) for n, s in cells])
-    last = {
-        cell: run.rounds.query("clock_s > 0.9 * @until_s")
-        for cell, run in zip(cells, found, strict=True)
-    }
-    means = pd.concat(last, names=["name", "seed"]).groupby(["name", "seed"], sort=False)
-    columns = ["accuracy", "worst_class_accuracy"]
-    return (100 * means[columns].mean().groupby("name", sort=False).mean()).reset_index()
+    table = pd.DataFrame({name: sum(map(means, own)) / len(own) for name, own in found.items()}).T
+    times_s = [pd.Series(time_to_target_s(run, target) for run in own) for own in found.values()]
+    return table.assign(
+        median_s=[each.median() for each in times_s],
+        lost=[row_of(own, until_s)["lost"] for own in found.values()],
+    )
 
 
 class Study:
@@ -128,9 +131,32 @@ class Study:
         values = {"data-dir": str(self.data_dir), "predictor.explain-rounds": 0, **shared}
         return Runs(self.scenarios / f"{scenario}.toml", values, self.out / scenario)
 
+    def tuned(self, runs: Runs, name: str, scenario: str) -> tuple[Values, int]:
+        pace, own = PACES[scenario], BASELINES[name]
+        start = own | {key: value for key, value in START.items() if key not in own}
+        if scenario != "cork-2nn":
+            start, _ = self.tuned(self.runs("cork-2nn"), name, "cork-2nn")
+            start = moved(moved(start, "deadline-s", pace.longer), "local-epochs", pace.more_work)
+        return climb(runs, start, TUNING_SEED, pace.horizon_s)
+
+    def race(self, runs: Runs, names: list[str], scenario: str) -> pd.DataFrame:
+        climbs = in_parallel([partial(self.tuned, runs, name, scenario) for name in names])
+        settings = {"twin": TWIN} | {n: best for n, (best, _) in zip(names, climbs, strict=True)}
+        patience_s = PACES[scenario].patience_s
+        table = results(runs, settings, patience_s)
+        leader = table[1:].sort_values(["median_s", "accuracy"], ascending=[True, False]).index[0]
+        further = {name: settings[name] for name in ("twin", leader)}
+        table.update(results(runs, further, 3 * patience_s).drop(columns="accuracy"))
+        return table.assign(
+            ratio=table.median_s / table.median_s["twin"],
+            tried=[0, *(tried for _, tried in climbs)],
+            ends=[" ".join(ends_of_ladders(values)) for values in settings.values()],
+            setting=written(settings),
+        )
+
     def cork(self, scenario: str, hopeless_gap: float = 1.0) -> pd.DataFrame:
         runs = replace(self.runs(scenario), hopeless_gap=hopeless_gap)
-        table = race(runs, self.names, PACES[scenario])
+        table = self.race(runs, self.names, scenario)
         folders = [runs.folder / name for names in table.folders for name in names.split()]
         dtfl.write_report(folders, self.out / f"{scenario}-report")
         return table
@@ -139,28 +165,25 @@ class Study:
         data = correlated_data(self.data_dir, self.out.resolve() / "correlated.npz")
         shared = {"dataset": str(data), "predictor.explain-rounds": 0}
         runs = Runs(Path(__file__).with_name("correlated.toml"), shared, self.out / "correlated")
-        table = race(runs, self.names, pace := PACES["correlated"])
-        entrants = {"twin": TWIN} | {name: tuned(runs, name, pace)[0] for name in self.names}
-        entrants["fedavg, waiting 60 s"] = {"strategy": "fedavg"}
-        return table.merge(quality(runs, entrants, AMPLE_S), "right")
+        climbs = in_parallel([partial(self.tuned, runs, name, "correlated") for name in self.names])
+        tuned = {name: best for name, (best, _) in zip(self.names, climbs, strict=True)}
+        entrants = {"twin": TWIN, **tuned, "fedavg, waiting 60 s": {"strategy": "fedavg"}}
+        # With no target to end them, the same runs give both the time and the final quality.
+        runs = replace(runs, shared=shared | ENDLESS)
+        return quality(runs, entrants, AMPLE_S, CORRELATED_TARGET).assign(setting=written(entrants))
 
     def ideal(self) -> pd.DataFrame:
-        entrants = {"twin": TWIN, "fedavg": {"strategy": "fedavg"}}
-        return quality(self.runs("cork-2nn", fleet="ideal"), entrants, 200.0)
+        runs = self.runs("cork-2nn", fleet="ideal", **ENDLESS)
+        return quality(runs, {"twin": TWIN, "fedavg": {"strategy": "fedavg"}}, IDEAL_S, 0.82)
 
     def ablation(self) -> pd.DataFrame:
-        runs = self.runs("cork-2nn")
-        cells = [TWIN | values for values in ABLATIONS.values()]
-        found = in_parallel([partial(runs.run, cell, seed) for cell in cells for seed in SEEDS])
-        return pd.DataFrame(
-            row_of(name, found[len(SEEDS) * row :][: len(SEEDS)])
-            for row, name in enumerate(ABLATIONS)
-        )
+        entrants = {name: TWIN | values for name, values in ABLATIONS.items()}
+        return results(self.runs("cork-2nn"), entrants, PACES["cork-2nn"].patience_s)
 
     def fleets(self) -> pd.DataFrame:
         fleet = Path(dtfl.load_config(self.scenarios / "cork-2nn.toml").fleet)
         return pd.concat(
-            race(self.runs("cork-2nn", fleet=str(path)), ["fedcs"], PACES[name]).assign(fleet=name)
+            self.race(self.runs("cork-2nn", fleet=str(path)), ["fedcs"], name).assign(fleet=name)
             for name, path in altered_fleets(fleet, self.out.resolve()).items()
         )
 
@@ -186,7 +209,7 @@ def main() -> None:
     arguments.out.mkdir(parents=True, exist_ok=True)
     for part in arguments.parts:
         table = PARTS[part](Study(arguments))
-        table.to_csv(arguments.out / f"{part}.csv", index=False)
+        table.to_csv(arguments.out / f"{part}.csv", index_label="name")
         print(part, table.drop(columns="folders", errors="ignore").round(2).to_string(), sep="\n")
 
 

@@ -72,7 +72,7 @@ def batched_grid(experiment: Experiment) -> FleetGrid:
             else:
                 content = evaluation_content(clients, invitation)
                 replies.append(Message(content, reply_to=message))
-        updates = clients.train([invitation for _, invitation in training])
+        updates = clients.train([invitation for _, invitation in training], local=True)
         for (message, _), update in zip(training, updates, strict=True):
             replies.append(Message(update.to_content(), reply_to=message))
         return replies

@@ -4,11 +4,13 @@ from flwr.app import Message, MetricRecord, RecordDict
 
 from dtfl_flower.learning.clients import Clients, Invitation
 from strategies.contract import ARRAYS, CONFIG, METRICS, Instruction
+from strategies.records import entries
 
 
 def invitation_of(message: Message, device: int) -> Invitation:
-    instruction = Instruction.from_scalars(message.content.get(CONFIG, {}))
-    return Invitation(device, message.content.array_records[ARRAYS], instruction)
+    content = entries(message.content)
+    instruction = Instruction.from_scalars(entries(content[CONFIG]) if CONFIG in content else {})
+    return Invitation(device, content[ARRAYS], instruction)
 
 
 def evaluation_content(clients: Clients, invitation: Invitation) -> RecordDict:

@@ -1,10 +1,8 @@
 """Puts a run together and sees it through."""
 
-import gc
 import math
 import shlex
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 
 from flwr.app import ArrayRecord, MetricRecord
@@ -15,6 +13,7 @@ from dtfl_flower.config import Config, require_files
 from dtfl_flower.engines import connect
 from dtfl_flower.evaluators import Scorer, scorer_for
 from dtfl_flower.factories import build_strategy
+from dtfl_flower.memory import steady_memory
 from dtfl_flower.progress import RunProgress, closing_lines, opening_lines
 from dtfl_flower.records.checkpoint import Checkpoint
 from dtfl_flower.records.folder import Run, claim_folder, locked
@@ -115,7 +114,7 @@ def _train(
         progress = stack.enter_context(
             RunProgress(console, config.strategy, config.num_server_rounds)
         )
-        stack.enter_context(_quick_collections())
+        stack.enter_context(steady_memory())
         board = TensorBoardLog(recorder.folder, first_round) if config.tensorboard else None
         if board:
             stack.callback(board.close)
@@ -141,13 +140,3 @@ def _train(
     if saves:
         checkpoint.save(model)
     return model
-
-
-@contextmanager
-def _quick_collections() -> Iterator[None]:
-    """Hide what exists now from the garbage collector, which would keep walking all of torch."""
-    gc.freeze()
-    try:
-        yield
-    finally:
-        gc.unfreeze()

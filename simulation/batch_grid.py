@@ -46,7 +46,7 @@ class LocalGrid(Grid):
 class BatchGrid(LocalGrid):
     def __init__(self, num_nodes: int, handle: Callable[[list[Message]], list[Message]]) -> None:
         super().__init__()
-        self._num_nodes, self._handle = num_nodes, handle
+        self._num_nodes, self.handle = num_nodes, handle
         self._waiting: dict[str, Message] = {}
 
     def get_node_ids(self) -> range:
@@ -58,7 +58,7 @@ class BatchGrid(LocalGrid):
         return list(named)
 
     def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
-        return self._handle([self._waiting.pop(key) for key in message_ids if key in self._waiting])
+        return self.handle([self._waiting.pop(key) for key in message_ids if key in self._waiting])
 
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None

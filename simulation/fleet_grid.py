@@ -11,17 +11,18 @@ import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Error, Message, MessageType, RecordDict
 from flwr.serverapp import Grid
 
-from simulation.batch_grid import FIRST_NODE_ID, LocalGrid
+from simulation.batch_grid import FIRST_NODE_ID, BatchGrid, LocalGrid
 from simulation.conduct import BEHAVIOURS
 from simulation.flights import Flight, Settlement, settle, true_costs_s
 from simulation.participants import Participants
 from simulation.world import Workload, World
 from strategies.channel import EXPIRY_GRACE_S, Reply
 from strategies.contract import REPORT, Instruction, Introduction, Report
-from strategies.flower_internals import config_key, config_of, report_of
+from strategies.flower_internals import config_key, config_of, report_of, with_content
 from strategies.padding import Outline, Padding
+from strategies.records import entries, filled
 from twins.errors import InputError
-from twins.integrator import Fate
+from twins.integrator import Execution, Fate
 from twins.state import SENSORS, TELEMETRY_INTERVAL_S, Floats, Ints, Telemetry
 
 POLL_S = 0.2
@@ -30,6 +31,15 @@ POLL_S = 0.2
 def _with_arrays(content: RecordDict, change: Callable[[ArrayRecord], ArrayRecord]) -> RecordDict:
     changed = {key: change(record) for key, record in content.array_records.items()}
     return RecordDict({**content, **changed})
+
+
+def _as_reply(answer: Message | None, message: Message) -> Message:
+    if answer is None or answer.has_error():
+        error = answer.error if answer else Error(0, "the client did not answer")
+        return Message(error, reply_to=message)
+    if answer.metadata.reply_to_message_id == message.metadata.message_id:
+        return answer
+    return Message(answer.content, reply_to=message)
 
 
 class FleetGrid(LocalGrid):
@@ -203,7 +213,7 @@ class FleetGrid(LocalGrid):
         self.abandon({flight.device for flight in expired})
         devices = np.array([self._device(message) for message in messages])
         instructions = [
-            Instruction.from_scalars(config_of(message.content)) for message in messages
+            Instruction.from_scalars(entries(config_of(message.content))) for message in messages
         ]
         trains = [m.metadata.message_type.startswith(MessageType.TRAIN) for m in messages]
         shares = np.ones(len(messages))  # A score is too small to take any of the band.
@@ -218,15 +228,20 @@ class FleetGrid(LocalGrid):
         due_s = np.where(ttl_s > EXPIRY_GRACE_S, ttl_s - EXPIRY_GRACE_S, ttl_s)
         ended_s, costs = self.participants.replies(devices, work, run, self.world.uplink, due_s)
         arrivals_s = np.where(run.fate == Fate.COMPLETED, self.clock_s + ended_s, np.inf)
-        for row, device in enumerate(devices.tolist()):
+        with np.errstate(invalid="ignore"):  # Work that never ends reports nothing.
+            energies_j = run.energy_j(math.inf, self.world.hardware).tolist()
+        runs = map(Execution, *(column.tolist() for column in vars(run).values()))
+        for row, (device, own_run) in enumerate(zip(devices.tolist(), runs, strict=True)):
             flight = Flight(
                 float(arrivals_s[row]),
                 device,
                 messages[row],
+                instructions[row],
                 self.clock_s,
                 float(shares[row]) * trains[row],
                 (int(work.download_bytes[row]), int(work.upload_bytes[row])),
-                run[row],
+                own_run,
+                energies_j[row],
                 float(costs[row]),
                 BEHAVIOURS[self.participants.behaviours[device]],
                 self.participants.misconduct(device),
@@ -247,47 +262,54 @@ class FleetGrid(LocalGrid):
 
     def _run_clients(self, flights: list[Flight]) -> None:
         paddings = [self._padding(flight) for flight in flights]
-        messages = list(map(self._readdressed, flights, paddings))
-        replies = {
-            reply.metadata.reply_to_message_id: reply
-            for reply in self._inner.send_and_receive(messages)
-        }
-        for flight, message, padding in zip(flights, messages, paddings, strict=True):
-            reply = replies.get(message.metadata.message_id)
-            if reply is None or reply.has_error():
-                error = reply.error if reply else Error(0, "the client did not answer")
-                flight.reply = Message(error, reply_to=flight.message)
+        replies = self._replies(flights, list(map(self._content, flights, paddings)))
+        for flight, reply, padding in zip(flights, replies, paddings, strict=True):
+            flight.reply = reply
+            if reply.has_error():
                 continue
             # The simulated device's own measurements replace those of this machine.
-            run = flight.run
-            asked = Instruction.from_scalars(config_of(message.content))
             measured = Report(
-                compute_s=float(run.computed_s - run.downloaded_s),
-                energy_j=float(run.energy_j(math.inf, self.world.hardware)),
-                frequency_ghz=asked.frequency_ghz,
+                compute_s=float(flight.run.computed_s - flight.run.downloaded_s),
+                energy_j=flight.energy_j,
+                frequency_ghz=flight.instruction.frequency_ghz,
                 cost=flight.cost,
             )
-            report_of(reply.content).update(measured.to_scalars())
-            content = _with_arrays(reply.content, padding.cut) if padding else reply.content
-            flight.reply = Message(content, reply_to=flight.message)
+            entries(report_of(reply.content)).update(measured.to_scalars())
+            if padding:
+                reply.content = _with_arrays(reply.content, padding.cut)
+
+    def _replies(self, flights: list[Flight], contents: list[RecordDict]) -> list[Message]:
+        """Have the inner grid's clients work on these contents, and answer the flights' messages."""
+        pairs = list(zip(flights, contents, strict=True))
+        if isinstance(self._inner, BatchGrid):  # Its nodes are ours, so nothing is addressed anew.
+            messages = [with_content(flight.message, content) for flight, content in pairs]
+            answers = self._inner.handle(messages)
+        else:
+            messages = [self._readdressed(*pair) for pair in pairs]
+            answers = list(self._inner.send_and_receive(messages))
+        by_id = {answer.metadata.reply_to_message_id: answer for answer in answers}
+        return [
+            _as_reply(by_id.get(message.metadata.message_id), flight.message)
+            for flight, message in zip(flights, messages, strict=True)
+        ]
 
     def _padding(self, flight: Flight) -> Padding | None:
-        if self.participants.abilities_of(flight.device).can_shrink:
+        if not flight.instruction.mask or self.participants.abilities_of(flight.device).can_shrink:
             return None
-        asked = Instruction.from_scalars(config_of(flight.message.content))
-        return Padding(Outline.of(self.workload.layout), asked) if asked.mask else None
+        return Padding(Outline.of(self.workload.layout), flight.instruction)
 
-    def _readdressed(self, flight: Flight, padding: Padding | None) -> Message:
+    def _content(self, flight: Flight, padding: Padding | None) -> RecordDict:
         """Pass on the steps that the stopping rule left, in place of the time budget."""
-        about, content = flight.message.metadata, flight.message.content
-        abilities = self.participants.abilities_of(flight.device)
-        config = abilities.heeded({**config_of(content), "simulated": True})
+        content, abilities = flight.message.content, self.participants.abilities_of(flight.device)
+        config = abilities.heeded(entries(config_of(content)) | {"simulated": True})
         content = _with_arrays(content, padding.expand) if padding else content
-        if config.pop("time-budget-s", None):
+        if entries(config).pop("time-budget-s", None):
             config["local-steps"] = int(flight.run.steps)
-        config.update(flight.misconduct)
-        content = RecordDict({**content, config_key(content): config})
-        node_id = self._inner_ids[flight.device]
+        entries(config).update(flight.misconduct)
+        return filled(RecordDict, entries(content) | {config_key(content): config})
+
+    def _readdressed(self, flight: Flight, content: RecordDict) -> Message:
+        about, node_id = flight.message.metadata, self._inner_ids[flight.device]
         return Message(content, node_id, about.message_type, group_id=about.group_id)
 
     def _settle(self) -> None:

@@ -10,6 +10,7 @@ import numpy as np
 from flwr.app import Message
 
 from simulation.world import World
+from strategies.contract import Instruction
 from twins.integrator import Execution, Fate
 
 
@@ -20,10 +21,13 @@ class Flight:
     arrival_s: float
     device: int
     message: Message = field(compare=False)
+    instruction: Instruction = field(compare=False)
     sent_s: float = field(compare=False)
     share: float = field(compare=False)
     size_bytes: tuple[int, int] = field(compare=False)
     run: Execution = field(compare=False)
+    energy_j: float = field(compare=False)
+    """If it runs to its end."""
     cost: float = field(compare=False)
     behaviour: str = field(compare=False)
     misconduct: dict[str, Any] = field(compare=False)

@@ -28,6 +28,13 @@ class Contribution:
     """For tensors of which only some elements count, which those are."""
 
 
+def _within(values: np.ndarray, limit: float) -> bool:
+    flat = values.ravel("K")
+    if flat.dtype == np.float32 and np.vdot(flat, flat) < limit**2:  # One pass settles most.
+        return True
+    return not flat.size or bool(-limit < flat.min() <= flat.max() < limit)
+
+
 def read_contribution(
     record: ArrayRecord,
     layout: ModelLayout,
@@ -57,7 +64,7 @@ def read_contribution(
         if values.shape != shapes[name]:
             raise UnusableReplyError(f"{name} has shape {values.shape}, not {shapes[name]}")
         limit = LARGEST_WEIGHT if layout.tensors[name].trainable else LARGEST_BUFFER
-        if values.size and not -limit < values.min() <= values.max() < limit:
+        if not _within(values, limit):
             raise UnusableReplyError(
                 f"{name} holds NaN, infinite or huge values; if all replies do, lower learning-rate"
             )

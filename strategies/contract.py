@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Self
 
 from flwr.app import ArrayRecord, ConfigRecord, MetricRecord, RecordDict
 
+from strategies.records import entries, filled
 from twins.state import ABILITIES, SENSOR_HIGH, SENSOR_LOW, SENSORS
 
 ARRAYS, CONFIG, METRICS, REPORT = "arrays", "config", "metrics", "report"
@@ -51,6 +52,8 @@ class Abilities(NamedTuple):
 
     def heeded(self, config: Mapping[str, Any]) -> ConfigRecord:
         """Return an invitation's config without what the node's training cannot follow."""
+        if all(self):
+            return filled(ConfigRecord, dict(config))
         needs = ("mask", "activation-scaling"), ("local-steps", "full-batch"), ("time-budget-s",)
         ignored = {key for able, keys in zip(self, needs, strict=True) if not able for key in keys}
         return ConfigRecord({key: value for key, value in config.items() if key not in ignored})
@@ -193,24 +196,20 @@ class Update:
     def to_content(self) -> RecordDict:
         """Lay the reply out as Flower's strategies expect: one ArrayRecord, one MetricRecord."""
         metrics = {"num-examples": self.num_examples, "train_loss": self.report.loss or 0.0}
-        return RecordDict(
-            {
-                ARRAYS: self.arrays,
-                METRICS: MetricRecord(dict(metrics)),
-                REPORT: ConfigRecord(self.report.to_scalars()),
-            }
+        report = filled(ConfigRecord, self.report.to_scalars())
+        return filled(
+            RecordDict,
+            {ARRAYS: self.arrays, METRICS: filled(MetricRecord, metrics), REPORT: report},
         )
 
     @classmethod
     def from_content(cls, content: RecordDict) -> "Update":
-        arrays, metrics = content.get(ARRAYS), content.get(METRICS)
-        report = content.get(REPORT, ConfigRecord())
+        arrays, metrics, report = map(entries(content).get, (ARRAYS, METRICS, REPORT))
         if not (isinstance(arrays, ArrayRecord) and isinstance(metrics, MetricRecord)):
             raise UnusableReplyError(f"it lacks the records {ARRAYS!r} and {METRICS!r}")
-        count: Any = metrics.get("num-examples")
-        return cls(
-            arrays, count, Report.from_scalars({"loss": metrics.get("train_loss"), **report})
-        )
+        count: Any = entries(metrics).get("num-examples")
+        said = {"loss": entries(metrics).get("train_loss"), **(entries(report) if report else {})}
+        return cls(arrays, count, Report.from_scalars(said))
 
 
 def kept_weight_count(weights: int, pruning_ratio: float) -> int:

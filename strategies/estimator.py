@@ -40,9 +40,13 @@ class Estimator:
         self.links_to_edges: Floats | None = None
         """[device, edge], where devices can reach more than one edge."""
         self._missed: dict[int, Work] = {}
-        self.widths = self.policy.widths
-        self.costs = [asdict(self.policy.cost(width)) for width in self.widths]
         self._whole = self.policy.cost(1.0)
+        self.offer(self.policy.widths)
+
+    def offer(self, widths: Floats) -> None:
+        """Set the widths that plans choose from, narrowest first."""
+        self.widths = widths
+        self.costs = [asdict(self.policy.cost(width)) for width in widths.tolist()]
         self._cost_columns = {key: np.array([c[key] for c in self.costs]) for key in self.costs[0]}
 
     def poll(self, server_round: int, fleet: FleetView, count: int) -> Outlook:

@@ -1,4 +1,4 @@
-"""Every use of a name that Flower does not publish. A test fails when Flower changes one."""
+"""Names that Flower does not publish, apart from `records`. A test fails when Flower changes one."""
 
 from contextlib import suppress
 from typing import Any
@@ -11,6 +11,7 @@ from flwr.serverapp import Grid
 from flwr.supercore.task_identity import TaskIdentity
 
 from strategies.contract import CONFIG, REPORT
+from strategies.records import entries
 
 _FIT_CONFIG, _FIT_METRICS = "fitins.config", "fitres.metrics"
 
@@ -26,6 +27,13 @@ def allow_messages_outside_a_run() -> None:
 def set_message_id(message: Message, message_id: str) -> None:
     """Name a message as Flower's own grids do when it is pushed."""
     message.metadata.__dict__["_message_id"] = message_id
+
+
+def with_content(message: Message, content: RecordDict) -> Message:
+    """Return the same message, id and all, with other content."""
+    other = Message.__new__(Message)
+    other.__dict__.update(_metadata=message.metadata, _content=content, _error=None)
+    return other
 
 
 def blank_run() -> Any:
@@ -58,7 +66,7 @@ def fit_res_of(content: RecordDict) -> FitRes:
 
 
 def is_fit_instruction(content: RecordDict) -> bool:
-    return _FIT_CONFIG in content
+    return _FIT_CONFIG in entries(content)
 
 
 def config_key(content: RecordDict) -> str:
@@ -67,7 +75,7 @@ def config_key(content: RecordDict) -> str:
 
 
 def config_of(content: RecordDict) -> ConfigRecord:
-    scalars = content.get(config_key(content))
+    scalars = entries(content).get(config_key(content))
     return scalars if isinstance(scalars, ConfigRecord) else ConfigRecord()
 
 
@@ -86,8 +94,8 @@ def connected_nodes(grid: Grid) -> dict[int, str]:
 
 def report_of(content: RecordDict) -> ConfigRecord:
     """Return the record in which a reply of either API reports, adding one if there is none."""
-    key = _FIT_METRICS if _FIT_METRICS in content else REPORT
-    report = content.get(key)
+    key = _FIT_METRICS if _FIT_METRICS in entries(content) else REPORT
+    report = entries(content).get(key)
     if not isinstance(report, ConfigRecord):
         report = content[key] = ConfigRecord()
     return report

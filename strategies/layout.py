@@ -52,6 +52,9 @@ class ModelLayout:
     """Bytes charged for each byte sent. A paper may assume another size than its model has."""
     attention_multiply_adds: float = 0.0
     """For one example, those that involve no layer's weights. They are the same at any width."""
+    separable: bool = False
+    """A sub-model computes what the whole model would if the other units were silent. A norm over
+    all of a layer's units spoils that."""
 
     @cached_property
     def shapes(self) -> dict[str, Shape]:

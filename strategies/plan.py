@@ -60,6 +60,8 @@ class RoundPlan:
     full_batch: bool = False
     scouts: Ints | None = None
     """Devices that are not invited, but asked for the model's loss while the round lasts."""
+    model_width: float = 1.0
+    """The share of the model that is awake. No device gets more, and scouts score that part."""
 
     def __post_init__(self) -> None:
         """Take lists too, and refuse a plan that would make wrong records. Users write planners."""
@@ -183,6 +185,10 @@ class Planner(ABC):
     def see_model(self, arrays: ArrayRecord) -> None:
         """Take note of the global model, just before `plan`."""
         return
+
+    def starting_model(self, arrays: ArrayRecord) -> ArrayRecord:
+        """Return the model that the round just planned starts from."""
+        return arrays
 
     def learn(self, server_round: int, state: RoundState) -> None:
         """Take note of how the round went."""

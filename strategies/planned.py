@@ -13,6 +13,7 @@ from strategies.channel import EXPIRY_GRACE_S, Channel, FleetView
 from strategies.contract import ARRAYS, CONFIG, Instruction, Update
 from strategies.loop import RoundStrategy, training_metrics
 from strategies.plan import Planner, RoundPlan, RoundState
+from strategies.records import entries, filled
 from strategies.scoring import questions, scoring_content
 from strategies.server_optimiser import ServerOptimiser
 from strategies.settings import ServerSettings
@@ -44,7 +45,10 @@ class PlannedStrategy(RoundStrategy):
     ) -> list[Message]:
         return [
             Message(
-                RecordDict({ARRAYS: sent, CONFIG: ConfigRecord({**config, **scalars})}),
+                filled(
+                    RecordDict,
+                    {ARRAYS: sent, CONFIG: filled(ConfigRecord, entries(config) | scalars)},
+                ),
                 node_id,
                 MessageType.TRAIN,
                 ttl=self.state.plan.deadline_s + EXPIRY_GRACE_S,
@@ -76,11 +80,15 @@ class PlannedStrategy(RoundStrategy):
             raise InputError(
                 "strategy: widths need a planner with prunes = True, and pruning.min-width below 1"
             )
+        arrays = self.planner.starting_model(arrays)
         submodels = self.policy.cut(server_round, arrays, plan.devices, widths)
         self.state = RoundState(plan, fleet.now_s())
         self._fleet, self._arrays = fleet, arrays
         if plan.scouts is not None and isinstance(fleet, Channel):
-            asked = scoring_content(arrays, Instruction(server_round, SCOUTING_BATCHES))
+            awake = self.policy.core(arrays, plan.model_width)
+            asked = scoring_content(
+                awake.arrays, Instruction(server_round, SCOUTING_BATCHES, awake.packed_mask)
+            )
             self.state.scouting = questions(fleet, plan.scouts, asked, plan.deadline_s)
         self._invited: dict[int, tuple[int, SubModel]] = {}
         invitations = []
@@ -90,8 +98,10 @@ class PlannedStrategy(RoundStrategy):
             instruction = Instruction(
                 server_round,
                 local_steps=None if plan.steps is None else int(plan.steps[row]),
-                mask=submodel.mask.packed if submodel.mask else None,
-                activation_scaling=self.policy.settings.scaling if submodel.mask else None,
+                mask=submodel.packed_mask,
+                activation_scaling=(
+                    self.policy.scaling(widths[row], plan.model_width) if submodel.mask else None
+                ),
                 pruning_ratio=submodel.ratio_after_training or None,
                 bandwidth_share=_entry(plan.shares, row),
                 time_budget_s=float(plan.deadline_s) if plan.stop_in_time else None,

@@ -80,22 +80,25 @@ class TwinSettings(Settings):
     scouts: int = Field(4, ge=0)
     """Devices left out that are asked for the model's loss each round. If it is far above that of
     the invited, rounds lengthen until the slow take part. 0 always favours the fast."""
+    start_width: float = Field(0.25, ge=0.05, le=1)
+    """A new model is first trained at this share of its width, and widens as learning slows.
+    Sub-models are cut from what is awake. 1 trains all of it from the start."""
     shares: bool = True
     """Choose each device's bandwidth share; `false` splits the band equally."""
     steps: bool = True
     """Choose each device's local steps; `false` asks everyone for `local-epochs`."""
-    min_work: float = Field(0.5, gt=0)
+    min_work: float = Field(1.0, gt=0)
     """The fewest steps worth an invitation, as a multiple of the average device's local epochs."""
     max_work: float = Field(4.0, gt=0)
     """The most steps asked of a device, in the same unit."""
     stop_in_time: bool = True
     """Let a device stop computing in time to upload."""
-    deadline_quantile: float = Field(0.05, gt=0, le=1)
+    deadline_quantile: float = Field(0.2, gt=0, le=1)
     """With no deadline set, the share of the polled devices that should be able to finish an
-    average job on the whole model."""
+    average job on all of the model that is awake."""
     speed_priority: float = Field(1.0, ge=0)
     """Exponent of a device's speed in the ranking of the eligible; 0 ranks by loss and absence."""
-    width_value: float = Field(0.7, ge=0)
+    width_value: float = Field(1.5, ge=0)
     """Exponent of the width in the value of a plan."""
     step_value: float = Field(0.75, ge=0)
     """Exponent of the local steps in the value of a plan."""

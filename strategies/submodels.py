@@ -1,6 +1,9 @@
 """Cuts a round's sub-models out of the global model."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache, cached_property
 
 import numpy as np
 from flwr.app import ArrayRecord
@@ -19,6 +22,10 @@ class SubModel:
     mask: Mask | None
     ratio_after_training: float
     cost: Cost
+
+    @property
+    def packed_mask(self) -> bytes | None:
+        return self.mask.packed if self.mask else None
 
 
 @dataclass(frozen=True)
@@ -39,8 +46,21 @@ class SubModelPolicy:
             self.choices or np.linspace(self.settings.min_width, 1, self.settings.levels)
         )
 
-    def cost(self, width: float) -> Cost:
-        return self.layout.cost(self._mask(width), self.batch_size, self._ratio(width))
+    @property
+    def can_grow(self) -> bool:
+        """Say whether the narrow sub-models are a lasting core, which can stand for the model."""
+        settings = self.settings
+        nested = settings.mode == "structured" and settings.units in ("magnitude", "prefix")
+        return nested and self.layout.separable and self._mask(settings.min_width) is not None
+
+    @cached_property
+    def cost(self) -> Callable[[float], Cost]:
+        """The cost of a width."""
+        return cache(lambda w: self.layout.cost(self._mask(w), self.batch_size, self._ratio(w)))
+
+    def scaling(self, width: float, model_width: float) -> float:
+        """A device scales by its share of the whole model; make that its share of what is awake."""
+        return self.settings.scaling * (1 - math.log(model_width, width))
 
     def cut(
         self, server_round: int, model: ArrayRecord, devices: Ints, widths: Floats
@@ -61,6 +81,10 @@ class SubModelPolicy:
                 made[width] = SubModel(record, mask, ratio, cost)
             submodels.append(made[width])
         return submodels
+
+    def core(self, model: ArrayRecord, width: float) -> SubModel:
+        """Return the part of the model that is awake."""
+        return self.cut(0, model, np.zeros(1, np.int64), np.array([width]))[0]
 
     def _mask(self, width: float, orders: list[Ints] | None = None) -> Mask | None:
         return self.layout.mask(width, orders) if self.settings.mode == "structured" else None

@@ -4,16 +4,19 @@ import math
 from dataclasses import dataclass, replace
 
 import numpy as np
+from flwr.app import ArrayRecord
 
 from predictor.evidence import Evidence
 from strategies.allocation import LEFT_OUT, solve_knapsack
 from strategies.channel import FleetView
 from strategies.foresight import Foresight
+from strategies.growth import Growth, looks_untrained, muted
 from strategies.neglect import Neglect
 from strategies.plan import Candidates, Planner, RoundPlan, RoundState
 from strategies.ranking import Ranking
-from strategies.sampling import uniform_sample, weighted_sample
+from strategies.sampling import weighted_sample
 from strategies.settings import DEFAULT_DEADLINE_S, RoundSettings, TwinSettings
+from strategies.wire import from_record, to_record
 from twins.forecast import Forecast, Outlook
 from twins.state import Bools, Floats, Ints
 from twins.streams import stream
@@ -31,6 +34,10 @@ OUTLIER_FACTOR = 1.4
 not for devices that need this many times the median."""
 FIXED_DEADLINE_MARGIN = 2.0
 """A deadline that cannot follow the twins is chosen before they know any device's speed."""
+HARDLY = 1.15
+CAUTION = 4
+"""A plan is worth its value times this power of its chance: a lost update also makes the round
+wait for its deadline."""
 FAIR_QUANTILE, FAIR_WORK = 0.85, 1.5
 ROUNDS_BETWEEN_SCOUTING = 4
 IDLE_ROUNDS_BEFORE_EXPLORING = 2
@@ -56,17 +63,40 @@ class Choice:
 class TwinPlanner(Planner):
     """Polls, screens with the lightest plan, ranks the eligible, then allocates."""
 
-    STATE = ("foresight", "ranking", "neglect", "fixed_deadline_s", "back_off", "idle_rounds")
+    STATE = (
+        "foresight",
+        "ranking",
+        "neglect",
+        "growth",
+        "fixed_deadline_s",
+        "back_off",
+        "idle_rounds",
+    )
 
     def __init__(self, foresight: Foresight, rounds: RoundSettings, settings: TwinSettings) -> None:
         self.foresight, self.estimator = foresight, foresight.estimator
         self.rounds, self.settings = rounds, settings
         self.ranking = Ranking()
         self.neglect = Neglect()
+        # The seven features are learnt for one deadline and one size of model.
+        grows = self.estimator.policy.can_grow and not foresight.needs_fixed_deadline
+        self.growth = Growth(settings.start_width if grows else 1.0)
         self.fixed_deadline_s = rounds.deadline_s
         self.back_off = 1.0
         self.idle_rounds = 0
         self._sent: Forecast | None = None
+
+    def see_model(self, arrays: ArrayRecord) -> None:
+        if self.growth.unbegun and not looks_untrained(
+            self.estimator.policy.layout, from_record(arrays)
+        ):
+            self.growth.width = 1.0
+
+    def starting_model(self, arrays: ArrayRecord) -> ArrayRecord:
+        policy = self.estimator.policy
+        if self.growth.unbegun and (awake := policy.core(arrays, self.growth.width).mask):
+            return to_record(muted(policy.layout, from_record(arrays), awake))
+        return arrays
 
     def plan(self, server_round: int, fleet: FleetView) -> RoundPlan:
         self._sent = None
@@ -74,6 +104,7 @@ class TwinPlanner(Planner):
         if not len(outlook.devices):
             wait_s = self.fixed_deadline_s or DEFAULT_DEADLINE_S
             return RoundPlan.skip("no device that holds data is online", wait_s)
+        self._offer_widths(outlook)
         deadline_s = self._deadline_s(outlook)
         lightest = self._lightest(outlook, deadline_s)
         evidence = self._evidence = Evidence()
@@ -109,6 +140,7 @@ class TwinPlanner(Planner):
             explored=explored,
             candidates=candidates,
             scouts=self._scouts(server_round, np.delete(outlook.devices, choice.rows)),
+            model_width=self.growth.width,
         )
 
     def learn(self, server_round: int, state: RoundState) -> None:
@@ -117,6 +149,7 @@ class TwinPlanner(Planner):
             self.foresight.learn(server_round, self._sent, state)
             self.ranking.learn(server_round, state)
             self.neglect.learn(state)
+            self.growth.learn(state)
         if state.plan.candidates is not None:
             factor = 0.7 if state.finished or state.errors or state.rejected else 2.0
             self.back_off = float(np.clip(self.back_off * factor, 1, LARGEST_BACK_OFF))
@@ -124,7 +157,9 @@ class TwinPlanner(Planner):
     def _scouts(self, server_round: int, left_out: Ints) -> Ints:
         count = self.settings.scouts if self.neglect.level < 1 else 0
         rested = left_out[(left_out + server_round) % ROUNDS_BETWEEN_SCOUTING == 0]
-        return uniform_sample(rested, count, stream(self.rounds.seed, "scouts", server_round))
+        absence = np.minimum(self.ranking.absence(server_round, rested), server_round)
+        rng = stream(self.rounds.seed, "scouts", server_round)
+        return weighted_sample(rested, absence**2, count, rng)
 
     def _tempered(self, hasty: float, fair: float) -> float:
         """Move a setting away from favouring the fast, as far as their neglect calls for."""
@@ -138,14 +173,32 @@ class TwinPlanner(Planner):
         # One device's claim to a vast data set must not set everyone's work.
         return math.ceil(multiple * steps.clip(max=10 * np.median(steps)).mean())
 
+    def _average_job_s(self, outlook: Outlook) -> Floats:
+        """Return each device's time for an average job at the greatest width on offer."""
+        steps, share = self._average_steps(outlook), 1 / self._places(outlook)
+        job = self.estimator.forecast(outlook, -1, steps, share, np.inf)
+        return job.download_s + job.compute_s + reserve_s(job.step_s, job.upload_s)
+
+    def _offer_widths(self, outlook: Outlook) -> None:
+        """Wake more of the model for as long as that would hardly lengthen a round."""
+        growth, estimator = self.growth, self.estimator
+
+        def round_s(width: float) -> float:
+            estimator.offer(width * estimator.policy.widths)
+            times_s = outlook.lead_s + self._average_job_s(outlook)
+            quick_s = float(np.quantile(times_s, self.settings.deadline_quantile))
+            return max(quick_s, self.fixed_deadline_s / self.settings.max_work)
+
+        while growth.width < 1 and round_s(growth.next_width) < HARDLY * round_s(growth.width):
+            growth.widen()
+        estimator.offer(growth.width * estimator.policy.widths)
+
     def _deadline_s(self, outlook: Outlook) -> float:
-        """Leave time for the quicker devices to train the whole model on an average share, and for
+        """Leave time for the quicker devices to train all that is awake on an average share, and for
         enough devices to do the lightest work, unless that means waiting for outliers."""
         if self.fixed_deadline_s:
             return self.fixed_deadline_s
-        places, steps = self._places(outlook), self._average_steps(outlook)
-        job = self.estimator.forecast(outlook, -1, steps, 1 / places, np.inf)
-        job_s = job.download_s + job.compute_s + reserve_s(job.step_s, job.upload_s)
+        places, job_s = self._places(outlook), self._average_job_s(outlook)
         quantile = self.settings.deadline_quantile
         quantile = self._tempered(quantile, max(quantile, FAIR_QUANTILE))
         quick_s = np.quantile(outlook.lead_s + job_s, quantile)
@@ -247,7 +300,7 @@ class TwinPlanner(Planner):
         value = (
             self.estimator.widths[levels] ** settings.width_value * steps_taken**settings.step_value
         )
-        worth = np.where(probability > settings.threshold, probability * value, -np.inf)
+        worth = np.where(probability > settings.threshold, probability**CAUTION * value, -np.inf)
 
         by_share = worth.reshape(len(rows), len(units), -1)
         picks = solve_knapsack(by_share.max(2), units, capacity)

@@ -7,7 +7,7 @@ round on the batched engine. Here each header is handled once, and reading copie
 import io
 import math
 from collections.abc import Mapping
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from flwr.app import Array, ArrayRecord
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
+from strategies.records import entries, filled
 from twins.storage import Arrays
 
 NUMPY_STYPE = "numpy.ndarray"
@@ -39,10 +40,26 @@ def _parse(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
         raise ValueError("an array's header is unreadable") from error
 
 
+def _bytes_of(values: NDArray[Any]) -> bytes:
+    return b"".join((_header(values.dtype, values.shape)[1], np.ascontiguousarray(values).data))
+
+
 def encode(values: NDArray[Any]) -> Array:
-    dtype, header = _header(values.dtype, values.shape)
-    data = b"".join((header, np.ascontiguousarray(values).data))
-    return Array(dtype, values.shape, NUMPY_STYPE, data)
+    dtype, _ = _header(values.dtype, values.shape)
+    return Array(dtype, values.shape, NUMPY_STYPE, _bytes_of(values))
+
+
+class LocalArray(Array):
+    """An array that stays in this process, and becomes bytes only if someone asks for them."""
+
+    def __init__(self, values: NDArray[Any]) -> None:
+        values, (dtype, _) = values.view(), _header(values.dtype, values.shape)
+        values.setflags(write=False)
+        self.__dict__.update(dtype=dtype, shape=values.shape, stype=NUMPY_STYPE, values=values)
+
+    @cached_property
+    def data(self) -> bytes:  # type: ignore[override]
+        return _bytes_of(self.__dict__["values"])
 
 
 def decode(data: bytes) -> NDArray[Any]:
@@ -57,12 +74,12 @@ def decode(data: bytes) -> NDArray[Any]:
     return values.reshape(shape, order="F" if fortran_order else "C")
 
 
-def to_record(arrays: Mapping[str, NDArray[Any]]) -> ArrayRecord:
-    record = ArrayRecord()
-    for name, values in arrays.items():
-        record[name] = encode(values)
-    return record
+def to_record(arrays: Mapping[str, NDArray[Any]], local: bool = False) -> ArrayRecord:
+    """A `local` record shares the arrays' memory, and must not be sent to another process."""
+    convert = LocalArray if local else encode
+    return filled(ArrayRecord, {name: convert(values) for name, values in arrays.items()})
 
 
 def from_record(record: ArrayRecord) -> Arrays:
-    return {name: decode(array.data) for name, array in record.items()}
+    held = ((name, vars(array)) for name, array in entries(record).items())
+    return {name: decode(own["data"]) if "data" in own else own["values"] for name, own in held}

@@ -13,7 +13,7 @@ from dtfl_flower.learning.datasets import Dataset
 from dtfl_flower.learning.evaluation import Evaluation, Evaluator
 from dtfl_flower.learning.partitions import Partition
 from dtfl_flower.learning.settings import TrainingSettings
-from dtfl_flower.learning.shrinking import shapes_of
+from dtfl_flower.learning.shrinking import shapes_of, shrink
 from dtfl_flower.learning.training import Job, Trained, Trainer
 from strategies.contract import HELD_CLASSES, LARGEST_REPORT, Instruction, Report, Update
 from strategies.magnitude import keep_largest
@@ -48,21 +48,30 @@ class Clients:
         self.shapes = shapes_of(model)
         self._weight_names = [name for name, p in model.named_parameters() if p.requires_grad]
         self._mask = lru_cache(64)(lambda packed: Mask.unpack(packed, self.shapes))
+        self._narrow_evaluator = lru_cache(1)(
+            lambda packed: Evaluator(shrink(model, self._mask(packed)), settings.device)
+        )
 
     def train(
-        self, invitations: Sequence[Invitation], stop: Callable[[int], bool] | None = None
+        self,
+        invitations: Sequence[Invitation],
+        stop: Callable[[int], bool] | None = None,
+        local: bool = False,
     ) -> list[Update]:
+        """`local` says that the updates stay in this process."""
         distinct = {id(invitation.arrays): invitation.arrays for invitation in invitations}
         starts = {key: from_record(record) for key, record in distinct.items()}
         jobs = [self._job(each, starts[id(each.arrays)]) for each in invitations]
         updates = {
-            position: self._update(invitations[position].instruction, jobs[position], trained)
+            position: self._update(
+                invitations[position].instruction, jobs[position], trained, local
+            )
             for position, trained in self._trainer.train(jobs, stop)
         }
         return [updates[position] for position in range(len(jobs))]
 
     def evaluate(self, invitation: Invitation) -> tuple[Evaluation, int]:
-        """Score the whole model on a device's examples, and count those."""
+        """Score the model that was sent on a device's examples, and count those."""
         x, y = self.data.x_test, self.data.y_test
         if not invitation.instruction.held_out:
             rows = self.partition.indices(invitation.device)
@@ -74,7 +83,9 @@ class Clients:
             x, y = self.data.x_train[rows], self.data.y_train[rows]
         if not len(y):
             return Evaluation(0.0, 0.0, 0.0), 0
-        return self.evaluator(from_record(invitation.arrays), x, y), len(y)
+        packed = invitation.instruction.mask
+        evaluator = self._narrow_evaluator(packed) if packed else self.evaluator
+        return evaluator(from_record(invitation.arrays), x, y), len(y)
 
     @cached_property
     def evaluator(self) -> Evaluator:
@@ -115,7 +126,7 @@ class Clients:
     def _classes(self, examples: Ints) -> Bools:
         return np.bincount(self.data.y_train[examples], minlength=self._num_classes) > 0
 
-    def _update(self, instruction: Instruction, job: Job, trained: Trained) -> Update:
+    def _update(self, instruction: Instruction, job: Job, trained: Trained, local: bool) -> Update:
         arrays = trained.arrays
         if deviation := instruction.added_noise:
             arrays = arrays | {
@@ -130,4 +141,4 @@ class Clients:
         losses = {key: getattr(trained, key) for key in ("loss", "squared_loss", "first_loss")}
         sound = all(loss < LARGEST_REPORT for loss in losses.values())
         report = Report(trained.steps, **(losses if sound else {}))
-        return Update(to_record(arrays), len(job.examples), report)
+        return Update(to_record(arrays, local), len(job.examples), report)

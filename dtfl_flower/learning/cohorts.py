@@ -129,7 +129,7 @@ class StackedCohort:
         dual: DualLayer | None = None,
     ) -> None:
         self._names = list(starts[0])
-        self._layers = _pooling_first(list(model.children()))
+        self._layers = pooling_first(list(model.children()))
         self.weights = [
             _stack([start[name] for start in starts], processor) for name in self._names
         ]
@@ -209,7 +209,7 @@ def _stack(parts: list[np.ndarray], processor: torch.device) -> Tensor:
     return torch.stack([channels_last[id(part)] for part in parts]).movedim(-1, 2)
 
 
-def _pooling_first(layers: list[nn.Module]) -> list[nn.Module]:
+def pooling_first(layers: list[nn.Module]) -> list[nn.Module]:
     """ReLU and max-pooling commute, and pooling first leaves ReLU a quarter of the work."""
     for position in range(len(layers) - 1):
         first, second = layers[position : position + 2]

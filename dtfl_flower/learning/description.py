@@ -56,7 +56,7 @@ def describe_model(
         for group in found:
             if runs([*groups, group]):
                 groups.append(group)
-    layout = _with_groups(whole, groups)
+    layout = replace(_with_groups(whole, groups), separable=runs(groups, exactly=True))
     if stuck := _whole_layers(model, layout, last_layer):
         logging.getLogger("dtfl").warning(
             "These layers cannot shrink and stay whole: %s", ", ".join(stuck)

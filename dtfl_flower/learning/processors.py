@@ -1,11 +1,21 @@
 """The CPU or GPU that training runs on."""
 
-from collections.abc import Iterator
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import cache
+from typing import TypeVar
 
 import torch
 
 from twins.errors import InputError
+
+MOST_LANES = 4
+
+Piece = TypeVar("Piece")
+Done = TypeVar("Done")
 
 
 def processor_named(name: str) -> torch.device:
@@ -30,3 +40,30 @@ def seeded(processor: torch.device, seed: int) -> Iterator[None]:
     with torch.random.fork_rng(devices=[processor] if on_gpu else []):
         (torch.cuda if on_gpu else torch.default_generator).manual_seed(seed)
         yield
+
+
+def lanes(processor: torch.device) -> int:
+    """Return how many stacks to train at once. More would only wait for Python's lock."""
+    return min(torch.get_num_threads(), MOST_LANES) if processor.type == "cpu" else 1
+
+
+def in_lanes(work: Callable[[Piece], Done], pieces: Sequence[Piece], count: int) -> Iterator[Done]:
+    """Give each lane its own cores. That beats sharing out each small operation among them all."""
+    if min(count, len(pieces)) < 2:
+        return map(work, pieces)
+    return _pool(count, torch.get_num_threads(), os.getpid()).map(work, pieces)
+
+
+@cache
+def _pool(count: int, cores: int, process: int) -> ThreadPoolExecutor:
+    """The threads live on, as each keeps its own compiled convolutions. A fork has none of them."""
+    pool, started = ThreadPoolExecutor(count), threading.Barrier(count)
+
+    def take_cores(lane: int) -> None:
+        torch.get_num_threads()  # Its first call in a thread would undo the next line.
+        torch.set_num_threads(cores // count)
+        started.wait()
+
+    list(pool.map(take_cores, range(count)))
+    torch.set_num_threads(cores)  # The lanes have changed the default for new threads.
+    return pool

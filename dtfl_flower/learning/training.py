@@ -1,5 +1,6 @@
 """Local training: the one update rule, for a cohort of any size."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -18,7 +19,7 @@ from dtfl_flower.learning.cohorts import (
     can_stack,
 )
 from dtfl_flower.learning.dual import DualLayer, gram_cache, pays_off
-from dtfl_flower.learning.processors import full_precision, processor_named, seeded
+from dtfl_flower.learning.processors import full_precision, in_lanes, lanes, processor_named, seeded
 from dtfl_flower.learning.settings import TrainingSettings
 from dtfl_flower.learning.shrinking import shrink
 from strategies.masks import Mask
@@ -28,6 +29,7 @@ from twins.storage import Arrays
 STACK_BYTES = 16 * 2**20
 """How much of weights, optimiser state and inputs one stack holds: about a processor's cache."""
 MOST_CONVOLVED = 16
+WIDTH_STEP = 16
 GPU_STACK_BYTES = 2 * 2**30
 GPU_ACTIVATION_FACTOR = 32
 """About how many times the size of their input a convolutional net's activations take."""
@@ -135,13 +137,23 @@ class Trainer:
                 alike[shapes, rule, not stop and self._goes_dual(job)].append(position)
             else:
                 yield position, Trained(job.start, 0, 0.0, 0.0, 0.0)
+        count = lanes(self._processor) if self._stacks else 1
+        pieces: list[list[int]] = []
         for positions in alike.values():
             # Longest first, so that the devices still training are always the first of a stack.
             positions.sort(key=lambda position: -jobs[position].steps)
-            pieces = -(-len(positions) // self._stack_size(jobs[positions[0]]))
-            for piece in np.array_split(positions, pieces):
-                results = self._train_piece([jobs[position] for position in piece], stop)
-                yield from zip(piece.tolist(), results, strict=True)
+            size = self._stack_size(jobs[positions[0]])
+            splits = min(math.ceil(len(positions) / size / count) * count, len(positions))
+            pieces += [piece.tolist() for piece in np.array_split(positions, splits)]
+        pieces.sort(key=lambda piece: -sum(jobs[position].steps for position in piece))
+        with full_precision():
+            done = list(
+                in_lanes(
+                    lambda piece: self._train_piece([jobs[p] for p in piece], stop), pieces, count
+                )
+            )
+        for piece, results in zip(pieces, done, strict=True):
+            yield from zip(piece, results, strict=True)
 
     def _goes_dual(self, job: Job) -> bool:
         """Weight decay would take the first layer out of the span of the examples."""
@@ -169,7 +181,6 @@ class Trainer:
         size = max(2, STACK_BYTES // size_bytes)
         return min(size, MOST_CONVOLVED) if self._convolves else size
 
-    @full_precision()
     def _train_piece(self, jobs: list[Job], stop: Callable[[int], bool] | None) -> list[Trained]:
         batches = [batches_of(job, self.settings.batch_size) for job in jobs]
         positions = np.full((jobs[0].steps, len(jobs), max(b.shape[1] for b in batches)), -1)
@@ -207,7 +218,10 @@ class Trainer:
         held = [job.classes for job in jobs if job.classes is not None]
         classes = self._tensor(np.array(held)[:, None]) if held else None
         optimiser = Sgd(cohort.weights, self.settings, jobs[0].proximal_mu)
-        extents = zip((counts > 0).sum(1).tolist(), counts.max(1).tolist(), strict=True)
+        widths = counts.max(1)
+        if self._stacks and self._convolves:  # Each new shape has its convolutions compiled anew.
+            widths = (-(-widths // WIDTH_STEP) * WIDTH_STEP).clip(max=widths.max())
+        extents = zip((counts > 0).sum(1).tolist(), widths.tolist(), strict=True)
         for step, (devices, width) in enumerate(extents):
             batch = step, slice(devices), slice(width)
             kept = None if classes is None else classes[:devices]
