@@ -86,4 +86,6 @@ def closing_lines(run: Run) -> str:
     if target:
         verdict = "missed" if summary["time_to_target_s"] is None else "reached"
         lines.append(f"The target of {target:.1%} was {verdict}.")
+    if (width := summary.get("model_width", 1)) < 1:
+        lines.append(f"So far {width:.0%} of the model's width is in use; more rounds widen it.")
     return "\n".join([*lines, f"Results: {run.folder}"])

@@ -279,7 +279,7 @@ class FleetGrid(LocalGrid):
                 reply.content = _with_arrays(reply.content, padding.cut)
 
     def _replies(self, flights: list[Flight], contents: list[RecordDict]) -> list[Message]:
-        """Have the inner grid's clients work on these contents, and answer the flights' messages."""
+        """Have the clients work on these contents, and answer the flights' messages."""
         pairs = list(zip(flights, contents, strict=True))
         if isinstance(self._inner, BatchGrid):  # Its nodes are ours, so nothing is addressed anew.
             messages = [with_content(flight.message, content) for flight, content in pairs]

@@ -1,4 +1,4 @@
-"""Names that Flower does not publish, apart from `records`. A test fails when Flower changes one."""
+"""Uses of names that Flower does not publish. A test fails when Flower changes one."""
 
 from contextlib import suppress
 from typing import Any

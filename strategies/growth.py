@@ -1,13 +1,16 @@
 """Trains a new model narrow, where rounds are short, and widens it as learning slows."""
 
 import numpy as np
+from flwr.app import ArrayRecord
 
 from strategies.layout import ModelLayout
 from strategies.masks import Mask, input_gain
 from strategies.plan import RoundState
+from strategies.submodels import SubModelPolicy
+from strategies.wire import from_record, to_record
 from twins.storage import Arrays
 
-FACTOR = 2**0.5
+WIDTHS = (0.09, 0.125, 0.18, 0.25, 0.35, 0.5, 0.7)
 """Each widening about doubles the weights of a hidden layer."""
 FEWEST_ROUNDS = 40
 STALLED = 0.85
@@ -29,13 +32,23 @@ class Growth:
         """The median that devices reported, in each round that delivered."""
         self.spent_s = self.widened_s = 0.0
 
+    def inspect(self, policy: SubModelPolicy, model: ArrayRecord) -> None:
+        """A model that has been trained before needs all of its units."""
+        if self._is_new and not looks_untrained(policy.layout, from_record(model)):
+            self.width = 1.0
+
+    def prepared(self, policy: SubModelPolicy, model: ArrayRecord) -> ArrayRecord:
+        if self._is_new and (awake := policy.core(model, self.width).mask):
+            return to_record(muted(policy.layout, from_record(model), awake))
+        return model
+
     @property
-    def unbegun(self) -> bool:
+    def _is_new(self) -> bool:
         return self.width < 1 and not self.losses
 
     @property
     def next_width(self) -> float:
-        return min(1.0, round(self.width * FACTOR, 2))
+        return next((rung for rung in WIDTHS if rung > self.width), 1.0)
 
     def widen(self) -> None:
         self.width, self.widened_s = self.next_width, self.spent_s

@@ -60,7 +60,7 @@ class SubModelPolicy:
 
     def scaling(self, width: float, model_width: float) -> float:
         """A device scales by its share of the whole model; make that its share of what is awake."""
-        return self.settings.scaling * (1 - math.log(model_width, width))
+        return self.settings.scaling * max(0.0, 1 - math.log(model_width, width))
 
     def cut(
         self, server_round: int, model: ArrayRecord, devices: Ints, widths: Floats

@@ -10,13 +10,12 @@ from predictor.evidence import Evidence
 from strategies.allocation import LEFT_OUT, solve_knapsack
 from strategies.channel import FleetView
 from strategies.foresight import Foresight
-from strategies.growth import Growth, looks_untrained, muted
+from strategies.growth import Growth
 from strategies.neglect import Neglect
 from strategies.plan import Candidates, Planner, RoundPlan, RoundState
 from strategies.ranking import Ranking
 from strategies.sampling import weighted_sample
 from strategies.settings import DEFAULT_DEADLINE_S, RoundSettings, TwinSettings
-from strategies.wire import from_record, to_record
 from twins.forecast import Forecast, Outlook
 from twins.state import Bools, Floats, Ints
 from twins.streams import stream
@@ -34,7 +33,7 @@ OUTLIER_FACTOR = 1.4
 not for devices that need this many times the median."""
 FIXED_DEADLINE_MARGIN = 2.0
 """A deadline that cannot follow the twins is chosen before they know any device's speed."""
-HARDLY = 1.15
+HARDLY_LONGER = 1.15
 CAUTION = 4
 """A plan is worth its value times this power of its chance: a lost update also makes the round
 wait for its deadline."""
@@ -87,16 +86,10 @@ class TwinPlanner(Planner):
         self._sent: Forecast | None = None
 
     def see_model(self, arrays: ArrayRecord) -> None:
-        if self.growth.unbegun and not looks_untrained(
-            self.estimator.policy.layout, from_record(arrays)
-        ):
-            self.growth.width = 1.0
+        self.growth.inspect(self.estimator.policy, arrays)
 
     def starting_model(self, arrays: ArrayRecord) -> ArrayRecord:
-        policy = self.estimator.policy
-        if self.growth.unbegun and (awake := policy.core(arrays, self.growth.width).mask):
-            return to_record(muted(policy.layout, from_record(arrays), awake))
-        return arrays
+        return self.growth.prepared(self.estimator.policy, arrays)
 
     def plan(self, server_round: int, fleet: FleetView) -> RoundPlan:
         self._sent = None
@@ -187,15 +180,18 @@ class TwinPlanner(Planner):
             estimator.offer(width * estimator.policy.widths)
             times_s = outlook.lead_s + self._average_job_s(outlook)
             quick_s = float(np.quantile(times_s, self.settings.deadline_quantile))
+            # Time that a given deadline leaves over is free.
             return max(quick_s, self.fixed_deadline_s / self.settings.max_work)
 
-        while growth.width < 1 and round_s(growth.next_width) < HARDLY * round_s(growth.width):
+        while growth.width < 1 and round_s(growth.next_width) < HARDLY_LONGER * round_s(
+            growth.width
+        ):
             growth.widen()
         estimator.offer(growth.width * estimator.policy.widths)
 
     def _deadline_s(self, outlook: Outlook) -> float:
-        """Leave time for the quicker devices to train all that is awake on an average share, and for
-        enough devices to do the lightest work, unless that means waiting for outliers."""
+        """Leave time for the quicker devices to train all that is awake on an average share, and
+        for enough devices to do the lightest work, unless that means waiting for outliers."""
         if self.fixed_deadline_s:
             return self.fixed_deadline_s
         places, job_s = self._places(outlook), self._average_job_s(outlook)

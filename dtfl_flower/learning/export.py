@@ -22,7 +22,8 @@ from twins.streams import stream
 CALIBRATION_BATCHES, CALIBRATION_BATCH_SIZE = 16, 128
 
 
-def export_model(config: Config, weights: Path, width: float) -> nn.Module:
+def export_model(config: Config, weights: Path, width: float, awake: float) -> nn.Module:
+    """`awake` is the width to which training had widened the model."""
     if not 0 < width <= 1:
         raise InputError(f"width: must be above 0 and at most 1, not {width}")
     experiment = Experiment(config)
@@ -37,7 +38,7 @@ def export_model(config: Config, weights: Path, width: float) -> nn.Module:
     policy = SubModelPolicy(layout, pruning, config.batch_size, config.seed)
     record = to_record({name: state[name].numpy() for name in layout.tensors})
     (cut,) = policy.cut(1, record, np.array([0]), np.array([width]))
-    small = shrink(model, cut.mask, pruning.scaling, baked=True).eval()
+    small = shrink(model, cut.mask, policy.scaling(width, awake), baked=True).eval()
     if cut.mask and not config.nodes_hold_data:
         _measure_norms(small, experiment.data.x_train, config.seed)
     return small

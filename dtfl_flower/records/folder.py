@@ -81,7 +81,9 @@ class Run:
         config = make_config(self.config)
         if width < 1 and not config.nodes_hold_data:
             _ = self.data  # A narrow model's statistics come from it, so it must be unchanged.
-        return export_model(config, self.folder / "model.safetensors", width)
+        return export_model(
+            config, self.folder / "model.safetensors", width, self.summary.get("model_width", 1.0)
+        )
 
     @cached_property
     def data(self) -> "Dataset":

@@ -122,6 +122,7 @@ class Recorder:
             worst_class_accuracy=scores.get("worst_class_accuracy"),
             deadline_s=event.state.plan.deadline_s,
             note=" ".join(event.notes),
+            model_width=event.state.plan.model_width,
         )
         if polled := event.state.plan.candidates:
             settings, name = self.config.predictor, self._channel.name

@@ -22,6 +22,7 @@ class RoundRow(NamedTuple):
     worst_class_accuracy: float | None
     deadline_s: float
     note: str
+    model_width: float = 1.0
 
 
 class ClientRow(NamedTuple):

@@ -31,11 +31,14 @@ class Totals:
     recent_accuracies: list[float] = field(default_factory=list)
     worst_class_accuracy: float | None = None
     time_to_target_s: float | None = None
+    model_width: float = 1.0
 
     STATE = tuple(__annotations__)
 
     def add(self, row: RoundRow, clients: list[ClientRow]) -> None:
         self.rounds, self.clock_s, self.wall_s = row.round, row.clock_s, row.wall_s
+        if row.completed:
+            self.model_width = row.model_width
         if row.energy_j is not None:
             self.energy_j = (self.energy_j or 0.0) + row.energy_j
         self.bytes_up += row.bytes_up
@@ -74,6 +77,7 @@ class Totals:
             "lost_share": 1 - self.outcomes.get("completed", 0) / invited if invited else 0.0,
             "energy_j": self.energy_j,
             "fairness": jain_index(list(self.updates_by_device.values()), population),
+            "model_width": self.model_width,
             "clock_s": self.clock_s,
             "wall_s": self.wall_s,
             "bytes_up": self.bytes_up,

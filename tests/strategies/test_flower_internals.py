@@ -2,7 +2,15 @@
 
 import numpy as np
 import pytest
-from flwr.app import ConfigRecord, Message, MessageType, RecordDict
+from flwr.app import (
+    Array,
+    ArrayRecord,
+    ConfigRecord,
+    Message,
+    MessageType,
+    MetricRecord,
+    RecordDict,
+)
 from flwr.client import NumPyClient
 from flwr.clientapp import ClientApp
 from flwr.common import Code, Context, FitIns, ndarrays_to_parameters, parameters_to_ndarrays
@@ -12,6 +20,7 @@ from flwr.superlink.grid.inmemory_grid import InMemoryGrid
 
 from simulation.batch_grid import BatchGrid
 from strategies import flower_internals as internals
+from strategies.records import entries, filled
 
 
 def test_messages_need_an_identity_and_get_one(monkeypatch):
@@ -77,3 +86,23 @@ def test_a_message_api_record_is_not_taken_for_a_fit():
     assert internals.config_key(content) == "config"
     assert internals.fit_res_of(content).status.code != Code.OK
     assert internals.report_of(content) is content["report"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "entry"),
+    [(ConfigRecord, "text"), (MetricRecord, 2.5), (ArrayRecord, Array(np.ones(2)))],
+)
+def test_a_filled_record_is_the_one_that_flower_would_build(kind, entry):
+    ours, theirs = filled(kind, {"key": entry}), kind({"key": entry})
+    assert ours.object_id == theirs.object_id
+    assert entries(theirs) == {"key": entry}
+    assert filled(RecordDict, {"r": ours}).object_id == RecordDict({"r": theirs}).object_id
+
+
+def test_a_message_with_other_content_is_answered_as_the_first_would_be():
+    internals.allow_messages_outside_a_run()
+    first, content = Message(RecordDict(), 2, "train"), RecordDict({"c": ConfigRecord({"a": 1})})
+    internals.set_message_id(first, "seven")
+    other = internals.with_content(first, content)
+    assert (other.content, other.has_error(), len(first.content)) == (content, False, 0)
+    assert Message(content, reply_to=other).metadata.reply_to_message_id == "seven"

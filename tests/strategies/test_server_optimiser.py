@@ -52,9 +52,10 @@ def test_a_parameter_that_nobody_held_keeps_its_value_and_its_momentum():
 
 @pytest.mark.parametrize("strategy", ["twin", "oracle", "fedrolex", "refl", "fedbuff"])
 def test_it_combines_with_our_strategies(strategy):
-    plain = Bench({**EVERYONE, "strategy": strategy})
+    values = {**EVERYONE, "strategy": strategy, "twin.start-width": 1.0}
+    plain = Bench(values)
     change = flat(plain.run(1)[0].arrays) - flat(plain.start)
-    (event,) = Bench({**EVERYONE, "strategy": strategy, "server.optimiser": "adam"}).run(1)
+    (event,) = Bench({**values, "server.optimiser": "adam"}).run(1)
     by_hand = 0.01 * 0.1 * change / (0.1 * abs(change) + 1e-3)
     assert abs(change).max() > 1e-3
     np.testing.assert_allclose(flat(event.arrays) - flat(plain.start), by_hand, atol=1e-6)

@@ -81,7 +81,8 @@ def test_every_plan_keeps_to_the_threshold_the_band_and_the_cohort(values):
         assert len(plan.candidates.devices) <= config.twin.candidates
         assert (setup.experiment.clients.partition.sizes[plan.devices] > 0).all()
         assert (plan.steps >= 1).all()
-        assert ((plan.widths >= config.pruning.min_width) & (plan.widths <= 1)).all()
+        of_awake = plan.widths / plan.model_width
+        assert ((of_awake >= config.pruning.min_width) & (of_awake <= 1)).all()
         assert config.twin.exploration or not plan.explored.any()
         assert plan.deadline_s == (config.deadline_s or plan.deadline_s)
         if config.uplink == "independent":

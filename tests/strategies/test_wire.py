@@ -9,7 +9,7 @@ from hypothesis.extra import numpy as arrays
 
 from strategies.contract import Instruction
 from strategies.masks import Mask
-from strategies.wire import decode, encode
+from strategies.wire import decode, encode, from_record, to_record
 
 TENSORS = arrays.arrays(
     st.sampled_from(["f2", "f4", "f8", "i8", "u1", "?"]),
@@ -83,3 +83,14 @@ def test_an_instruction_sends_what_is_set_and_ignores_keys_it_does_not_know():
     instruction = Instruction(3, local_steps=0, mask=b"\x01")
     assert instruction.to_scalars() == {"server-round": 3, "local-steps": 0, "mask": b"\x01"}
     assert Instruction.from_scalars({**instruction.to_scalars(), "lr": 0.1}) == instruction
+
+
+def test_a_local_record_shares_memory_and_is_an_ordinary_one_to_flower():
+    values = np.arange(6, dtype=np.float32).reshape(2, 3).T
+    record = to_record({"w": values}, local=True)
+    shared = from_record(record)["w"]
+    assert np.shares_memory(shared, values)
+    assert not shared.flags.writeable
+    assert record["w"].numpy().tolist() == values.tolist()
+    record["w"].data = Array(2 * values).data
+    assert from_record(record)["w"].tolist() == (2 * values).tolist()

@@ -133,8 +133,8 @@ def test_each_invitation_is_recorded_once_unless_it_is_still_in_flight(tmp_path,
 def test_errors_do_not_close_a_round(tmp_path, strategy):
     values = {"strategy": strategy, "fedbuff.buffer": 1, "refl.target-ratio": 0.5}
     bench = Bench(timed_fleet(tmp_path, [1, 2]) | values)
-    answer = bench.grid._inner.send_and_receive
-    bench.grid._inner.send_and_receive = lambda messages: [
+    answer = bench.grid._inner.handle
+    bench.grid._inner.handle = lambda messages: [
         reply for reply in answer(messages) if reply.metadata.src_node_id != bench.grid.node_id(0)
     ]
     assert bench.run(1)[0].outcomes == {0: "error", 1: "completed"}

@@ -1,0 +1,123 @@
+import numpy as np
+import pytest
+import torch
+from bench import Bench, ended_round, flat, recorded
+from flwr.app import ArrayRecord
+from torch import nn
+
+import dtfl_flower as dtfl
+from dtfl_flower.learning.description import describe_model
+from dtfl_flower.learning.models import build_model
+from dtfl_flower.learning.shrinking import shrink
+from strategies import growth
+from strategies.contract import Instruction
+from strategies.growth import Growth, looks_untrained, muted
+from strategies.masks import Mask, input_gain
+
+
+def arrays_of(model):
+    return {name: tensor.numpy() for name, tensor in model.state_dict().items()}
+
+
+def widths(losses):
+    grower, found = Growth(0.25), []
+    for loss in losses:
+        grower.learn(ended_round([0], {0: (1.0, 10, float(loss))}))
+        found.append(grower.width)
+    return found
+
+
+def test_a_stalled_model_widens_whenever_the_time_has_grown_two_and_a_half_times():
+    found = widths([1.0] * 700)
+    changes = {number + 2: found[number + 1] for number in np.flatnonzero(np.diff(found))}
+    assert changes == {40: 0.35, 100: 0.5, 250: 0.7, 625: 1.0}
+
+
+def test_a_model_that_is_still_learning_stays_narrow():
+    assert set(widths(1 / np.sqrt(np.arange(1, 200)))) == {0.25}
+
+
+@pytest.mark.parametrize("name", ["mlp", "2nn", "lenet", "cnn"])
+def test_the_muted_model_computes_nearly_what_its_awake_part_does(name):
+    model = build_model(name, (1, 28, 28), 10, seed=0)
+    layout = describe_model(model, (1, 28, 28))
+    assert looks_untrained(layout, arrays_of(model))
+    awake, x = layout.mask(0.25), torch.rand(16, 1, 28, 28, generator=torch.manual_seed(0))
+
+    def gap():
+        return (model(x) - shrink(model, awake)(x)).norm().item()
+
+    before = gap()
+    quiet = muted(layout, arrays_of(model), awake)
+    model.load_state_dict({key: torch.tensor(values) for key, values in quiet.items()})
+    assert gap() < before / 3
+
+
+def test_devices_train_only_what_is_awake_and_scale_by_their_share_of_that():
+    bench = Bench({"pruning.units": "prefix"})
+    (event,) = bench.run(1)
+    shapes = bench.strategy.policy.layout.shapes
+    assert event.state.plan.model_width == 0.25
+    for message in bench.sent:
+        asked = Instruction.from_scalars(message.content["config"])
+        kept = Mask.unpack(asked.mask, shapes).shapes["3.weight"]
+        if message.metadata.message_type == "train":
+            gain = input_gain(shapes["3.weight"], kept, asked.activation_scaling)
+            assert gain == pytest.approx((16 / kept[1]) ** 0.5)
+        else:
+            assert kept == (10, 16)
+    before, after = (record["1.weight"].numpy() for record in (bench.start, event.arrays))
+    assert np.array_equal(before[16:], after[16:])
+    assert not np.array_equal(before[:16], after[:16])
+
+
+def test_a_trained_model_keeps_its_whole_width_and_its_weights(tmp_path):
+    trained = recorded(tmp_path, {"strategy": "fedavg", "fleet": "ideal", "local-epochs": 5})
+    bench = Bench({"learning-rate": 1e-9})
+    bench.start = ArrayRecord(trained.model().state_dict())
+    (event,) = bench.run(1)
+    assert event.state.plan.model_width == 1
+    np.testing.assert_allclose(flat(event.arrays), flat(bench.start), atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        {"deadline-s": 600.0},
+        {"pruning.min-width": 1.0},
+        {"pruning.units": "rolling"},
+        {"pruning.mode": "after-training"},
+        {"twin.start-width": 1.0},
+    ],
+)
+def test_the_model_starts_whole_where_a_narrow_one_cannot_help(values):
+    assert Bench(values).run(1)[0].state.plan.model_width == 1
+
+
+def test_a_norm_over_all_units_rules_out_silencing_some():
+    def separable(middle):
+        model = nn.Sequential(nn.Linear(8, 16), middle, nn.ReLU(), nn.Linear(16, 3))
+        return describe_model(model, (8,)).separable
+
+    assert separable(nn.BatchNorm1d(16))
+    assert not separable(nn.LayerNorm(16))
+
+
+def test_a_run_resumes_across_a_widening(tmp_path, monkeypatch):
+    monkeypatch.setattr(growth, "FEWEST_ROUNDS", 4)
+    monkeypatch.setattr(growth, "STALLED", 0.0)
+    options = {"quiet": True, "report": False}
+    whole = dtfl.run({"num-server-rounds": 7}, out=tmp_path / "whole", **options)
+    dtfl.run({"num-server-rounds": 5}, out=tmp_path / "parts", **options)
+    parts = dtfl.run({"num-server-rounds": 7}, out=tmp_path / "parts", resume=True, **options)
+    assert parts.clients.equals(whole.clients)
+    least = whole.clients.groupby("round").pruning_ratio.min()
+    assert least[5] < least[4] == least[1]
+
+
+def test_the_awake_part_exports_as_the_model_that_was_scored(tmp_path):
+    run = recorded(tmp_path, {"num-server-rounds": 12})
+    x = torch.from_numpy(run.data.x_test)
+    whole, narrow = run.model()(x), run.model(width=0.25)(x)
+    assert run.summary["model_width"] == run.rounds.model_width.max() == 0.25
+    assert (whole - narrow).norm() < 0.05 * whole.norm()
