@@ -23,22 +23,26 @@ TWIN = {"strategy": "twin"}
 CORRELATED_TARGET = 0.8
 AMPLE_S, IDEAL_S = 1000.0, 100.0
 ENDLESS = {"target-accuracy": 0.0, "num-server-rounds": 10**6}
-START = {"deadline-s": 14.42, "local-epochs": 2}
-FEDCS = {"strategy": "fedcs", "fedcs.fraction": 0.7, "fedcs.time-share": 0.8}
+
+
+def _start(strategy: str, deadline_s: float, epochs: int, values: Values) -> Values:
+    return {"strategy": strategy, **values, "deadline-s": deadline_s, "local-epochs": epochs}
+
+
+STOPPING = {"fedcs.fraction": 0.2, "fedcs.time-share": 0.8, "fedcs.stop-in-time": True}
 BASELINES: dict[str, Values] = {
-    "heterofl": {"strategy": "heterofl", "cohort-size": 20, "heterofl.rates": 2},
-    "fedcs, stopping in time": {**FEDCS, "fedcs.stop-in-time": True, "deadline-s": 9.61},
-    "fedcs": {**FEDCS, "deadline-s": 9.61},
-    "oort": {"strategy": "oort", "cohort-size": 10, "oort.percentile": 10.0},
-    "over-selection": {
-        "strategy": "over-selection",
-        "cohort-size": 10,
-        "over-selection.factor": 2.0,
-    },
-    "fedbuff": {"strategy": "fedbuff", "cohort-size": 20, "fedbuff.buffer": 10},
-    "fedavg": {"strategy": "fedavg", "cohort-size": 20},
+    "heterofl": _start("heterofl", 6.41, 2, {"cohort-size": 10, "heterofl.rates": 3}),
+    "fedcs, stopping in time": _start("fedcs", 9.61, 4, STOPPING),
+    "fedcs": _start("fedcs", 9.61, 2, {"fedcs.fraction": 0.4, "fedcs.time-share": 0.65}),
+    "oort": _start("oort", 14.42, 8, {"cohort-size": 10, "oort.percentile": 10.0}),
+    "fedbuff": _start("fedbuff", 21.62, 4, {"cohort-size": 10, "fedbuff.buffer": 5}),
+    "over-selection": _start(
+        "over-selection", 14.42, 2, {"cohort-size": 10, "over-selection.factor": 2.0}
+    ),
+    "fedavg": _start("fedavg", 14.42, 2, {"cohort-size": 40}),
 }
-"""Where each climb on cork-2nn starts. The other scenarios start near where it ends."""
+"""Where each climb on cork-2nn starts: at the end of a longer climb, which it thus checks.
+The other scenarios start near where it ends."""
 
 
 class Pace(NamedTuple):
@@ -132,8 +136,7 @@ class Study:
         return Runs(self.scenarios / f"{scenario}.toml", values, self.out / scenario)
 
     def tuned(self, runs: Runs, name: str, scenario: str) -> tuple[Values, int]:
-        pace, own = PACES[scenario], BASELINES[name]
-        start = own | {key: value for key, value in START.items() if key not in own}
+        pace, start = PACES[scenario], BASELINES[name]
         if scenario != "cork-2nn":
             start, _ = self.tuned(self.runs("cork-2nn"), name, "cork-2nn")
             start = moved(moved(start, "deadline-s", pace.longer), "local-epochs", pace.more_work)

@@ -8,7 +8,7 @@ MEMORY = 0.9
 FEWEST_SCORES = 8
 HARMLESS_GAP = 1.6
 """The loss of devices left out may be this many times that of the invited. Some gap is natural."""
-LARGEST_LOSS_RATIO = 8.0
+LARGEST_LOSS_RATIO = 5.0
 GROWTH = 0.25
 
 
