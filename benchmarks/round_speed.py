@@ -1,68 +1,142 @@
-"""Times a FedAvg round on the batched engine against a peer simulator, in alternating runs.
+"""Times a FedAvg round of `dtfl run` and of peer simulators, which take turns on the same work.
 
-The peer is a command whose last line is JSON with `round_s` and `accuracy`.
+PEERS is the folder of their drivers, whose last line is JSON with `round_s` and `accuracy`.
+ENVIRONMENTS holds a virtual environment for each peer, under its name.
 """
 
 import argparse
 import json
-import statistics
+import os
 import subprocess
-import sys
 import tempfile
+import time
+from functools import partial
 from pathlib import Path
+from typing import Any
+
+import torch
+from models import CLASSES, SHAPE
+from timing import Figures, compared, figures_of, in_turns, show, timed_run
 
 import dtfl_flower as dtfl
+from dtfl_flower.learning.description import describe_model
+from dtfl_flower.learning.models import build_model
+from dtfl_flower.superlink import PrivateFlower
 
-WARM_UP_ROUNDS = 2
-WORKLOADS = {  # Model, devices, examples on each, devices in a round, rounds.
+WORKLOADS = {
     "mlp": ("mlp", 50, 512, 50, 12),
     "lenet": ("lenet", 50, 512, 50, 6),
     "crowd": ("mlp", 1000, 60, 200, 8),
 }
 KEYS = ("model", "num-clients", "samples-per-client", "cohort-size", "num-server-rounds")
+CORES = len(os.sched_getaffinity(0))
+PEERS = {
+    "pfl": f"OMP_NUM_THREADS=1 torchrun --nproc-per-node {CORES} --master-addr 127.0.0.1 "
+    "pfl_peer.py",
+    "fedjax": "python fedjax_peer.py",
+    "loop": f"OMP_NUM_THREADS={CORES} python loop_peer.py",
+    "flower": "python -m flower_peer.run",
+}
+FASTER_FOR = {("fedjax", "lenet"): f"XLA_FLAGS=--xla_force_host_platform_device_count={CORES}"}
+TWIN_NODES = 200
 
 
-def time_ours(workload: str, data_dir: Path) -> tuple[float, float]:
-    values = dict(zip(KEYS, WORKLOADS[workload], strict=True)) | {
+def values_of(workload: str, data_dir: Path) -> dict[str, Any]:
+    return dict(zip(KEYS, WORKLOADS[workload], strict=True)) | {
         "strategy": "fedavg",
         "fleet": "ideal",
         "device": "cpu",
         "dataset": "fashion-mnist",
-        "data-dir": data_dir,
+        "data-dir": str(data_dir),
+        "standardise": False,
         "evaluate-every": 1000,
     }
-    with tempfile.TemporaryDirectory() as out:
-        options = [f"--set={key}={value}" for key, value in values.items()]
-        command = [sys.executable, "-m", "dtfl_flower.cli", "run", "--out", out, *options]
-        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-        run = dtfl.Run(Path(out))
-        timed_s = run.rounds.wall_s.diff()[WARM_UP_ROUNDS:-1]  # The last round also evaluates.
-        return float(timed_s.median()), run.summary["final_accuracy"]
 
 
-def time_peer(command: str) -> tuple[float, float]:
-    printed = subprocess.run(command, shell=True, check=True, capture_output=True, text=True).stdout
+def time_peer(peer: str, workload: str, arguments: argparse.Namespace) -> Figures:
+    words = f"{FASTER_FOR.get((peer, workload), '')} {PEERS[peer]}".split()
+    with PrivateFlower() as flower:
+        programs = arguments.environments.resolve() / peer / "bin"
+        printed = subprocess.run(
+            ["env", *words, workload, arguments.data_dir],
+            cwd=arguments.peers,
+            env=flower.environment | {"PATH": f"{programs}{os.pathsep}{os.environ['PATH']}"},
+            check=True,
+            capture_output=True,
+            text=True,
+        ).stdout
     result = json.loads(printed.splitlines()[-1])
-    return result["round_s"], result["accuracy"]
+    return {key: result[key] for key in ("round_s", "accuracy")}
+
+
+def time_on_flower(values: dict[str, Any]) -> Figures:
+    with PrivateFlower() as flower, tempfile.TemporaryDirectory() as out:
+        own = {"engine": "flower", "out-dir": out}
+        flower.run(Path(__file__).parents[1], values | own, values["num-clients"])
+        (folder,) = (summary.parent for summary in Path(out).rglob("summary.json"))
+        return figures_of(dtfl.Run(folder))
+
+
+def peak_gflops() -> float:
+    """The fastest that PyTorch multiplies here, through either of its libraries."""
+    size, times_s = 2048, []
+    matrix = torch.randn(size, size)
+    image, kernel = matrix.view(1, 32, -1, size).permute(0, 3, 1, 2), matrix[..., None, None]
+    for multiply in (partial(torch.mm, matrix, matrix), partial(torch.conv2d, image, kernel)) * 8:
+        start_s = time.perf_counter()
+        multiply()
+        times_s.append(time.perf_counter() - start_s)
+    return 2 * size**3 / min(times_s) / 1e9
+
+
+def gflop_of(workload: str) -> float:
+    """Count a forward pass and two backward ones, but none to the first layer's input."""
+    model, _, examples, cohort, _ = WORKLOADS[workload]
+    layout = describe_model(build_model(model, SHAPE, CLASSES, 0), SHAPE, prunable=False)
+    layers = [tensor.uses * torch.Size(tensor.shape).numel() for tensor in layout.tensors.values()]
+    return 2 * (3 * sum(layers) - layers[0]) * examples * cohort / 1e9
+
+
+def against_peers(workload: str, arguments: argparse.Namespace) -> None:
+    values = values_of(workload, arguments.data_dir)
+    entrants = {"ours": partial(timed_run, values | {"model": f"models:{values['model']}"})}
+    entrants |= {peer: partial(time_peer, peer, workload, arguments) for peer in arguments.only}
+    if workload == "mlp" and "flower" in entrants:
+        entrants["ours on flower"] = partial(time_on_flower, values)
+    table = compared(in_turns(entrants, arguments.repeats), "round_s", "ours")
+    table["gflops"] = gflop_of(workload) / table.round_s
+    table["of_peak"] = table.gflops / peak_gflops()
+    show(workload, table.drop(columns=["total_s", "rounds_s", "peak_gb"]))
+
+
+def twin_on_flower(arguments: argparse.Namespace) -> None:
+    """`twin` is held to the whole model, so that it sends as much as `fedavg` does."""
+    values = values_of("mlp", arguments.data_dir) | {"num-clients": TWIN_NODES}
+    values |= {"samples-per-client": 300}
+    twin = {"strategy": "twin", "pruning.min-width": 1.0, "twin.steps": False}
+    entrants = {"fedavg": values, "twin": values | twin}
+    turns = in_turns(
+        {name: partial(time_on_flower, own) for name, own in entrants.items()}, arguments.repeats
+    )
+    show(f"flwr run with {TWIN_NODES} nodes", compared(turns, "round_s", "fedavg"))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workload", choices=WORKLOADS)
+    parser.add_argument("peers", type=Path)
+    parser.add_argument("environments", type=Path)
     parser.add_argument("data_dir", type=Path, help="the folder of Fashion-MNIST's IDX files")
-    parser.add_argument("--peer", required=True, help="a shell command that runs the same work")
+    parts = [*WORKLOADS, "twin"]
+    parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--only", nargs="*", choices=PEERS, default=list(PEERS))
     parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
-    ratios = []
-    for _ in range(arguments.repeats):
-        ours_s, our_accuracy = time_ours(arguments.workload, arguments.data_dir)
-        peer_s, peer_accuracy = time_peer(arguments.peer)
-        ratios.append(peer_s / ours_s)
-        print(
-            f"ours {ours_s:.3f} s ({our_accuracy:.1%})  peer {peer_s:.3f} s ({peer_accuracy:.1%})"
-            f"  ratio {ratios[-1]:.2f}"
-        )
-    print(f"Median ratio: {statistics.median(ratios):.2f}")
+    arguments.data_dir = arguments.data_dir.resolve()
+    for part in arguments.parts:
+        if part == "twin":
+            twin_on_flower(arguments)
+        else:
+            against_peers(part, arguments)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ contract is a dataclass whose fields become hyphenated keys. A field left at Non
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 from flwr.app import ArrayRecord, ConfigRecord, MetricRecord, RecordDict
 
@@ -60,13 +60,20 @@ class Abilities(NamedTuple):
 
 
 class _Scalars:
+    _keys: ClassVar[dict[str, str]]
+    _names: ClassVar[dict[str, str]]
+
+    def __init_subclass__(cls) -> None:
+        cls._keys = {name: name.replace("_", "-") for name in cls.__annotations__}
+        cls._names = {text: name for name, key in cls._keys.items() for text in (name, key)}
+
     def to_scalars(self) -> dict[str, Any]:
-        return {k.replace("_", "-"): v for k, v in vars(self).items() if v is not None}
+        return {self._keys[name]: value for name, value in vars(self).items() if value is not None}
 
     @classmethod
     def from_scalars(cls, scalars: Mapping[str, Any]) -> Self:
-        named = ((key.replace("-", "_"), value) for key, value in scalars.items())
-        return cls(**{name: value for name, value in named if name in cls.__annotations__})
+        names = cls._names
+        return cls(**{names[key]: value for key, value in scalars.items() if key in names})
 
 
 @dataclass(frozen=True)

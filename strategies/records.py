@@ -9,6 +9,8 @@ from flwr.app import ArrayRecord, ConfigRecord, MetricRecord, RecordDict
 
 Record = TypeVar("Record", ArrayRecord, ConfigRecord, MetricRecord, RecordDict)
 
+_BLANKS = {kind: vars(kind()) for kind in (ArrayRecord, ConfigRecord, MetricRecord, RecordDict)}
+
 
 def entries(record: ArrayRecord | ConfigRecord | MetricRecord | RecordDict) -> dict[str, Any]:
     found: dict[str, Any] = record.__dict__["_data"]
@@ -17,6 +19,6 @@ def entries(record: ArrayRecord | ConfigRecord | MetricRecord | RecordDict) -> d
 
 def filled(kind: type[Record], own_entries: dict[str, Any]) -> Record:
     """Wrap entries that we made ourselves. Flower's checks would take much of a simulated round."""
-    record = kind()
-    record.__dict__["_data"] = own_entries
+    record = kind.__new__(kind)
+    record.__dict__.update(_BLANKS[kind], _data=own_entries)
     return record

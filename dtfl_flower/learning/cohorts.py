@@ -1,10 +1,10 @@
 """Two ways to hold a cohort's weights and find their gradients.
 
-`StackedCohort` runs many devices at once, for plain stacks of layers. `SingleDevice` runs any
+`StackedCohort` runs many devices at once, for plain chains of layers. `SingleDevice` runs any
 model. Neither updates a weight: the update rule is in `training.py`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -13,9 +13,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from dtfl_flower.learning.chains import Link
 from dtfl_flower.learning.dual import DualLayer
+from dtfl_flower.learning.jobs import Job
 from dtfl_flower.learning.shrinking import BATCH_NORMS
-from strategies.masks import input_gain
+from strategies.masks import Shape, input_gain
 from twins.storage import Arrays
 
 
@@ -25,7 +27,6 @@ class Product:
 
     left: Tensor
     right: Tensor
-    factor: float
 
 
 Gradient = Tensor | Product
@@ -33,7 +34,7 @@ Gradient = Tensor | Product
 
 def add_gradient(target: Tensor, gradient: Gradient, factor: float) -> None:
     if isinstance(gradient, Product):
-        target.baddbmm_(gradient.left, gradient.right, alpha=factor * gradient.factor)
+        target.baddbmm_(gradient.left, gradient.right, alpha=factor)
     else:
         target.add_(gradient, alpha=factor)
 
@@ -58,6 +59,8 @@ class Batch:
 
     def losses(self, logits: Tensor) -> Tensor:
         kept = logits if self.classes is None else logits * self.classes
+        if kept.shape[0] == 1:
+            return functional.cross_entropy(kept[0], self.y[0], reduction="none")[None]
         # Examples go last, as there are too few classes to vectorise over.
         return -kept.mT.contiguous().log_softmax(1).gather(1, self.y[:, None])[:, 0]
 
@@ -96,90 +99,69 @@ class SingleDevice:
         return [{name: tensor.cpu().numpy() for name, tensor in self._model.state_dict().items()}]
 
 
-def can_stack(model: nn.Module) -> bool:
-    """Say whether the model is convolutions, then dense layers, with nothing else that learns."""
-    if type(model) is not nn.Sequential or not all(p.requires_grad for p in model.parameters()):
-        return False
-    flat = not any(type(layer) is nn.Flatten for layer in model)
-    for layer in model:
-        if type(layer) is nn.Flatten:
-            flat = supported = (layer.start_dim, layer.end_dim) == (1, -1)
-        elif type(layer) is nn.Linear:
-            supported = flat and layer.bias is not None
-        elif type(layer) is nn.Conv2d:
-            supported = layer.groups == 1 and layer.padding_mode == "zeros"
-            supported = supported and not flat and layer.bias is not None
-        else:
-            supported = type(layer) is nn.ReLU or (type(layer) is nn.MaxPool2d and not flat)
-        if not supported:
-            return False
-    sound_ends = type(model[0]) is not nn.ReLU and type(model[-1]) is nn.Linear
-    return len(set(model)) == len(model) and sound_ends
-
-
 class StackedCohort:
     """Dense layers are one batched product, and convolutions one grouped, channels-last call."""
 
     def __init__(
         self,
-        model: nn.Module,
-        starts: Sequence[Arrays],
-        scaling: float,
+        chain: list[Link],
+        whole_shapes: Mapping[str, Shape],
+        jobs: Sequence[Job],
         processor: torch.device,
         dual: DualLayer | None = None,
     ) -> None:
-        self._names = list(starts[0])
-        self._layers = pooling_first(list(model.children()))
+        self._links, self._jobs, self._dual = chain, jobs, dual
+        self._names = [name for link in chain for name in link.names]
         self.weights = [
-            _stack([start[name] for start in starts], processor) for name in self._names
+            _stack([job.start[name] for job in jobs], processor) for name in self._names
         ]
-        self._gains = [
-            input_gain(whole.shape, stacked.shape[1:], scaling)
-            for whole, stacked in zip(model.parameters(), self.weights, strict=True)
-            if whole.ndim > 1
-        ]
-        self._dual = dual
+        self._gains: list[Tensor | None] = []
+        for name, weight in zip(self._names[::2], self.weights[::2], strict=True):
+            gains = [input_gain(whole_shapes[name], j.start[name].shape, j.scaling) for j in jobs]
+            column = weight.new_tensor(gains).view(-1, *[1] * (weight.ndim - 1))
+            self._gains.append(None if set(gains) == {1} else column)
         if dual:
             self.weights[0] = dual.start_from(self.weights[0])
-            first = next(i for i, layer in enumerate(self._layers) if isinstance(layer, nn.Linear))
-            self._layers = self._layers[first + 1 :]
+            self._links = chain[[link.kind for link in chain].index("dense") + 1 :]
 
     def gradients(self, batch: Batch) -> tuple[Tensor, Sequence[Gradient]]:
         devices, examples = batch.y.shape
         learning = iter(zip(self.weights[::2], self.weights[1::2], self._gains, strict=True))
         side_by_side = False  # Whether x is [example, device x channel, height, width].
         leaves: list[Tensor] = []
-        dense_inputs: list[tuple[Tensor, float]] = []
+        dense_inputs: list[Tensor] = []
         if self._dual:
             x = self._dual.outputs(batch.positions) + next(learning)[1][:devices, None]
             leaves.append(x.requires_grad_())
         else:
             x = batch.x()
-        for layer in self._layers:
-            if isinstance(layer, nn.Conv2d | nn.MaxPool2d) and not side_by_side:
+        for link in self._links:
+            if link.kind in ("convolution", "pool") and not side_by_side:
                 x, side_by_side = x.permute(1, 3, 4, 0, 2).flatten(3).permute(0, 3, 1, 2), True
                 x = x.contiguous(memory_format=torch.channels_last)
-            if isinstance(layer, nn.Conv2d):
+            if link.kind == "convolution":
                 weight, bias, gain = next(learning)
-                weight, bias = (
-                    part[:devices].flatten(0, 1).requires_grad_() for part in (weight, bias)
-                )
+                weight, bias = (part[:devices].requires_grad_() for part in (weight, bias))
                 leaves += [weight, bias]
-                scaled = weight if gain == 1 else weight * gain
+                scaled = weight if gain is None else weight * gain[:devices]
                 x = functional.conv2d(
-                    x, scaled, bias, layer.stride, layer.padding, layer.dilation, devices
+                    x, scaled.flatten(0, 1), bias.flatten(), *link.arguments[:3], devices
                 )
-            elif isinstance(layer, nn.Linear):
+            elif link.kind == "dense":
                 weight, bias, gain = next(learning)
-                dense_inputs.append((x.detach(), gain))
-                x = torch.baddbmm(bias[:devices, None], x, weight[:devices].mT, alpha=gain)
+                x = x if gain is None else x * gain[:devices]
+                dense_inputs.append(x.detach())
+                x = torch.baddbmm(bias[:devices, None], x, weight[:devices])
                 leaves.append(x.requires_grad_())
-            elif isinstance(layer, nn.Flatten):
+            elif link.kind == "dropout":
+                kept = self._kept(batch, x.numel() // batch.y.numel(), link.keywords["p"])
+                x = x * (kept.transpose(0, 1) if side_by_side else kept).reshape(x.shape)
+            elif link.kind == "flatten":
                 if side_by_side:
                     x = x.unflatten(1, (devices, -1)).transpose(0, 1)
                 x, side_by_side = x.reshape(devices, examples, -1), False
             else:
-                x = x.relu() if isinstance(layer, nn.ReLU) else layer(x)
+                x = link(x)
         losses = batch.losses(x)
 
         found = torch.autograd.grad(batch.total(losses), leaves)
@@ -188,31 +170,46 @@ class StackedCohort:
         if self._dual:
             gradients = [self._dual.gradient(batch.positions, found[0]), found[0].sum(1)]
         else:
-            gradients = [g.unflatten(0, (devices, -1)) for g in found[:first_dense]]
-        for at_output, (inputs, gain) in zip(found[first_dense:], dense_inputs, strict=True):
-            gradients += [Product(at_output.mT, inputs, gain), at_output.sum(1)]
+            gradients = list(found[:first_dense])
+        for at_output, inputs in zip(found[first_dense:], dense_inputs, strict=True):
+            gradients += [Product(inputs.mT, at_output), at_output.sum(1)]
         return losses.detach(), gradients
+
+    def _kept(self, batch: Batch, features: int, dropped: float) -> Tensor:
+        """Each device draws for its real examples alone, so that the others do not affect it."""
+        draws = np.zeros((*batch.y.shape, features), np.float32)
+        counts = batch.shares.count_nonzero(1).tolist()
+        for own, job, count in zip(draws, self._jobs, counts, strict=False):
+            job.rng.random(dtype=np.float32, out=own[:count])
+        return torch.from_numpy(draws).to(batch.y.device).ge_(dropped).div_(1 - dropped)
 
     def arrays(self) -> list[Arrays]:
         first = self._dual.weight() if self._dual else self.weights[0]
-        stacked = [weight.cpu().numpy() for weight in (first, *self.weights[1:])]
-        return [dict(zip(self._names, own, strict=True)) for own in zip(*stacked, strict=True)]
+        stacked = {
+            name: (weight.mT if weight.ndim == 3 else weight).cpu().numpy()
+            for name, weight in zip(self._names, (first, *self.weights[1:]), strict=True)
+        }
+        return [
+            {name: _corner(stacked[name][device], start.shape) for name, start in job.start.items()}
+            for device, job in enumerate(self._jobs)
+        ]
+
+
+def _corner(values: np.ndarray, shape: Shape) -> np.ndarray:
+    return values if values.shape == shape else values[tuple(map(slice, shape))]
 
 
 def _stack(parts: list[np.ndarray], processor: torch.device) -> Tensor:
-    """Stack on the processor. Devices mostly start from the same array, which crosses once."""
-    distinct = {id(part): part for part in parts}
-    tensors = {key: torch.tensor(part, device=processor) for key, part in distinct.items()}
-    if parts[0].ndim < 4:
-        return torch.stack([tensors[id(part)] for part in parts])
-    channels_last = {key: tensor.movedim(1, -1).contiguous() for key, tensor in tensors.items()}
-    return torch.stack([channels_last[id(part)] for part in parts]).movedim(-1, 2)
+    """Pad with zeros and stack, in the fastest layouts: [input, output], and channels last.
 
-
-def pooling_first(layers: list[nn.Module]) -> list[nn.Module]:
-    """ReLU and max-pooling commute, and pooling first leaves ReLU a quarter of the work."""
-    for position in range(len(layers) - 1):
-        first, second = layers[position : position + 2]
-        if isinstance(first, nn.ReLU) and isinstance(second, nn.MaxPool2d):
-            layers[position : position + 2] = second, first
-    return layers
+    Devices mostly start from the same array, which crosses to the processor once.
+    """
+    distinct, tensors = {id(part): part for part in parts}, {}
+    shape = np.max([part.shape for part in distinct.values()], axis=0)
+    order = {1: [0], 2: [1, 0], 4: [0, 2, 3, 1]}[len(shape)]
+    for key, part in distinct.items():
+        padded, turned = np.zeros(shape[order], part.dtype), part.transpose(order)
+        _corner(padded, turned.shape)[...] = turned
+        tensors[key] = torch.from_numpy(padded).to(processor)
+    stacked = torch.stack([tensors[id(part)] for part in parts])
+    return stacked.movedim(-1, 2) if len(shape) == 4 else stacked

@@ -50,7 +50,7 @@ class DualLayer:
 
     def start_from(self, weight: Tensor) -> Tensor:
         """Return the coefficients [device, example, unit], which the optimiser updates."""
-        self._start, self._first_outputs = weight, self._x @ weight.mT
+        self._start, self._first_outputs = weight, self._x @ weight
         self._coefficients = torch.zeros_like(self._first_outputs)
         return self._coefficients
 
@@ -80,4 +80,4 @@ class DualLayer:
         )
 
     def weight(self) -> Tensor:
-        return self._start.baddbmm_(self._coefficients.mT, self._x)
+        return self._start.baddbmm_(self._x.mT, self._coefficients)

@@ -1,15 +1,17 @@
 """Scores a model's weights on labelled examples."""
 
 import copy
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial, reduce
 from typing import Self
 
 import numpy as np
 import torch
 from torch import nn
 
-from dtfl_flower.learning.cohorts import can_stack, pooling_first
-from dtfl_flower.learning.processors import full_precision, processor_named
+from dtfl_flower.learning.chains import Link, chain_of
+from dtfl_flower.learning.processors import fastest_products, full_precision, processor_named
 from twins.storage import Arrays
 
 BATCH_SIZES = {"cpu": 100, "cuda": 2500}
@@ -26,16 +28,25 @@ class Evaluator:
     def __init__(self, model: nn.Module, device: str = "cpu") -> None:
         self._processor = processor_named(device)
         self._model = copy.deepcopy(model).to(self._processor).eval()
-        self._forward = self._model
-        if can_stack(model):  # A user's own forward pass may need the default layout.
-            self._model.to(memory_format=torch.channels_last)
-            self._forward = nn.Sequential(*pooling_first(list(self._model.children())))
+        self._chains: dict[tuple[int, ...], list[Link] | None] = {}
 
     @full_precision()
-    @torch.inference_mode()
     def logits(self, x: np.ndarray) -> torch.Tensor:
         batches = torch.from_numpy(x).to(self._processor).split(BATCH_SIZES[self._processor.type])
-        return torch.cat([self._forward(batch) for batch in batches]).cpu()
+        if (shape := x.shape[1:]) not in self._chains:
+            self._chains[shape] = chain_of(self._model, batches[0][[0, 0]], training=False)
+        chain = self._chains[shape]
+        with torch.inference_mode(), fastest_products(bool(chain)):
+            forward = self._along(chain) if chain else self._model
+            return torch.cat([forward(batch) for batch in batches]).cpu()
+
+    def _along(self, chain: list[Link]) -> Callable[[torch.Tensor], torch.Tensor]:
+        """Channels last is faster, but a user's own forward pass may need the default layout."""
+        state = {
+            name: tensor.to(memory_format=torch.channels_last) if tensor.ndim == 4 else tensor
+            for name, tensor in self._model.state_dict().items()
+        }
+        return partial(reduce, lambda x, link: link(x, *map(state.get, link.names)), chain)
 
     def load(self, arrays: Arrays) -> Self:
         self._model.load_state_dict({name: torch.tensor(values) for name, values in arrays.items()})

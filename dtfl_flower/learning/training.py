@@ -1,14 +1,14 @@
 """Local training: the one update rule, for a cohort of any size."""
 
-import math
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import nullcontext
+from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from dtfl_flower.learning.chains import chain_of
 from dtfl_flower.learning.cohorts import (
     Batch,
     Cohort,
@@ -16,69 +16,27 @@ from dtfl_flower.learning.cohorts import (
     SingleDevice,
     StackedCohort,
     add_gradient,
-    can_stack,
 )
-from dtfl_flower.learning.dual import DualLayer, gram_cache, pays_off
-from dtfl_flower.learning.processors import full_precision, in_lanes, lanes, processor_named, seeded
+from dtfl_flower.learning.dual import DualLayer, gram_cache
+from dtfl_flower.learning.jobs import Job, Trained, batches_of
+from dtfl_flower.learning.packing import Packer
+from dtfl_flower.learning.processors import (
+    fastest_products,
+    full_precision,
+    in_lanes,
+    lanes,
+    processor_named,
+    seeded,
+)
 from dtfl_flower.learning.settings import TrainingSettings
-from dtfl_flower.learning.shrinking import shrink
-from strategies.masks import Mask
-from twins.state import Bools, Floats, Ints
-from twins.storage import Arrays
+from dtfl_flower.learning.shrinking import shapes_of, shrink
+from dtfl_flower.learning.trials import draws_at_random, takes_channels_last
+from twins.state import Floats, Ints
 
-STACK_BYTES = 16 * 2**20
-"""How much of weights, optimiser state and inputs one stack holds: about a processor's cache."""
-MOST_CONVOLVED = 16
 WIDTH_STEP = 16
-GPU_STACK_BYTES = 2 * 2**30
-GPU_ACTIVATION_FACTOR = 32
-"""About how many times the size of their input a convolutional net's activations take."""
 OORT_BATCH_WEIGHT = 0.2
 
-
-@dataclass(frozen=True)
-class Job:
-    """One device's training."""
-
-    start: Arrays
-    examples: Ints
-    """Its rows of the training set."""
-    steps: int
-    rng: np.random.Generator
-    mask: Mask | None = None
-    scaling: float = 0.0
-    proximal_mu: float = 0.0
-    classes: Bools | None = None
-    """If set, the loss sees only these classes' logits."""
-    full_batch: bool = False
-    flip_around: int | None = None
-    """If set, it trains on this less each label."""
-
-    def batch_width(self, batch_size: int) -> int:
-        return len(self.examples) if self.full_batch else min(batch_size, len(self.examples))
-
-
-@dataclass(frozen=True)
-class Trained:
-    arrays: Arrays
-    steps: int
-    loss: float
-    """The mean over all the examples trained on."""
-    squared_loss: float
-    first_loss: float
-
-
-def batches_of(job: Job, batch_size: int) -> Ints:
-    """Return positions in its examples, [step, example], padded with -1.
-
-    Each epoch is a fresh shuffle, unless it is a single batch."""
-    count = len(job.examples)
-    width = job.batch_width(batch_size)
-    per_epoch = -(-count // width)
-    positions = np.full((-(-job.steps // per_epoch), per_epoch * width), -1)
-    for epoch in positions:
-        epoch[:count] = job.rng.permutation(count) if per_epoch > 1 else np.arange(count)
-    return positions.reshape(-1, width)[: job.steps]
+Stop = Callable[[int], bool] | None
 
 
 class Sgd:
@@ -95,7 +53,9 @@ class Sgd:
         rate, momentum = self._settings.learning_rate, self._settings.momentum
         pull = self._settings.weight_decay + self._mu
         for index, gradient in enumerate(gradients):
-            weight = self._weights[index][:devices]
+            weight = self._weights[index]
+            if devices < weight.shape[0]:
+                weight = weight[:devices]
             # Without momentum, the terms go straight into the weights.
             target, factor = weight, -rate
             if momentum:
@@ -118,91 +78,70 @@ class Trainer:
         self.model, self.settings = model, settings
         self._processor = processor_named(settings.device)
         self._x, self._y = self._tensor(x), self._tensor(y)
-        self._stacks = can_stack(model)
-        self._convolves = any(isinstance(m, nn.Conv2d | nn.MaxPool2d) for m in model.modules())
-        self._grams = gram_cache(self._x)
+        self._example = torch.from_numpy(np.resize(x[:2], (2, *x.shape[1:])))
+        self._chain = chain_of(model, self._example, training=True) or []
+        self._packer = Packer(self._chain, self._x, settings)
+        self._shapes, self._grams = shapes_of(model), gram_cache(self._x)
+        self._channels_last = not self._chain and takes_channels_last(model, self._example)
 
     def _tensor(self, values: np.ndarray) -> Tensor:
         return torch.from_numpy(values).to(self._processor)
 
-    def train(
-        self, jobs: Sequence[Job], stop: Callable[[int], bool] | None = None
-    ) -> Iterator[tuple[int, Trained]]:
+    @cached_property
+    def _uses_lanes(self) -> bool:
+        """Dense stacks would wait for Python's lock, and lanes cannot share a global generator."""
+        if self._chain:
+            return self._packer.convolves
+        return not draws_at_random(self.model, self._example)
+
+    def train(self, jobs: Sequence[Job], stop: Stop = None) -> Iterator[tuple[int, Trained]]:
         """Yield each job's position and result. `stop(steps done)` can end training early."""
-        alike: defaultdict[object, list[int]] = defaultdict(list)
+        working = {}
         for position, job in enumerate(jobs):
             if job.steps and len(job.examples):
-                shapes = tuple(values.shape for values in job.start.values())
-                rule = job.scaling, job.proximal_mu, job.classes is None
-                alike[shapes, rule, not stop and self._goes_dual(job)].append(position)
+                working[position] = job
             else:
                 yield position, Trained(job.start, 0, 0.0, 0.0, 0.0)
-        count = lanes(self._processor) if self._stacks else 1
-        pieces: list[list[int]] = []
-        for positions in alike.values():
-            # Longest first, so that the devices still training are always the first of a stack.
-            positions.sort(key=lambda position: -jobs[position].steps)
-            size = self._stack_size(jobs[positions[0]])
-            splits = min(math.ceil(len(positions) / size / count) * count, len(positions))
-            pieces += [piece.tolist() for piece in np.array_split(positions, splits)]
-        pieces.sort(key=lambda piece: -sum(jobs[position].steps for position in piece))
-        with full_precision():
-            done = list(
-                in_lanes(
-                    lambda piece: self._train_piece([jobs[p] for p in piece], stop), pieces, count
-                )
-            )
+        count = lanes(self._processor) if len(working) > 1 and self._uses_lanes else 1
+        pieces = self._packer.pieces(working, count)
+
+        def train_piece(piece: list[int]) -> list[Trained]:
+            if self._chain:
+                return self._train_stack([jobs[position] for position in piece], stop)
+            return self._train_single(jobs[piece[0]], stop, alone=count == 1)
+
+        with full_precision(), fastest_products(bool(self._chain)):
+            done = list(in_lanes(train_piece, pieces, count))
         for piece, results in zip(pieces, done, strict=True):
             yield from zip(piece, results, strict=True)
 
-    def _goes_dual(self, job: Job) -> bool:
-        """Weight decay would take the first layer out of the span of the examples."""
-        dense = self._stacks and not self._convolves and not self.settings.weight_decay
-        count = len(job.examples)
-        return dense and pays_off(
-            count, self._x[0].numel(), job.steps * job.batch_width(self.settings.batch_size) / count
-        )
+    def _train_stack(self, jobs: list[Job], stop: Stop) -> list[Trained]:
+        dual = None
+        if not stop and self._packer.goes_dual(jobs[0]):
+            dual = DualLayer(self._x, [job.examples for job in jobs], self._grams)
+        cohort = StackedCohort(self._chain, self._shapes, jobs, self._processor, dual)
+        return self._descend(cohort, self._positions(jobs), jobs, stop)
 
-    def _stack_size(self, job: Job) -> int:
-        if not self._stacks:
-            return 1
-        copies = 1 + bool(self.settings.momentum) + bool(job.proximal_mu)
-        held = (
-            len(job.examples) if self._goes_dual(job) else job.batch_width(self.settings.batch_size)
-        )
-        batch_bytes = held * self._x[0].nbytes
-        size_bytes = copies * sum(values.nbytes for values in job.start.values()) + batch_bytes
-        if self._processor.type == "cuda":
-            return max(
-                1,
-                GPU_STACK_BYTES
-                // (size_bytes + self._convolves * GPU_ACTIVATION_FACTOR * batch_bytes),
-            )
-        size = max(2, STACK_BYTES // size_bytes)
-        return min(size, MOST_CONVOLVED) if self._convolves else size
+    def _train_single(self, job: Job, stop: Stop, alone: bool) -> list[Trained]:
+        positions, seed = self._positions([job]), int(job.rng.integers(2**63))
+        with seeded(self._processor, seed) if alone else nullcontext():
+            model = shrink(self.model, job.mask, job.scaling)
+            if self._channels_last:
+                model.to(memory_format=torch.channels_last)
+            device = SingleDevice(model, job.start, self._processor)
+            return self._descend(device, positions, [job], stop)
 
-    def _train_piece(self, jobs: list[Job], stop: Callable[[int], bool] | None) -> list[Trained]:
+    def _positions(self, jobs: list[Job]) -> Ints:
+        """Return [step, device, example]. The devices still training are always the first."""
         batches = [batches_of(job, self.settings.batch_size) for job in jobs]
         positions = np.full((jobs[0].steps, len(jobs), max(b.shape[1] for b in batches)), -1)
         for device, own in enumerate(batches):
             positions[: len(own), device, : own.shape[1]] = own
-        first = jobs[0]
-        if self._stacks:
-            dual = None
-            if not stop and self._goes_dual(first):
-                dual = DualLayer(self._x, [job.examples for job in jobs], self._grams)
-            starts = [job.start for job in jobs]
-            cohort = StackedCohort(self.model, starts, first.scaling, self._processor, dual)
-            return self._descend(cohort, positions, jobs, stop)
-        with seeded(self._processor, int(first.rng.integers(2**63))):
-            model = shrink(self.model, first.mask, first.scaling)
-            return self._descend(
-                SingleDevice(model, first.start, self._processor), positions, jobs, stop
-            )
+        return positions
 
     @np.errstate(invalid="ignore", over="ignore")  # The server judges training that diverges.
     def _descend(
-        self, cohort: Cohort, positions: Ints, jobs: list[Job], stop: Callable[[int], bool] | None
+        self, cohort: Cohort, positions: Ints, jobs: list[Job], stop: Stop
     ) -> list[Trained]:
         real = positions >= 0
         counts = real.sum(2)
@@ -219,7 +158,7 @@ class Trainer:
         classes = self._tensor(np.array(held)[:, None]) if held else None
         optimiser = Sgd(cohort.weights, self.settings, jobs[0].proximal_mu)
         widths = counts.max(1)
-        if self._stacks and self._convolves:  # Each new shape has its convolutions compiled anew.
+        if self._packer.convolves:  # Each new shape has its convolutions compiled anew.
             widths = (-(-widths // WIDTH_STEP) * WIDTH_STEP).clip(max=widths.max())
         extents = zip((counts > 0).sum(1).tolist(), widths.tolist(), strict=True)
         for step, (devices, width) in enumerate(extents):

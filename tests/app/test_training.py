@@ -5,11 +5,12 @@ import pytest
 import torch
 from torch import nn
 
-from dtfl_flower.learning.cohorts import can_stack
+from dtfl_flower.learning.chains import chain_of
 from dtfl_flower.learning.description import describe_model
+from dtfl_flower.learning.jobs import Job, batches_of
 from dtfl_flower.learning.models import build_model
 from dtfl_flower.learning.settings import TrainingSettings
-from dtfl_flower.learning.training import Job, Trainer, batches_of
+from dtfl_flower.learning.training import Trainer
 
 SHAPE, BATCH_SIZE = (2, 8, 8), 8
 X = np.random.default_rng(0).normal(size=(120, *SHAPE)).astype("f4")
@@ -20,7 +21,14 @@ COHORT += [(1, 0, 3), (0.5, 9, 0)]
 
 
 class Opaque(nn.Sequential):
-    """A subclass might compute anything, so it is trained one device at a time."""
+    """Arithmetic of its own has it trained one device at a time."""
+
+    def forward(self, x):
+        return super().forward(x) + 0
+
+
+def can_stack(model):
+    return bool(chain_of(model, torch.from_numpy(X[:2]), training=True))
 
 
 def jobs_for(model, cohort=COHORT, scaling=0.0, proximal_mu=0.0):
