@@ -1,4 +1,4 @@
-"""The models that the speed benchmarks pass as `model=models:NAME`."""
+"""The models that the benchmarks build, or pass as `model=models:NAME`."""
 
 import math
 
@@ -30,6 +30,11 @@ def mlp() -> nn.Module:
 
 def lenet() -> nn.Module:
     return _as_the_peers_start("lenet")
+
+
+def narrow_2nn() -> nn.Module:
+    hidden = nn.Linear(math.prod(SHAPE), 50), nn.ReLU(), nn.Linear(50, 50), nn.ReLU()
+    return nn.Sequential(nn.Flatten(), *hidden, nn.Linear(50, CLASSES))
 
 
 class Handwritten(nn.Module):

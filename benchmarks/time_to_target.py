@@ -49,7 +49,7 @@ class Pace(NamedTuple):
     horizon_s: float
     """How long a run is followed in tuning."""
     patience_s: float
-    """The same in reporting. The leader among the baselines is followed three times as long."""
+    """The same in reporting. The two leading baselines are followed three times as long."""
     longer: int = 0
     """The rungs by which a climb's first deadline differs from the best on cork-2nn."""
     more_work: int = 0
@@ -62,6 +62,7 @@ PACES = {
     "links x 0.2": Pace(4000, 8000, longer=3),
     "links x 5": Pace(1000, 2000, longer=-1),
     "no signal or distance": Pace(1250, 2500),
+    "narrow": Pace(600, 1200, longer=-3),
 }
 ABLATIONS: dict[str, Values] = {
     "twin": {},
@@ -85,7 +86,7 @@ def row_of(found: list[dtfl.Run], until_s: float) -> Values:
     return {
         "median_s": times_s.median(),
         "times_s": " ".join(f"{time_s:.0f}" for time_s in times_s),
-        "accuracy": 100 * pd.Series(accuracy_at(run, until_s) for run in found).mean(),
+        "accuracy": 100 * pd.Series(accuracy_at(run, until_s) for run in found).median(),
         "lost": 100 * pd.Series(run.summary["lost_share"] for run in found).mean(),
         "folders": " ".join(run.folder.name for run in found),
     }
@@ -147,8 +148,8 @@ class Study:
         settings = {"twin": TWIN} | {n: best for n, (best, _) in zip(names, climbs, strict=True)}
         patience_s = PACES[scenario].patience_s
         table = results(runs, settings, patience_s)
-        leader = table[1:].sort_values(["median_s", "accuracy"], ascending=[True, False]).index[0]
-        further = {name: settings[name] for name in ("twin", leader)}
+        ranked = table[1:].sort_values(["median_s", "accuracy"], ascending=[True, False]).index
+        further = {name: settings[name] for name in ("twin", *ranked[:2])}
         table.update(results(runs, further, 3 * patience_s).drop(columns="accuracy"))
         return table.assign(
             ratio=table.median_s / table.median_s["twin"],
@@ -183,6 +184,15 @@ class Study:
         entrants = {name: TWIN | values for name, values in ABLATIONS.items()}
         return results(self.runs("cork-2nn"), entrants, PACES["cork-2nn"].patience_s)
 
+    def narrow(self) -> pd.DataFrame:
+        """Hand the baselines a model that is as narrow as the one that `twin` starts with."""
+        runs = self.runs("cork-2nn", model="models:narrow_2nn", **{"twin.start-width": 1.0})
+        return self.race(runs, self.names[:3], "narrow")
+
+    def growth(self) -> pd.DataFrame:
+        entrants = {name: TWIN | ABLATIONS[name] for name in ("twin", "no growth")}
+        return results(self.runs("cork-cnn"), entrants, 3 * PACES["cork-cnn"].patience_s)
+
     def fleets(self) -> pd.DataFrame:
         fleet = Path(dtfl.load_config(self.scenarios / "cork-2nn.toml").fleet)
         return pd.concat(
@@ -197,7 +207,9 @@ PARTS: dict[str, Callable[[Study], pd.DataFrame]] = {
     "ideal": Study.ideal,
     "ablation": Study.ablation,
     "fleets": Study.fleets,
+    "narrow": Study.narrow,
     "cork-cnn": lambda study: study.cork("cork-cnn", hopeless_gap=0.005),
+    "cnn-growth": Study.growth,
 }
 
 

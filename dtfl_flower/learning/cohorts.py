@@ -16,6 +16,7 @@ from torch.nn import functional
 from dtfl_flower.learning.chains import Link
 from dtfl_flower.learning.dual import DualLayer
 from dtfl_flower.learning.jobs import Job
+from dtfl_flower.learning.products import fastest_for
 from dtfl_flower.learning.shrinking import BATCH_NORMS
 from strategies.masks import Shape, input_gain
 from twins.storage import Arrays
@@ -34,7 +35,8 @@ Gradient = Tensor | Product
 
 def add_gradient(target: Tensor, gradient: Gradient, factor: float) -> None:
     if isinstance(gradient, Product):
-        target.baddbmm_(gradient.left, gradient.right, alpha=factor)
+        with fastest_for(target.numel() * gradient.right.shape[1]):
+            target.baddbmm_(gradient.left, gradient.right, alpha=factor)
     else:
         target.add_(gradient, alpha=factor)
 
@@ -151,7 +153,8 @@ class StackedCohort:
                 weight, bias, gain = next(learning)
                 x = x if gain is None else x * gain[:devices]
                 dense_inputs.append(x.detach())
-                x = torch.baddbmm(bias[:devices, None], x, weight[:devices])
+                with fastest_for(x.numel() * weight.shape[2]):
+                    x = torch.baddbmm(bias[:devices, None], x, weight[:devices])
                 leaves.append(x.requires_grad_())
             elif link.kind == "dropout":
                 kept = self._kept(batch, x.numel() // batch.y.numel(), link.keywords["p"])

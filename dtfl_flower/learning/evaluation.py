@@ -11,10 +11,13 @@ import torch
 from torch import nn
 
 from dtfl_flower.learning.chains import Link, chain_of
-from dtfl_flower.learning.processors import fastest_products, full_precision, processor_named
+from dtfl_flower.learning.processors import full_precision, processor_named
+from dtfl_flower.learning.products import fastest_for
 from twins.storage import Arrays
 
 BATCH_SIZES = {"cpu": 100, "cuda": 2500}
+LARGE_TEST_SET = 2000
+"""So many examples are the server's, whose shapes recur, and not some device's own."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,9 @@ class Evaluator:
         if (shape := x.shape[1:]) not in self._chains:
             self._chains[shape] = chain_of(self._model, batches[0][[0, 0]], training=False)
         chain = self._chains[shape]
-        with torch.inference_mode(), fastest_products(bool(chain)):
+        weights = sum(parameter.numel() for parameter in self._model.parameters())
+        recurs = chain and len(x) >= LARGE_TEST_SET
+        with torch.inference_mode(), fastest_for(len(x) * weights if recurs else 0):
             forward = self._along(chain) if chain else self._model
             return torch.cat([forward(batch) for batch in batches]).cpu()
 

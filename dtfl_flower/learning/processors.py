@@ -4,15 +4,16 @@ import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import cache
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 
 from twins.errors import InputError
 
 MOST_LANES = 4
+LANE = "dtfl-lane"
 
 Piece = TypeVar("Piece")
 Done = TypeVar("Done")
@@ -31,39 +32,6 @@ def full_precision() -> Iterator[None]:
     """Make a GPU's convolutions float32 and repeatable, which by default they are not."""
     with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
         yield
-
-
-@contextmanager
-def fastest_products(wanted: bool = True) -> Iterator[None]:
-    """Have oneDNN multiply matrices where it is twice as fast as MKL: on AMD with AVX-512.
-
-    PyTorch hands it the work only with leave to use bfloat16. It takes that leave only on a
-    processor with AMX, so here the arithmetic stays float32.
-    """
-    with _products_at("bf16") if wanted and _one_dnn_is_exact_and_faster() else nullcontext():
-        yield
-
-
-@contextmanager
-def _products_at(precision: str) -> Iterator[None]:
-    products: Any = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
-    before, products.fp32_precision = products.fp32_precision, precision
-    try:
-        yield
-    finally:
-        products.fp32_precision = before
-
-
-@cache
-def _one_dnn_is_exact_and_faster() -> bool:
-    found = getattr(torch.cpu, "get_capabilities", dict)()  # Older PyTorch cannot tell.
-    if not (found.get("cpu_name", "").startswith("AMD") and found.get("avx512_f")):
-        return False
-    # Rounded to bfloat16, these would all be 1.
-    values = torch.full((2, 256, 256), 1 + 2**-12)
-    with _products_at("bf16"):
-        kept = values @ torch.eye(256).repeat(2, 1, 1)
-    return not found.get("amx_tile") and torch.equal(kept, values)
 
 
 @contextmanager
@@ -87,10 +55,14 @@ def in_lanes(work: Callable[[Piece], Done], pieces: Sequence[Piece], count: int)
     return _pool(count, torch.get_num_threads(), os.getpid()).map(work, pieces)
 
 
+def in_a_lane() -> bool:
+    return threading.current_thread().name.startswith(LANE)
+
+
 @cache
 def _pool(count: int, cores: int, process: int) -> ThreadPoolExecutor:
     """The threads live on, as each keeps its own compiled convolutions. A fork has none of them."""
-    pool, started = ThreadPoolExecutor(count), threading.Barrier(count)
+    pool, started = ThreadPoolExecutor(count, LANE), threading.Barrier(count)
 
     def take_cores(lane: int) -> None:
         torch.get_num_threads()  # Its first call in a thread would undo the next line.

@@ -21,7 +21,6 @@ from dtfl_flower.learning.dual import DualLayer, gram_cache
 from dtfl_flower.learning.jobs import Job, Trained, batches_of
 from dtfl_flower.learning.packing import Packer
 from dtfl_flower.learning.processors import (
-    fastest_products,
     full_precision,
     in_lanes,
     lanes,
@@ -110,7 +109,7 @@ class Trainer:
                 return self._train_stack([jobs[position] for position in piece], stop)
             return self._train_single(jobs[piece[0]], stop, alone=count == 1)
 
-        with full_precision(), fastest_products(bool(self._chain)):
+        with full_precision():
             done = list(in_lanes(train_piece, pieces, count))
         for piece, results in zip(pieces, done, strict=True):
             yield from zip(piece, results, strict=True)
