@@ -137,7 +137,8 @@ class StackedCohort:
             leaves.append(x.requires_grad_())
         else:
             x = batch.x()
-        for link in self._links:
+        links = zip(self._links, [*self._links[1:], *self._links[-1:]], strict=True)
+        for link, following in links:
             if link.kind in ("convolution", "pool") and not side_by_side:
                 x, side_by_side = x.permute(1, 3, 4, 0, 2).flatten(3).permute(0, 3, 1, 2), True
                 x = x.contiguous(memory_format=torch.channels_last)
@@ -146,9 +147,11 @@ class StackedCohort:
                 weight, bias = (part[:devices].requires_grad_() for part in (weight, bias))
                 leaves += [weight, bias]
                 scaled = weight if gain is None else weight * gain[:devices]
-                x = functional.conv2d(
-                    x, scaled.flatten(0, 1), bias.flatten(), *link.arguments[:3], devices
-                )
+                x = link.function(x, scaled.flatten(0, 1), None, *link.arguments[:3], devices)
+                # The bias commutes with max-pooling, and costs far less on what that leaves.
+                if following.function is functional.max_pool2d:
+                    x = next(links)[0](x)
+                x = x.add_(bias.view(-1, 1, 1))
             elif link.kind == "dense":
                 weight, bias, gain = next(learning)
                 x = x if gain is None else x * gain[:devices]

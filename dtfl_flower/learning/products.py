@@ -35,7 +35,8 @@ def _through_one_dnn() -> Iterator[None]:
 
 @cache
 def _is_exact_and_faster() -> bool:
-    found = getattr(torch.cpu, "get_capabilities", dict)()  # Older PyTorch cannot tell.
+    # Older PyTorch cannot tell.
+    found: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
     if not (found.get("cpu_name", "").startswith("AMD") and found.get("avx512_f")):
         return False
     values = torch.full((2, 256, 256), 1 + 2**-12)  # In bfloat16, these would all be 1.

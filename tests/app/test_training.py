@@ -9,6 +9,7 @@ from dtfl_flower.learning.chains import chain_of
 from dtfl_flower.learning.description import describe_model
 from dtfl_flower.learning.jobs import Job, batches_of
 from dtfl_flower.learning.models import build_model
+from dtfl_flower.learning.packing import Packer
 from dtfl_flower.learning.settings import TrainingSettings
 from dtfl_flower.learning.training import Trainer
 
@@ -138,6 +139,19 @@ def test_other_stacks_of_layers_equal_a_plain_loop(layers):
     jobs = jobs_for(model)
     for job, result in zip(jobs, train(model, jobs), strict=True):
         assert_close(result.arrays, plain_loop(model, job)[0])
+
+
+def test_only_a_few_narrow_devices_join_wider_ones():
+    def pieces(name, narrow):
+        model = build_model(name, SHAPE, 3, seed=0)
+        chain = chain_of(model, torch.from_numpy(X[:2]), training=True)
+        jobs = jobs_for(model, [(0.5, 9, 2)] * narrow + [(1, 9, 1)])
+        packer = Packer(chain, torch.from_numpy(X), TrainingSettings())
+        return packer.pieces(dict(enumerate(jobs)), lanes=1)
+
+    assert pieces("2nn", 2) == [[0, 1, 2]]
+    assert pieces("2nn", 20) == [list(range(20)), [20]]
+    assert pieces("cnn", 2) == [[0, 1], [2]]
 
 
 def test_a_cohort_too_large_for_one_stack_keeps_its_order():
