@@ -70,6 +70,7 @@ ABLATIONS: dict[str, Values] = {
     "no predictor": {"predictor.rule": True},
     "no pruning": {"pruning.min-width": 1.0},
     "no growth": {"twin.start-width": 1.0},
+    "no haste": {"twin.hasty-rounds": 0},
     "no shares": {"twin.shares": False},
     "no per-device steps": {"twin.steps": False, "twin.stop-in-time": False},
     "no pre-training": {"predictor.pretrain": False},

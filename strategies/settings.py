@@ -96,6 +96,9 @@ class TwinSettings(Settings):
     deadline_quantile: float = Field(0.2, gt=0, le=1)
     """With no deadline set, the share of the polled devices that should be able to finish an
     average job on all of the model that is awake."""
+    hasty_rounds: int = Field(50, ge=0)
+    """For this many rounds, `deadline-quantile` is quartered and `max-work` doubled. That fades
+    over as many more."""
     speed_priority: float = Field(1.0, ge=0)
     """Exponent of a device's speed in the ranking of the eligible; 0 ranks by loss and absence."""
     width_value: float = Field(1.5, ge=0)

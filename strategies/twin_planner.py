@@ -12,6 +12,7 @@ from strategies.channel import FleetView
 from strategies.foresight import Foresight
 from strategies.growth import Growth
 from strategies.neglect import Neglect
+from strategies.pace import Pace, haste_in
 from strategies.plan import Candidates, Planner, RoundPlan, RoundState
 from strategies.ranking import Ranking
 from strategies.sampling import weighted_sample
@@ -37,7 +38,6 @@ HARDLY_LONGER = 1.15
 CAUTION = 4
 """A plan is worth its value times this power of its chance: a lost update also makes the round
 wait for its deadline."""
-FAIR_QUANTILE, FAIR_WORK = 0.85, 1.5
 ROUNDS_BETWEEN_SCOUTING = 4
 IDLE_ROUNDS_BEFORE_EXPLORING = 2
 LONGEST_CHOSEN_S = 900.0
@@ -97,6 +97,10 @@ class TwinPlanner(Planner):
         if not len(outlook.devices):
             wait_s = self.fixed_deadline_s or DEFAULT_DEADLINE_S
             return RoundPlan.skip("no device that holds data is online", wait_s)
+        # A deadline that is chosen once must suit the whole run.
+        hasty_rounds = 0 if self.foresight.needs_fixed_deadline else self.settings.hasty_rounds
+        haste = haste_in(server_round, hasty_rounds)
+        self._pace = Pace.of(self.settings, haste, self.neglect.level)
         self._offer_widths(outlook)
         deadline_s = self._deadline_s(outlook)
         lightest = self._lightest(outlook, deadline_s)
@@ -154,10 +158,6 @@ class TwinPlanner(Planner):
         rng = stream(self.rounds.seed, "scouts", server_round)
         return weighted_sample(rested, absence**2, count, rng)
 
-    def _tempered(self, hasty: float, fair: float) -> float:
-        """Move a setting away from favouring the fast, as far as their neglect calls for."""
-        return hasty + self.neglect.level * (fair - hasty)
-
     def _places(self, outlook: Outlook) -> int:
         return min(self.rounds.cohort_size, len(outlook.devices))
 
@@ -195,9 +195,7 @@ class TwinPlanner(Planner):
         if self.fixed_deadline_s:
             return self.fixed_deadline_s
         places, job_s = self._places(outlook), self._average_job_s(outlook)
-        quantile = self.settings.deadline_quantile
-        quantile = self._tempered(quantile, max(quantile, FAIR_QUANTILE))
-        quick_s = np.quantile(outlook.lead_s + job_s, quantile)
+        quick_s = np.quantile(outlook.lead_s + job_s, self._pace.deadline_quantile)
         light_s = LIGHT_WORK_SLACK * self._lightest(outlook, np.inf).total_s
         light_s = np.sort(outlook.lead_s + np.maximum(light_s, LEAD_SLACK * outlook.lead_s), None)
         usual_s = light_s[light_s <= OUTLIER_FACTOR * light_s[(len(light_s) - 1) // 2]]
@@ -241,7 +239,7 @@ class TwinPlanner(Planner):
         order = self.ranking.order(
             server_round,
             outlook.devices,
-            lightest.turnaround_s[:, 0] ** -self._tempered(self.settings.speed_priority, 0),
+            lightest.turnaround_s[:, 0] ** -self._pace.speed_priority,
             rng,
         )
         rows = np.sort(order[eligible[order]][: places - len(explorers)])
@@ -286,8 +284,7 @@ class TwinPlanner(Planner):
             nominal = self.estimator.forecast(outlook, levels, steps, shares, deadline_s)
             filling = (nominal.working_s - nominal.transfer_s) / np.maximum(nominal.step_s, 1e-12)
             fewest = lightest.work.steps[rows]
-            most_work = self._tempered(settings.max_work, min(settings.max_work, FAIR_WORK))
-            most = self._average_steps(lightest.outlook, most_work)
+            most = self._average_steps(lightest.outlook, self._pace.max_work)
             steps = (filling * fill).clip(fewest, most).astype(np.int64)
         options = self.estimator.forecast(
             outlook, levels, steps, shares, deadline_s, settings.stop_in_time
