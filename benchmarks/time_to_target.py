@@ -162,7 +162,8 @@ class Study:
     def cork(self, scenario: str, hopeless_gap: float = 1.0) -> pd.DataFrame:
         runs = replace(self.runs(scenario), hopeless_gap=hopeless_gap)
         table = self.race(runs, self.names, scenario)
-        folders = [runs.folder / name for names in table.folders for name in names.split()]
+        drawn = table.sort_values(["median_s", "accuracy"], ascending=[True, False]).folders[:5]
+        folders = [runs.folder / name for names in drawn for name in names.split()]
         dtfl.write_report(folders, self.out / f"{scenario}-report")
         return table
 

@@ -91,7 +91,8 @@ def chain_of(model: nn.Module, example: Tensor, training: bool) -> list[Link] | 
     hooked = any(getattr(layer, hooks) for layer in model.modules() for hooks in HOOKS)
     if hooked or not all(parameter.requires_grad for parameter in model.parameters()):
         return None
-    model, x, before = copy.deepcopy(model).train(training), example.clone(), generator_states()
+    model, x = copy.deepcopy(model).train(training), example.clone()
+    before = _hidden_state(model)
     try:
         with torch.random.fork_rng(devices=[]), torch.enable_grad(), _Watcher(model, x) as watcher:
             ends_there = model(x) is watcher.x
@@ -99,7 +100,7 @@ def chain_of(model: nn.Module, example: Tensor, training: bool) -> list[Link] | 
         return None
     links = watcher.links
     whole = {name for link in links for name in link.names} == set(model.state_dict())
-    if not (ends_there and whole and links[-1].kind == "dense" and before == generator_states()):
+    if not (ends_there and whole and links[-1].kind == "dense" and before == _hidden_state(model)):
         return None
     for position in range(len(links) - 1):
         first, second = links[position : position + 2]
@@ -107,3 +108,9 @@ def chain_of(model: nn.Module, example: Tensor, training: bool) -> list[Link] | 
         if first.function in RELUS and second.function is functional.max_pool2d:
             links[position : position + 2] = second, first
     return links
+
+
+def _hidden_state(model: nn.Module) -> object:
+    """A pass that changes any of this may take another way the next time."""
+    attributes = [[*map(id, vars(layer).values())] for layer in model.modules()]
+    return attributes, generator_states()

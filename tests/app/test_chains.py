@@ -41,6 +41,14 @@ def without_gradient(x):
         return pooled(x)
 
 
+class WarmsUp(nn.Module):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return pooled(x.relu() if self.calls > 1 else x)
+
+
 CHAINS = {
     "relu, pool": lambda x: pooled(functional.relu(x, inplace=True)),
     "padded pool, gelu": lambda x: functional.gelu(functional.max_pool2d(x, 3, 2, 1)),
@@ -95,12 +103,12 @@ def test_a_forward_pass_trains_and_scores_as_in_pytorch(name):
     np.testing.assert_allclose(Evaluator(model).load(arrays).logits(X), expected, atol=1e-5)
 
 
-def test_hooks_frozen_layers_and_cut_gradients_are_not_stacked():
+def test_hooks_frozen_layers_cut_gradients_and_counters_are_not_stacked():
     hooked, frozen = Net(pooled), Net(pooled)
     hooked.hidden.register_full_backward_hook(lambda *_: None)
     frozen.hidden.bias.requires_grad_(False)
     assert is_chain(Net(pooled))
-    assert not any(map(is_chain, (hooked, frozen, Net(without_gradient))))
+    assert not any(map(is_chain, (hooked, frozen, Net(without_gradient), Net(WarmsUp()))))
 
 
 def test_stacked_dropout_keeps_its_share_and_scales_it():
