@@ -12,13 +12,13 @@ from dtfl_flower.config import DEFAULT_NUM_CLIENTS, Config, is_path
 from dtfl_flower.learning.clients import Clients
 from dtfl_flower.learning.datasets import Dataset, shared_dataset
 from dtfl_flower.learning.description import describe_model
-from dtfl_flower.learning.models import build_model
+from dtfl_flower.learning.models import build_model, starts_at_random
 from dtfl_flower.learning.partitions import partition
 from dtfl_flower.learning.validation import without_validation
 from simulation.fleets import Fleet, ideal_fleet, square_fleet, synthetic_fleet, trace_fleet
 from strategies.estimator import Estimator
 from strategies.layout import ModelLayout
-from strategies.settings import PruningSettings
+from strategies.settings import PruningSettings, TwinSettings
 from strategies.submodels import SubModelPolicy
 from twins.radio import Uplink
 
@@ -36,9 +36,18 @@ class Experiment:
     @cached_property
     def model(self) -> nn.Module:
         """The model with its starting weights."""
+        return build_model(self.config.model, self.input_shape, self._classes, self.config.seed)
+
+    @property
+    def twin_settings(self) -> TwinSettings:
+        """Growth mutes most of a model, so it is only for one that is known to be new."""
+        new = starts_at_random(self.config.model, self.input_shape, self._classes)
+        return self.config.twin.model_copy(update={} if new else {"start_width": 1.0})
+
+    @property
+    def _classes(self) -> int:
         config = self.config
-        classes = len(config.class_names) if config.nodes_hold_data else self.data.num_classes
-        return build_model(config.model, self.input_shape, classes, config.seed)
+        return len(config.class_names) if config.nodes_hold_data else self.data.num_classes
 
     @property
     def input_shape(self) -> tuple[int, ...]:

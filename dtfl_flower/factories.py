@@ -55,7 +55,7 @@ def _twin(run: Experiment) -> TwinStrategy:
         batch_size=config.batch_size,
         uplink=run.uplink,
         rounds=config,
-        twin=config.twin,
+        twin=run.twin_settings,
         pruning=config.pruning,
         predictor=config.predictor,
         hardware=config.hardware,
@@ -66,7 +66,7 @@ def _twin(run: Experiment) -> TwinStrategy:
 
 def _oracle(run: Experiment) -> FitFace:
     config, policy = run.config, run.policy(run.config.pruning)
-    certain = config.twin.model_copy(update={"exploration": 0.0})
+    certain = run.twin_settings.model_copy(update={"exploration": 0.0})
     planner = OraclePlanner(Hindsight(run.estimator(policy)), config, certain)
     return FitFace(planner, policy, config.server)
 

@@ -12,6 +12,8 @@ from twins.storage import Arrays
 
 WIDTHS = (0.09, 0.125, 0.18, 0.25, 0.35, 0.5, 0.7)
 """Each widening about doubles the weights of a hidden layer."""
+FEWEST_UNITS = 4
+"""A layer with fewer awake may never start to learn."""
 FEWEST_ROUNDS = 40
 STALLED = 0.85
 """Learning has slowed once doubling the rounds leaves this share of the loss."""
@@ -33,7 +35,9 @@ class Growth:
         self.spent_s = self.widened_s = 0.0
 
     def inspect(self, policy: SubModelPolicy, model: ArrayRecord) -> None:
-        """A model that has been trained before needs all of its units."""
+        """Settle the first width. A model that has been trained before needs all its units."""
+        while self._is_new and self.width * min(policy.layout.group_sizes) < FEWEST_UNITS:
+            self.widen()
         if self._is_new and not looks_untrained(policy.layout, from_record(model)):
             self.width = 1.0
 

@@ -33,10 +33,10 @@ class Neglect:
         invited = np.array([each.first_loss for each in reports if each.first_loss is not None])
         if not len(invited):
             return
-        # Bounded, so that one wild report among many does not slow the run for good.
-        most = LARGEST_LOSS_RATIO * np.median(invited)
-        groups = np.array(list(state.scouted.values())), invited
-        self.sums = MEMORY * self.sums + [[g.clip(max=most).sum(), len(g)] for g in groups]
+        # Bounded, and by the second highest, so that no one device can slow the run for good.
+        most, scouted = LARGEST_LOSS_RATIO * np.median(invited), sorted(state.scouted.values())
+        groups = np.minimum(scouted, min([most, *scouted[-2:]])), invited.clip(max=most)
+        self.sums = MEMORY * self.sums + [[group.sum(), len(group)] for group in groups]
         self.scores += len(state.scouted)
         if state.scouted and self.scores >= FEWEST_SCORES and self.gap > HARMLESS_GAP:
             self.level = min(1.0, self.level + GROWTH)

@@ -6,7 +6,7 @@ from typing import Self
 from strategies.settings import TwinSettings
 
 HASTY_QUANTILE_FACTOR, HASTY_WORK_FACTOR = 0.25, 2.0
-FAIR_QUANTILE, FAIR_WORK = 0.85, 1.5
+FAIR_QUANTILE, FAIR_WORK = 0.85, 1.0
 
 
 @dataclass(frozen=True)
@@ -14,6 +14,7 @@ class Pace:
     deadline_quantile: float
     max_work: float
     speed_priority: float
+    cohort_factor: float
 
     @classmethod
     def of(cls, settings: TwinSettings, haste: float, neglect: float) -> Self:
@@ -27,6 +28,7 @@ class Pace:
             tempered(quantile * HASTY_QUANTILE_FACTOR**haste, max(quantile, FAIR_QUANTILE)),
             tempered(work * HASTY_WORK_FACTOR**haste, min(work, FAIR_WORK)),
             tempered(settings.speed_priority, 0),
+            tempered(1, settings.fair_cohort),
         )
 
 

@@ -11,7 +11,7 @@ DEFAULT_DEADLINE_S = 60.0
 
 class RoundSettings(Settings):
     cohort_size: int = Field(20, ge=1)
-    """The most devices invited in a round."""
+    """The most devices invited in a round, unless the strategy has a key that raises it."""
     deadline_s: float = Field(0.0, ge=0)
     """The round's deadline; 0 lets the strategy choose. Baselines then wait 60 s."""
     seed: int = Field(0, ge=0, lt=2**31)
@@ -80,6 +80,9 @@ class TwinSettings(Settings):
     scouts: int = Field(4, ge=0)
     """Devices left out that are asked for the model's loss each round. If it is far above that of
     the invited, rounds lengthen until the slow take part. 0 always favours the fast."""
+    fair_cohort: float = Field(5.0, ge=1)
+    """The multiple of `cohort-size` that is invited once the slow take part. Where devices' data
+    differ that much, a small cohort makes accuracy swing. 1 keeps `cohort-size` a strict limit."""
     start_width: float = Field(0.25, ge=0.05, le=1)
     """A new model is first trained at this share of its width, and widens as learning slows.
     Sub-models are cut from what is awake. 1 trains all of it from the start."""

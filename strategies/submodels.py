@@ -51,7 +51,9 @@ class SubModelPolicy:
         """Say whether the narrow sub-models are a lasting core, which can stand for the model."""
         settings = self.settings
         nested = settings.mode == "structured" and settings.units in ("magnitude", "prefix")
-        return nested and self.layout.separable and self._mask(settings.min_width) is not None
+        frozen = any(each.uses and not each.trainable for each in self.layout.tensors.values())
+        cuts = self._mask(settings.min_width) is not None
+        return nested and cuts and self.layout.separable and not frozen
 
     @cached_property
     def cost(self) -> Callable[[float], Cost]:

@@ -76,8 +76,11 @@ class TwinFedAvg(TwinStrategy):
             raise InputError(f"TwinFedAvg does not take {' or '.join(found)}")
         if not (0 <= fraction_evaluate <= 1 and 0 < evaluate_wait_s < math.inf):
             raise InputError("fraction_evaluate is 0 to 1, and evaluate_wait_s is positive")
-        # The app's own evaluation need not score the examples that it trains on.
-        twin = (settings.pop("twin", None) or TwinSettings()).model_copy(update={"scouts": 0})
+        twin = settings.pop("twin", None) or TwinSettings()
+        # The app's own evaluation need not score the examples that it trains on, and only the app
+        # knows that its weights are new.
+        start_width = twin.start_width if "start_width" in twin.model_fields_set else 1.0
+        twin = twin.model_copy(update={"scouts": 0, "start_width": start_width})
         super().__init__(layout, twin=twin, **settings)
         self._fraction_evaluate, self._evaluate_wait_s = fraction_evaluate, evaluate_wait_s
         self._expected_nodes, self._nodes = min_available_nodes, nodes

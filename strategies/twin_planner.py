@@ -92,6 +92,10 @@ class TwinPlanner(Planner):
         return self.growth.prepared(self.estimator.policy, arrays)
 
     def plan(self, server_round: int, fleet: FleetView) -> RoundPlan:
+        plan = self._plan(server_round, fleet)
+        return replace(plan, model_width=self.growth.width)
+
+    def _plan(self, server_round: int, fleet: FleetView) -> RoundPlan:
         self._sent = None
         outlook = self.estimator.poll(server_round, fleet, self.settings.candidates)
         if not len(outlook.devices):
@@ -137,7 +141,6 @@ class TwinPlanner(Planner):
             explored=explored,
             candidates=candidates,
             scouts=self._scouts(server_round, np.delete(outlook.devices, choice.rows)),
-            model_width=self.growth.width,
         )
 
     def learn(self, server_round: int, state: RoundState) -> None:
@@ -159,7 +162,7 @@ class TwinPlanner(Planner):
         return weighted_sample(rested, absence**2, count, rng)
 
     def _places(self, outlook: Outlook) -> int:
-        return min(self.rounds.cohort_size, len(outlook.devices))
+        return min(round(self.rounds.cohort_size * self._pace.cohort_factor), len(outlook.devices))
 
     def _average_steps(self, outlook: Outlook, multiple: float = 1.0) -> int:
         steps = self.estimator.nominal_steps(outlook.devices)

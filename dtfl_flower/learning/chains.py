@@ -99,7 +99,9 @@ def chain_of(model: nn.Module, example: Tensor, training: bool) -> list[Link] | 
     except Exception:  # The watcher's refusal, or anything that a user's forward pass raises.
         return None
     links = watcher.links
-    whole = {name for link in links for name in link.names} == set(model.state_dict())
+    used = {name for link in links for name in link.names}
+    # Of two tied parameters, only one is listed.
+    whole = used == set(model.state_dict()) == set(dict(model.named_parameters()))
     if not (ends_there and whole and links[-1].kind == "dense" and before == _hidden_state(model)):
         return None
     for position in range(len(links) - 1):

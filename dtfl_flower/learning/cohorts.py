@@ -68,7 +68,7 @@ class Batch:
 
     def total(self, losses: Tensor) -> Tensor:
         # Passing the shares to autograd instead would import SymPy, a second on every message.
-        return losses.flatten().dot(self.shares.flatten())
+        return losses.flatten().float().dot(self.shares.flatten())
 
 
 class Cohort(Protocol):
@@ -87,7 +87,7 @@ class SingleDevice:
         model.load_state_dict({name: torch.tensor(values) for name, values in start.items()})
         self._model = model.to(processor).train()
         self._parameters = [p for p in model.parameters() if p.requires_grad]
-        self._norms = [layer for layer in model.modules() if isinstance(layer, BATCH_NORMS)]
+        self._norms = [m for m in model.modules() if isinstance(m, BATCH_NORMS) and m.training]
         self.weights = [parameter.detach()[None] for parameter in self._parameters]
 
     def gradients(self, batch: Batch) -> tuple[Tensor, Sequence[Gradient]]:

@@ -37,7 +37,9 @@ class Evaluator:
     def logits(self, x: np.ndarray) -> torch.Tensor:
         batches = torch.from_numpy(x).to(self._processor).split(BATCH_SIZES[self._processor.type])
         if (shape := x.shape[1:]) not in self._chains:
-            self._chains[shape] = chain_of(self._model, batches[0][[0, 0]], training=False)
+            self._chains[shape] = chain_of(
+                self._model, batches[0].new_ones(2, *shape), training=False
+            )
         chain = self._chains[shape]
         weights = sum(parameter.numel() for parameter in self._model.parameters())
         recurs = chain and len(x) >= LARGE_TEST_SET

@@ -127,3 +127,12 @@ def _require_fit(
         )
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise InputError(f"model: {reference!r} has no parameters to train")
+
+
+def starts_at_random(name: str, input_shape: tuple[int, ...], num_classes: int) -> bool:
+    """A factory that gives any layer the same weights for two seeds may have loaded them."""
+    if name in BUILT_IN_MODELS:
+        return True
+    first, second = (build_model(name, input_shape, num_classes, seed) for seed in (0, 1))
+    pairs = zip(first.parameters(), second.parameters(), strict=True)
+    return not any(one.ndim > 1 and torch.equal(one, other) for one, other in pairs)

@@ -81,7 +81,6 @@ class Trainer:
         self._chain = chain_of(model, self._example, training=True) or []
         self._packer = Packer(self._chain, self._x, settings)
         self._shapes, self._grams = shapes_of(model), gram_cache(self._x)
-        self._channels_last = not self._chain and takes_channels_last(model, self._example)
 
     def _tensor(self, values: np.ndarray) -> Tensor:
         return torch.from_numpy(values).to(self._processor)
@@ -93,6 +92,10 @@ class Trainer:
             return self._packer.convolves
         return not draws_at_random(self.model, self._example)
 
+    @cached_property
+    def _channels_last(self) -> bool:
+        return takes_channels_last(self.model, self._example)
+
     def train(self, jobs: Sequence[Job], stop: Stop = None) -> Iterator[tuple[int, Trained]]:
         """Yield each job's position and result. `stop(steps done)` can end training early."""
         working = {}
@@ -103,11 +106,13 @@ class Trainer:
                 yield position, Trained(job.start, 0, 0.0, 0.0, 0.0)
         count = lanes(self._processor) if len(working) > 1 and self._uses_lanes else 1
         pieces = self._packer.pieces(working, count)
+        # The trial would cost a node's single job more than it saves.
+        channels_last = not self._chain and len(working) > 1 and self._channels_last
 
         def train_piece(piece: list[int]) -> list[Trained]:
             if self._chain:
                 return self._train_stack([jobs[position] for position in piece], stop)
-            return self._train_single(jobs[piece[0]], stop, alone=count == 1)
+            return self._train_single(jobs[piece[0]], stop, channels_last, alone=count == 1)
 
         with full_precision():
             done = list(in_lanes(train_piece, pieces, count))
@@ -121,11 +126,13 @@ class Trainer:
         cohort = StackedCohort(self._chain, self._shapes, jobs, self._processor, dual)
         return self._descend(cohort, self._positions(jobs), jobs, stop)
 
-    def _train_single(self, job: Job, stop: Stop, alone: bool) -> list[Trained]:
+    def _train_single(
+        self, job: Job, stop: Stop, channels_last: bool, alone: bool
+    ) -> list[Trained]:
         positions, seed = self._positions([job]), int(job.rng.integers(2**63))
         with seeded(self._processor, seed) if alone else nullcontext():
             model = shrink(self.model, job.mask, job.scaling)
-            if self._channels_last:
+            if channels_last:
                 model.to(memory_format=torch.channels_last)
             device = SingleDevice(model, job.start, self._processor)
             return self._descend(device, positions, [job], stop)

@@ -28,13 +28,20 @@ def draws_at_random(model: nn.Module, example: Tensor) -> bool:
 
 
 def takes_channels_last(model: nn.Module, example: Tensor) -> bool:
-    """Convolutions are faster in that layout, but a forward pass that takes views may refuse it."""
+    """Convolutions are faster in that layout. But a forward pass that takes views may refuse it,
+    and PyTorch's InstanceNorm gets the gradient of a single example wrong in it."""
     if not any(isinstance(layer, nn.Conv2d) for layer in model.modules()):
         return False
-    try:
+
+    def gradient(layout: torch.memory_format) -> Tensor:
+        trial = copy.deepcopy(model).eval().to(memory_format=layout)
         with torch.random.fork_rng(devices=[]), torch.enable_grad():
-            trial = copy.deepcopy(model).train().to(memory_format=torch.channels_last)
-            trial(example.clone()).sum().backward()
+            copy.deepcopy(trial).train()(example.clone()).sum().backward()
+            trial(example[:1].clone()).square().sum().backward()
+        return torch.cat([p.grad.flatten() for p in trial.parameters() if p.grad is not None])
+
+    try:
+        usual, found = gradient(torch.contiguous_format), gradient(torch.channels_last)
     except RuntimeError:
         return False
-    return True
+    return bool((found - usual).norm() <= 1e-4 * usual.norm())

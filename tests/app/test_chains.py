@@ -111,6 +111,32 @@ def test_hooks_frozen_layers_cut_gradients_and_counters_are_not_stacked():
     assert not any(map(is_chain, (hooked, frozen, Net(without_gradient), Net(WarmsUp()))))
 
 
+def test_tied_weights_are_not_stacked():
+    model = nn.Sequential(nn.Flatten(), nn.Linear(128, 3), nn.Linear(3, 3), nn.Linear(3, 3))
+    assert is_chain(model)
+    model[3].weight = model[2].weight
+    assert not is_chain(model)
+
+
+def test_a_single_example_trains_alike_in_a_cohort_and_alone():
+    torch.manual_seed(0)
+    first = nn.Conv2d(2, 8, 3), nn.InstanceNorm2d(8)
+    second = nn.Conv2d(8, 8, 3), nn.InstanceNorm2d(8, affine=True), nn.ReLU()
+    model = nn.Sequential(*first, *second, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 3))
+    jobs = jobs_for(model, (1, 4))
+    together, alone = train(model, jobs)[0], train(model, jobs[:1])[0]
+    np.testing.assert_allclose(together["0.weight"], alone["0.weight"], atol=1e-6)
+
+
+def test_batch_statistics_that_a_model_holds_still_stay_so():
+    class Still(nn.BatchNorm2d):
+        def train(self, mode=True):
+            return super().train(False)
+
+    model = Net(nn.Sequential(Still(4), nn.MaxPool2d(2)))
+    assert not train(model, jobs_for(model))[0]["middle.0.running_mean"].any()
+
+
 def test_stacked_dropout_keeps_its_share_and_scales_it():
     model = nn.Sequential(nn.Flatten(), nn.Dropout(0.25), nn.Linear(4000, 3))
     nn.init.zeros_(model[2].weight), nn.init.zeros_(model[2].bias)

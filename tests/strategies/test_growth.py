@@ -80,6 +80,33 @@ def test_a_trained_model_keeps_its_whole_width_and_its_weights(tmp_path):
     np.testing.assert_allclose(flat(event.arrays), flat(bench.start), atol=1e-6)
 
 
+def fresh():
+    return nn.Sequential(nn.Flatten(), nn.Linear(64, 32), nn.ReLU(), nn.Linear(32, 10))
+
+
+def loaded():
+    """A new head on a layer that looks as random as a lightly trained one does."""
+    model = fresh()
+    model[1].weight.data = torch.randn(32, 64, generator=torch.Generator().manual_seed(0)) / 8
+    return model
+
+
+def frozen():
+    model = fresh()
+    model[1].requires_grad_(False)
+    return model
+
+
+@pytest.mark.parametrize(("factory", "width"), [(fresh, 0.25), (loaded, 1), (frozen, 1)])
+def test_only_a_model_known_to_be_new_starts_narrow(factory, width, monkeypatch):
+    monkeypatch.setattr(nn, "factory", factory, raising=False)
+    assert Bench({"model": "torch.nn:factory"}).run(1)[0].state.plan.model_width == width
+
+
+def test_every_layer_starts_with_four_units_or_more():
+    assert Bench({"model": "lenet"}).run(1)[0].state.plan.model_width == 0.7  # Of 6 channels.
+
+
 @pytest.mark.parametrize(
     "values",
     [

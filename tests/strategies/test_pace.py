@@ -15,10 +15,10 @@ def test_haste_holds_and_then_fades():
 @pytest.mark.parametrize(
     ("haste", "neglect", "expected"),
     [
-        (0, 0, (0.2, 4, 1)),
-        (1, 0, (0.05, 8, 1)),
-        (1, 0.5, (0.45, 4.75, 0.5)),
-        (1, 1, (0.85, 1.5, 0)),
+        (0, 0, (0.2, 4, 1, 1)),
+        (1, 0, (0.05, 8, 1, 1)),
+        (1, 0.5, (0.45, 4.5, 0.5, 3)),
+        (1, 1, (0.85, 1, 0, 5)),
     ],
 )
 def test_neglect_overrules_haste(haste, neglect, expected):
