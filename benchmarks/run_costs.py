@@ -26,7 +26,7 @@ cli.main()
 """
 """Ends the command as its first round ends, and fails if it has imported what it does not need."""
 IMPORTS = "import os, torch, flwr.app, flwr.serverapp; os._exit(0)"
-FLEETS = ((1000, 30), (10_000, 30), (100_000, 30), (100_000, 300))
+FLEETS = ((1000, 30), (10_000, 30), (100_000, 30), (100_000, 600), (100_000, 1200))
 OVERHEAD_ROUNDS = 40
 
 
@@ -99,7 +99,7 @@ def scale(arguments: argparse.Namespace) -> pd.DataFrame:
         )
         for devices, rounds in FLEETS
     }
-    return in_turns(entrants, arguments.repeats).median().unstack(0).loc[list(entrants)]
+    return in_turns(entrants, 1).median().unstack(0).loc[list(entrants)]
 
 
 def main() -> None:
