@@ -13,7 +13,7 @@ from simulation.batch_grid import FIRST_NODE_ID, BatchGrid
 from simulation.fleet_grid import FleetGrid
 from simulation.participants import Participants
 from simulation.world import Workload, World
-from strategies.flower_internals import is_simulation
+from strategies.flower_internals import is_simulation, pull_briskly
 from strategies.live import PULL_INTERVAL_S
 from twins.errors import InputError
 
@@ -36,6 +36,7 @@ def connect(config: Config, flower_grid: Grid | None) -> tuple[Experiment, Grid]
         )
     if config.fleet == "real" or (config.fleet == "auto" and not is_simulation(flower_grid)):
         return Experiment(config.model_copy(update={"fleet": "real"})), flower_grid
+    pull_briskly(flower_grid)
     node_ids = nodes_by_partition(flower_grid, config.nodes.wait_s)
     if config.num_clients not in (0, len(node_ids)):
         raise InputError(

@@ -47,6 +47,12 @@ def is_simulation(grid: Grid) -> bool:
     return type(grid).__name__ == "InMemoryGrid"
 
 
+def pull_briskly(grid: Grid) -> None:
+    """Flower's simulation looks for replies every 0.1 s, which a short round would wait out."""
+    if is_simulation(grid):
+        vars(grid)["pull_interval"] = 0.025
+
+
 def node_proxy(node_id: int, grid: Grid) -> ClientProxy:
     from flwr.server.compat.grid_client_proxy import GridClientProxy
 

@@ -4,6 +4,7 @@ import time
 import zlib
 from dataclasses import replace
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 from flwr.app import ArrayRecord, Context, Message
@@ -32,6 +33,12 @@ from twins.errors import InputError
 
 
 @lru_cache(maxsize=1)
+def _config(folder: Path, *run_config: tuple[str, Any]) -> Config:
+    """Relative paths depend on the working `folder`, so it is part of the key."""
+    return config_from_flower(dict(run_config))
+
+
+@lru_cache(maxsize=1)
 def _partitioned_clients(config: Config, count: int) -> Clients:
     data = shared_dataset(config)
     model = build_model(config.model, data.input_shape, data.num_classes, config.seed)
@@ -42,7 +49,8 @@ def _partitioned_clients(config: Config, count: int) -> Clients:
 
 def _own_clients(context: Context) -> tuple[Clients, int]:
     """Return this node's clients object, and its device number within it."""
-    config, source = config_from_flower(context.run_config), context.node_config.get("data")
+    config = _config(Path.cwd(), *context.run_config.items())
+    source = context.node_config.get("data")
     if bool(source) != config.nodes_hold_data:
         raise InputError(
             "this node has `data` of its own, so the run must set input-shape and classes"

@@ -1,5 +1,7 @@
 """Each test fails if Flower changes a name that `flower_internals` relies on."""
 
+import inspect
+
 import numpy as np
 import pytest
 from flwr.app import (
@@ -106,3 +108,10 @@ def test_a_message_with_other_content_is_answered_as_the_first_would_be():
     other = internals.with_content(first, content)
     assert (other.content, other.has_error(), len(first.content)) == (content, False, 0)
     assert Message(content, reply_to=other).metadata.reply_to_message_id == "seven"
+
+
+def test_the_simulation_still_sleeps_for_its_pull_interval():
+    assert "time.sleep(self.pull_interval)" in inspect.getsource(InMemoryGrid.send_and_receive)
+    grid = InMemoryGrid.__new__(InMemoryGrid)
+    internals.pull_briskly(grid)
+    assert 0 < grid.pull_interval < 0.1
