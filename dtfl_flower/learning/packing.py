@@ -47,7 +47,7 @@ class Packer:
         return self._may_go_dual and pays_off(count, self._features, passes)
 
     def pieces(self, jobs: Mapping[int, Job], lanes: int) -> list[list[int]]:
-        """Return the keys of each stack. Its longest jobs come first, and so do the longest."""
+        """Return the keys of each stack. Stacks, and the jobs in each, are longest first."""
         pieces: list[list[int]] = []
         for group in self._groups(jobs):
             size = self._stack_size(jobs[group[0]])

@@ -62,9 +62,9 @@ def test_the_readme_lines_work_with_two_nodes_and_with_fifty(tmp_path):
     ("strategy", "api"), [("twin", "train"), ("twin", "fit"), ("twin-paper", "fit")]
 )
 def test_ray_and_the_batched_engine_agree(flower, tmp_path, monkeypatch, strategy, api):
-    # A stack of one rounds as a node does. Otherwise a weight at the edge of pruning, or a unit at
-    # the edge of its ReLU, can fall either way. test_training.py compares stacks of all sizes.
-    monkeypatch.setattr(Packer, "_stack_size", lambda *_: 1)
+    if one_by_one := strategy == "twin-paper":
+        # It prunes at a threshold, which a larger stack's rounding can tip a weight across.
+        monkeypatch.setattr(Packer, "_stack_size", lambda *_: 1)
     values = dtfl.load_config(
         ROOT / "examples/demo.toml",
         {"strategy": strategy, "num-clients": 12, "cohort-size": 6, "num-server-rounds": 4},
@@ -76,7 +76,7 @@ def test_ray_and_the_batched_engine_agree(flower, tmp_path, monkeypatch, strateg
     assert batched.clients.pruning_ratio.max() > 0
     pd.testing.assert_frame_equal(on_ray.clients, batched.clients, rtol=1e-4)
     pd.testing.assert_series_equal(on_ray.rounds.clock_s, batched.rounds.clock_s)
-    assert_same_model(on_ray, batched, atol=1e-5)
+    assert_same_model(on_ray, batched, atol=1e-5 if one_by_one else 1e-4)
 
 
 def test_a_wrong_value_fails_the_run_and_names_the_key(flower):

@@ -21,6 +21,7 @@ def levels(scout_losses, rounds=12):
 def test_the_level_rises_only_on_a_large_gap_and_enough_scores():
     assert levels([1.1] * 4)[:8] == [0, 0.25, 0.5, 0.75, 1, 1, 1, 1]
     assert max(levels([0.75] * 4)) == max(levels([])) == 0
+    assert max(levels([1e11, *[0.5] * 7])) == 0
     assert max(levels([1e11, *[0.7] * 3])) == 0
 
 
