@@ -9,7 +9,8 @@ import pyarrow as pa
 from simulation.table_file import Column
 from twins.state import Bools, Floats
 
-MISSING = ("", "-", "--", "\N{EN DASH}", "\N{EM DASH}", "na", "n/a", "#n/a", "nan", "null", "none")
+_DASHES = ("-", "--", "\N{EN DASH}", "\N{EM DASH}")
+MISSING = ("", "?", *_DASHES, "na", "n/a", "#n/a", "nan", "null", "none")
 FLAG_WORDS = {"true": "1", "false": "0", "yes": "1", "no": "0"}
 NUMBER = "[+\N{MINUS SIGN}-]?([0-9]+([.,][0-9]*)?|[.,][0-9]+)([eE][+-]?[0-9]+)?"
 MAYBE_THOUSANDS = "[+\N{MINUS SIGN}-]?[1-9][0-9]{0,2}[.,][0-9]{3}"
