@@ -96,8 +96,10 @@ def _estimates(forecast: Forecast, hardware: HardwareSettings) -> list[Floats]:
     outlook, deadline_s = forecast.outlook, forecast.working_s
     now = outlook.sensors[:, -1:]
     on_mains = np.isnan(now[..., BATTERY]) | (now[..., CHARGING] == 1)
-    battery_j = np.where(on_mains, np.inf, now[..., BATTERY] * hardware.battery_j)
-    free_bytes = hardware.memory_mb * 2**20 * (1 - np.nan_to_num(now[..., MEMORY_LOAD]))
+    full_j = np.nan_to_num(outlook.battery_wh * 3600, nan=hardware.battery_j)
+    battery_j = np.where(on_mains, np.inf, now[..., BATTERY] * full_j)
+    memory_mb = np.nan_to_num(outlook.memory_mb, nan=hardware.memory_mb)
+    free_bytes = memory_mb * 2**20 * (1 - np.nan_to_num(now[..., MEMORY_LOAD]))
     return [
         _log_ratio(forecast.total_s, deadline_s),
         _log_ratio(forecast.expected_s, deadline_s),

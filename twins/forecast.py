@@ -41,6 +41,9 @@ class Outlook:
     miss_rate: Floats
     overhead_s: Floats
     overhead_swing_s: Floats
+    memory_mb: Floats
+    battery_wh: Floats
+    """These two are NaN where the device has not said."""
 
     @property
     def lead_s(self) -> Floats:
@@ -89,6 +92,8 @@ def outlook_of(twins: TwinStore, devices: Ints, now_s: float) -> Outlook:
         miss_rate=rows["miss_rate"][:, None],
         overhead_s=rows["overhead_s"][:, None],
         overhead_swing_s=rows["overhead_swing_s"][:, None],
+        memory_mb=rows["memory_mb"][:, None],
+        battery_wh=rows["battery_wh"][:, None],
     )
 
 

@@ -15,6 +15,7 @@ SENSORS = ("link_mbps", "snr_db", "distance_m", "cpu_load", "memory_load", "batt
 LINK, SNR, DISTANCE, CPU_LOAD, MEMORY_LOAD, BATTERY, CHARGING = range(len(SENSORS))
 SENSOR_LOW = np.array([0, -100, 0, 0, 0, 0, 0], float)
 SENSOR_HIGH = np.array([1e6, 200, 1e7, 1, 1, 1, 1], float)
+CAPACITIES = ("memory_mb", "battery_wh")
 ABILITIES = ("can_shrink", "can_limit_steps", "can_stop_early")
 
 
@@ -45,6 +46,8 @@ class Telemetry:
     """[device, edge]: the newest link rates, where a device can reach more than one edge."""
     abilities: Bools | None = None
     """[device, ability], as the devices declare them."""
+    capacities: Floats | None = None
+    """[device, capacity], from real nodes."""
 
 
 class StateProcess(Protocol):

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from twins.state import ABILITIES, SENSORS, Floats, Ints, Telemetry
+from twins.state import ABILITIES, CAPACITIES, SENSORS, Floats, Ints, Telemetry
 from twins.storage import Arrays
 
 UNKNOWN_GFLOPS = 0.5
@@ -37,6 +37,7 @@ class TwinStore:
             ("miss_rate", "f8", (), 0),
             ("finished_rounds", "i8", (), 0),
             ("abilities", "?", (len(ABILITIES),), True),
+            *((name, "f8", (), np.nan) for name in CAPACITIES),
         ]
         self._blank = np.array(tuple(c[3] for c in columns), dtype=[c[:3] for c in columns])
         self.table = np.full(0, self._blank)
@@ -81,6 +82,9 @@ class TwinStore:
         rows["samples"] = np.where(np.isnan(telemetry.samples), rows["samples"], telemetry.samples)
         if telemetry.abilities is not None:
             rows["abilities"] = telemetry.abilities
+        if telemetry.capacities is not None:
+            for name, said in zip(CAPACITIES, telemetry.capacities.T, strict=True):
+                rows[name] = np.where(np.isnan(said), rows[name], said)
         if telemetry.round_trip_s is not None:
             # A node that has just started gets a fresh chance. An empty message's round trip is
             # the least that its overhead can be; the next training message says what it is.
@@ -126,6 +130,11 @@ class DigitalTwin:
     def abilities(self) -> dict[str, bool]:
         declared = self.store.table["abilities"][self.device].tolist()
         return dict(zip(ABILITIES, declared, strict=True))
+
+    @property
+    def capacities(self) -> dict[str, float]:
+        """Memory size and battery capacity; NaN where the device has not said."""
+        return {name: float(self.store.table[name][self.device]) for name in CAPACITIES}
 
     @property
     def idle_gflops(self) -> float:
