@@ -1,28 +1,23 @@
 """Puts a run together and sees it through."""
 
-import math
 import shlex
-from contextlib import ExitStack
 from pathlib import Path
 
-from flwr.app import ArrayRecord, MetricRecord
 from flwr.serverapp import Grid
 from rich.console import Console
 
 from dtfl_flower.config import Config, require_files
 from dtfl_flower.engines import connect
-from dtfl_flower.evaluators import Scorer, scorer_for
+from dtfl_flower.evaluators import scorer_for
 from dtfl_flower.factories import build_strategy
-from dtfl_flower.memory import steady_memory
-from dtfl_flower.progress import RunProgress, closing_lines, opening_lines
+from dtfl_flower.progress import closing_lines, opening_lines
 from dtfl_flower.records.checkpoint import Checkpoint
 from dtfl_flower.records.folder import Run, claim_folder, locked
 from dtfl_flower.records.recorder import Recorder
 from dtfl_flower.records.resuming import require_same_run
-from dtfl_flower.records.tensorboard import TensorBoardLog
 from dtfl_flower.registry import require_strategy
+from dtfl_flower.rounds import run_rounds
 from strategies.live import LiveChannel
-from strategies.loop import RoundEnded, RoundStrategy
 from strategies.twin import TwinStrategy
 from strategies.wire import to_record
 from twins.errors import InputError
@@ -67,7 +62,7 @@ def run_config(
             console.print(note)
         model = model or to_record({n: t.numpy() for n, t in experiment.model.state_dict().items()})
         try:
-            model = _train(strategy, grid, model, score, checkpoint, checkpoints, console)
+            model = run_rounds(strategy, grid, model, score, checkpoint, checkpoints, console)
         except KeyboardInterrupt:
             again = f"dtfl run --resume --out {shlex.quote(str(folder))}"
             if flower_grid:
@@ -86,57 +81,3 @@ def run_config(
         write_run_report(run)
     console.print(closing_lines(run))
     return run
-
-
-def _train(
-    strategy: RoundStrategy,
-    grid: Grid,
-    model: ArrayRecord,
-    score: Scorer,
-    checkpoint: Checkpoint,
-    saves: bool,
-    console: Console,
-) -> ArrayRecord:
-    recorder = checkpoint.recorder
-    config, totals = recorder.config, recorder.totals
-    first_round = totals.rounds + 1
-
-    def evaluate(server_round: int, arrays: ArrayRecord) -> MetricRecord | None:
-        out_of_time = 0 < config.max_clock_s <= checkpoint.channel.now_s()
-        last = server_round == config.num_server_rounds or out_of_time
-        due = server_round and (last or server_round % config.evaluate_every == 0)
-        return score(arrays) if due else None
-
-    def finished() -> bool:
-        return totals.time_to_target_s is not None or 0 < config.max_clock_s <= totals.clock_s
-
-    with ExitStack() as stack:
-        progress = stack.enter_context(
-            RunProgress(console, config.strategy, config.num_server_rounds)
-        )
-        stack.enter_context(steady_memory())
-        board = TensorBoardLog(recorder.folder, first_round) if config.tensorboard else None
-        if board:
-            stack.callback(board.close)
-
-        def on_round(event: RoundEnded) -> bool:
-            progress.show(row := recorder.record(event))
-            if board:
-                board.add(row)
-            if saves:
-                checkpoint.save_if_due(event.arrays, config.checkpoint_every_s)
-            return finished()
-
-        if not finished():
-            model = strategy.start(
-                grid,
-                model,
-                config.num_server_rounds,
-                timeout=math.inf,
-                evaluate_fn=evaluate,
-                on_round=on_round,
-                first_round=first_round,
-            ).arrays
-    if saves:
-        checkpoint.save(model)
-    return model
