@@ -1,10 +1,11 @@
-"""Versioned array files, written atomically. They are safetensors files, never pickles."""
+"""Versioned array files with checksums, written atomically. They are safetensors, never pickles."""
 
 import hashlib
 import json
 import logging
 import os
 import uuid
+import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -67,19 +68,40 @@ def write_arrays(
 
 def array_bytes(kind: str, version: int, arrays: Mapping[str, NDArray[Any]], details: Any) -> bytes:
     header = {"kind": kind, "format_version": version, "details": details}
-    contiguous = {name: np.asarray(array, order="C") for name, array in arrays.items()}
-    return save(contiguous, {"dtfl": json.dumps(header)})
+    stored = {
+        name: np.asarray(array, array.dtype.newbyteorder("<"), order="C")
+        for name, array in arrays.items()
+    }
+    # One entry, since the library writes several in no fixed order.
+    return save(stored, {"dtfl": json.dumps({**header, "checksum": _checksum(header, stored)})})
 
 
-def read_arrays(path: Path, kind: str, version: int) -> tuple[Arrays, Any]:
-    """Return what `write_arrays` saved, or say why the file is not that."""
+def read_arrays(path: Path, kind: str, version: int, or_plain: bool = False) -> tuple[Arrays, Any]:
+    """Return what `write_arrays` saved, or say why the file is not that.
+
+    With `or_plain`, a safetensors file that has no header of ours is taken as it is.
+    """
     try:
         with safe_open(path, "np") as file:
             header = json.loads((file.metadata() or {}).get("dtfl", "{}"))
-            _check_header(path, header, kind, version)
-            return file.get_tensors(), header.get("details")
+            if header != {} or not or_plain:
+                _check_header(path, header, kind, version)
+            arrays = {name: file.get_tensor(name) for name in sorted(file.keys())}
     except (OSError, SafetensorError, ValueError, TypeError) as error:
         raise InputError(f"{path}: not a readable {kind} file ({_cause(path, error)})") from error
+    has_checksum = header.keys() - {"kind", "format_version", "details"}  # 0.1.0 wrote none.
+    if has_checksum and header.pop("checksum", None) != _checksum(header, arrays):
+        raise InputError(f"{path}: not a readable {kind} file (it is damaged: wrong checksum)")
+    return arrays, header.get("details")
+
+
+def _checksum(header: Mapping[str, Any], arrays: Arrays) -> str:
+    names = sorted(arrays)
+    forms = [(name, arrays[name].dtype.str, arrays[name].shape) for name in names]
+    total = zlib.crc32(json.dumps([header, forms]).encode())
+    for name in names:
+        total = zlib.crc32(arrays[name].data, total)
+    return f"{total:08x}"
 
 
 def _check_header(path: Path, header: Any, kind: str, version: int) -> None:
