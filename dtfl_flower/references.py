@@ -3,7 +3,7 @@
 import pkgutil
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,17 @@ from twins.errors import InputError
 
 def is_reference(value: str) -> bool:
     return re.fullmatch(r"[A-Za-z_][\w.]*:[A-Za-z_][\w.]*", value) is not None
+
+
+def references_in(values: Mapping[str, Any]) -> dict[str, str]:
+    """Return the settings that name code. A column's title or a label may hold a colon too."""
+    return {
+        key: value
+        for key, value in values.items()
+        if isinstance(value, str)
+        and is_reference(value)
+        and not key.endswith(("-column", "-columns", "classes"))
+    }
 
 
 def load_callable(key: str, reference: str) -> Callable[..., Any]:

@@ -1,0 +1,70 @@
+"""Checksums of what a config only names: the data, the fleet's files and the user's code."""
+
+import zlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from dtfl_flower.config import is_path
+from dtfl_flower.experiment import Experiment
+from dtfl_flower.learning.dataset_images import visible_files
+from dtfl_flower.references import references_in
+from dtfl_flower.user_code import running_code_digest
+
+FILE_KEYS = ("fleet", "predictor.file", "incentive.validation-data")
+FIXED = {
+    "client-column": "client column",
+    "fleet": "fleet file",
+    "incentive.validation-data": "validation set",
+}
+"""The contents that a resumed run must keep, and what checkpoints call them."""
+
+
+class Fingerprints:
+    """Files are read at once, since they may be edited while the run goes on."""
+
+    def __init__(self, experiment: Experiment) -> None:
+        self._experiment, values = experiment, experiment.config.values()
+        self.contents = {
+            key: _checksum(_bytes_under(Path(values[key])))
+            for key in FILE_KEYS
+            if is_path(key, values[key]) or Path(values[key]).is_absolute()
+        }
+        """By config key, for the summary. The data set has a fingerprint of its own there."""
+        for key, reference in references_in(values).items():
+            if key != "dataset":
+                # A factory may take its sizes from a file.
+                shapes = experiment.layout.shapes if key == "model" else None
+                code = running_code_digest(key, reference)
+                self.contents[key] = _checksum([f"{code} {shapes}".encode()])
+        if not experiment.config.nodes_hold_data and (owners := experiment.data.owners):
+            self.contents["client-column"] = _checksum([owners.codes])
+
+    def fixed(self) -> dict[str, str]:
+        """Describe what must not change when the run resumes, as its checkpoints spell it."""
+        layout = self._experiment.layout
+        shapes = _checksum([repr(layout.shapes).encode()])
+        found = {"model": f"{layout.weight_count:,} weights (checksum {shapes})"}
+        if not self._experiment.config.nodes_hold_data:
+            data = self._experiment.data
+            checksum = _checksum([data.x_train, data.y_train, data.x_test, data.y_test])
+            found["data set"] = f"{len(data.y_train):,} examples (checksum {checksum})"
+        known = self.contents
+        return found | {FIXED[key]: f"(checksum {known[key]})" for key in FIXED if key in known}
+
+
+def _bytes_under(path: Path) -> Iterator[bytes]:
+    """A folder's own name does not count. Those in it do: they name devices or classes."""
+    if not path.is_dir():
+        yield path.read_bytes()
+        return
+    for file in visible_files(path):
+        yield ascii((file.relative_to(path).as_posix(), file.stat().st_size)).encode()
+        yield file.read_bytes()
+
+
+def _checksum(parts: Iterable[Any]) -> str:
+    total = 0
+    for part in parts:
+        total = zlib.crc32(part, total)
+    return f"{total:08x}"
