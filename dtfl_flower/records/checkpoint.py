@@ -4,12 +4,12 @@ import logging
 import time
 from collections.abc import Callable
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 from flwr.app import ArrayRecord
 
 from dtfl_flower.records.recorder import Recorder
+from dtfl_flower.records.resuming import CHECKPOINT, require_same_settings
 from strategies.channel import Channel
 from strategies.loop import RoundStrategy
 from strategies.wire import from_record, to_record
@@ -18,7 +18,6 @@ from twins.snapshot import UnsavableError, capture, restore
 from twins.storage import Arrays, read_arrays, write_arrays
 
 FORMAT_VERSION = 1
-CHECKPOINT = Path("checkpoint", "state.safetensors")
 
 
 class Checkpoint:
@@ -51,6 +50,7 @@ class Checkpoint:
         self.recorder.sync()
         arrays: Arrays = {}
         details: dict[str, Any] = {"fingerprints": self._fingerprints}
+        details["settings"] = self.recorder.config.values()  # config.toml may be edited.
         try:
             details["state"] = capture(self, arrays)
         except UnsavableError as error:
@@ -69,6 +69,8 @@ class Checkpoint:
         try:
             if "unsavable" in details:
                 raise InputError(f"{self._path}: cannot resume, as {details['unsavable']}")
+            config, folder = self.recorder.config, self.recorder.folder
+            require_same_settings(config, details.get("settings", {}), folder)
             for what, then in details["fingerprints"].items():
                 if (now := self._fingerprints.get(what)) != then:
                     raise InputError(

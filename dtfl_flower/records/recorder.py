@@ -2,19 +2,20 @@
 
 import json
 import math
-import os
 import time
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import tomli_w
 from flwr.app import ArrayRecord
-from safetensors.numpy import save
 
 from dtfl_flower.config import Config
+from dtfl_flower.records.config_file import write_config
 from dtfl_flower.records.evidence import write_evidence
 from dtfl_flower.records.folder import Run
+from dtfl_flower.records.growing_table import GrowingTable, edited_table
+from dtfl_flower.records.own_files import OwnFiles
 from dtfl_flower.records.rows import (
     CandidateRow,
     ClientRow,
@@ -25,18 +26,18 @@ from dtfl_flower.records.rows import (
     TelemetryRow,
     TwinRow,
 )
-from dtfl_flower.records.tables import append_rows
+from dtfl_flower.records.tables import table_bytes
 from dtfl_flower.records.tabulation import Tabulator
 from dtfl_flower.records.tier_rows import edge_rows, hierarchy_rows
 from dtfl_flower.records.totals import Totals
+from dtfl_flower.records.weights import WEIGHTS, weights_bytes
 from simulation.fleet_grid import FleetGrid
 from strategies.channel import Channel
 from strategies.layout import ModelLayout
 from strategies.live import LiveChannel
 from strategies.loop import RoundEnded
 from strategies.wire import from_record
-from twins.errors import InputError
-from twins.storage import replacing, sync_file
+from twins.storage import sync_file
 from twins.store import TwinStore
 
 TABLES: dict[str, Any] = {
@@ -44,46 +45,62 @@ TABLES: dict[str, Any] = {
     "clients.csv": ClientRow,
     "candidates.csv": CandidateRow,
 }
+PREDICTOR = "predictor.safetensors"
 
 
 class Recorder:
     """Appends rows as rounds end. In simulation it adds what only the fleet knows."""
 
-    STATE = ("totals", "sizes")
+    STATE = ("totals", "sizes", "checksums", "contents")
 
-    def __init__(self, folder: Path, config: Config, channel: Channel, layout: ModelLayout) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        config: Config,
+        channel: Channel,
+        layout: ModelLayout,
+        contents: Mapping[str, str] | None = None,
+    ) -> None:
         self.folder, self.config, self._channel = folder, config, channel
         self._rows = Tabulator(channel.name, layout, config.batch_size)
         self._edges = channel.world.fleet.edges if isinstance(channel, FleetGrid) else None
-        self._tables = dict(TABLES)
+        rows = dict(TABLES)
         if config.fleet == "real":
-            self._tables["telemetry.csv"] = TelemetryRow
+            rows["telemetry.csv"] = TelemetryRow
         if config.has_edges:
-            self._tables["hierarchy.csv"] = HierarchyRow
+            rows["hierarchy.csv"] = HierarchyRow
         if config.incentive.scheme != "none":
-            self._tables["payments.csv"] = PaymentRow
+            rows["payments.csv"] = PaymentRow
+        self._tables = {name: GrowingTable(folder / name, rows[name]._fields) for name in rows}
+        self.files = OwnFiles(folder)
         self.totals = Totals(config.target_accuracy)
-        self.sizes = dict.fromkeys(self._tables, 0)
+        self.sizes: dict[str, int] = {}
         """The bytes of each table that the last checkpoint covers."""
+        self.checksums: dict[str, int] = {}
+        self.contents = self._contents_now = dict(contents or {})
 
     def open(self) -> None:
         """Begin the tables, or drop the rows that came after the checkpoint."""
         config = self.config
-        for name, size in self.sizes.items():
-            path = self.folder / name
-            if size > (path.stat().st_size if path.exists() else 0):
-                raise InputError(f"{path} is shorter than when the checkpoint was written")
-        with replacing(self.folder / "config.toml") as scratch:
-            scratch.write_text(tomli_w.dumps(config.model_dump()), encoding="utf-8")
-        (self.folder / "summary.json").unlink(missing_ok=True)
-        for name, row in self._tables.items():
-            (self.folder / name).touch()
-            os.truncate(self.folder / name, self.sizes[name])
-            if not self.sizes[name]:
-                append_rows(self.folder / name, [row._fields])
+        covered = {
+            table: table.covered(self.sizes.get(name, 0), self.checksums.get(name))
+            for name, table in self._tables.items()
+        }
+        for name in filter(self.files.was_edited, ("twins.csv", "edges.csv")):
+            raise edited_table(self.folder / name)
+        # Nothing is refused from here on, and nothing was changed before.
+        write_config(config, self.folder / "config.toml")
+        self.files.remove("summary.json")
+        self.files.make_way([PREDICTOR])
+        for table, content in covered.items():
+            table.open(content)
         if self._edges:
-            with replacing(self.folder / "edges.csv") as scratch:
-                append_rows(scratch, [EdgeRow._fields, *edge_rows(self._edges)])
+            self.files.write("edges.csv", table_bytes([EdgeRow._fields, *edge_rows(self._edges)]))
+        # Code may be mended before resuming. The run is then of neither version.
+        self.contents = {
+            key: then if (then := self.contents.get(key, now)).endswith(now) else f"{then}+{now}"
+            for key, now in self._contents_now.items()
+        }
         if self.totals.target_accuracy != config.target_accuracy:
             evaluated = Run(self.folder).rounds.dropna(subset="accuracy")
             pairs = zip(evaluated.accuracy, evaluated.clock_s, strict=True)
@@ -92,9 +109,12 @@ class Recorder:
 
     def sync(self) -> None:
         """Make the rows so far safe on disk, for a checkpoint to refer to."""
-        for name in self.sizes:
-            sync_file(self.folder / name)
-            self.sizes[name] = (self.folder / name).stat().st_size
+        for name, table in self._tables.items():
+            sync_file(table.path)
+            self.sizes[name], self.checksums[name] = table.size, table.checksum
+
+    def _append(self, name: str, rows: Iterable[Sequence[object]]) -> None:
+        self._tables[name].append(rows)
 
     def record(self, event: RoundEnded) -> RoundRow:
         truths = self._channel.take_settlements() if isinstance(self._channel, FleetGrid) else []
@@ -127,16 +147,16 @@ class Recorder:
         if polled := event.state.plan.candidates:
             settings, name = self.config.predictor, self._channel.name
             write_evidence(self.folder, settings, row.round, polled.evidence, name)
-        append_rows(self.folder / "candidates.csv", self._rows.candidates(event))
+        self._append("candidates.csv", self._rows.candidates(event))
         if isinstance(self._channel, LiveChannel):
-            append_rows(self.folder / "telemetry.csv", self._rows.telemetry(event, self._channel))
+            self._append("telemetry.csv", self._rows.telemetry(event, self._channel))
         if event.state.tiers:
             rows = hierarchy_rows(event, clients, self._channel.name, self._edges)
-            append_rows(self.folder / "hierarchy.csv", rows)
+            self._append("hierarchy.csv", rows)
         if event.state.payments:
-            append_rows(self.folder / "payments.csv", self._rows.payments(event, truths))
-        append_rows(self.folder / "clients.csv", clients)
-        append_rows(self.folder / "rounds.csv", [row])
+            self._append("payments.csv", self._rows.payments(event, truths))
+        self._append("clients.csv", clients)
+        self._append("rounds.csv", [row])
         self.totals.add(row, clients)
         return row
 
@@ -150,17 +170,16 @@ class Recorder:
             *(rows[name] for name in ("overhead_s", "power_w", "miss_rate")),
         )
         names = map(self._channel.name, known.tolist())
-        with replacing(self.folder / "twins.csv") as scratch:
-            append_rows(
-                scratch, [TwinRow._fields, *zip(names, *(c.tolist() for c in columns), strict=True)]
-            )
+        beliefs = zip(names, *(column.tolist() for column in columns), strict=True)
+        self.files.write("twins.csv", table_bytes([TwinRow._fields, *beliefs]))
 
     def finish(self, arrays: ArrayRecord, data_fingerprint: str | None) -> None:
         """Write the model, and then the summary, which marks the run as finished."""
-        with replacing(self.folder / "model.safetensors") as scratch:
-            scratch.write_bytes(save({name: a.copy() for name, a in from_record(arrays).items()}))
+        if (self.folder / PREDICTOR).exists():
+            self.files.claim(PREDICTOR, (self.folder / PREDICTOR).read_bytes())
+        self.files.write(WEIGHTS, weights_bytes(from_record(arrays)))
         summary = self.totals.summary(self._channel.population)
         if data_fingerprint:
             summary["data_fingerprint"] = data_fingerprint
-        with replacing(self.folder / "summary.json") as scratch:
-            scratch.write_text(json.dumps(summary, indent=2) + "\n")
+        summary["contents"] = self.contents
+        self.files.write("summary.json", f"{json.dumps(summary, indent=2)}\n".encode())

@@ -6,6 +6,7 @@ from dtfl_flower.config import DEFAULTS, Config, Values, is_path, read_values
 from dtfl_flower.records.folder import require_unused
 from twins.errors import InputError
 
+CHECKPOINT = Path("checkpoint", "state.safetensors")
 MAY_CHANGE = (
     "num-server-rounds",
     "target-accuracy",
@@ -31,7 +32,13 @@ def saved_values(folder: Path) -> Values:
 
 def require_same_run(config: Config, folder: Path) -> None:
     """Name every setting that differs. A file may move: the checkpoint checks its contents."""
-    if not (saved := saved_values(folder)):
+    if (folder / "summary.json").exists() and not (folder / CHECKPOINT).exists():
+        raise InputError(f"{folder} is a finished run with no checkpoint to resume from")
+    require_same_settings(config, saved_values(folder), folder)
+
+
+def require_same_settings(config: Config, saved: Values, folder: Path) -> None:
+    if not saved:
         return
     changes = [
         f"{key} was {then!r} and is now {now!r}"

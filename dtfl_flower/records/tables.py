@@ -25,11 +25,19 @@ def _cell(value: object) -> object:
     return as_text(value) if isinstance(value, str) else value
 
 
-def append_rows(path: Path, rows: Iterable[Sequence[object]]) -> None:
-    """Add all of the rows or, on a full disk, none: half a row could pass for a whole one."""
+def table_bytes(rows: Iterable[Sequence[object]]) -> bytes:
     text = io.StringIO()
     csv.writer(text).writerows([_cell(value) for value in row] for row in rows)
-    rest = memoryview(text.getvalue().encode())
+    return text.getvalue().encode()
+
+
+def append_rows(path: Path, rows: Iterable[Sequence[object]]) -> None:
+    append_bytes(path, table_bytes(rows))
+
+
+def append_bytes(path: Path, content: bytes) -> None:
+    """Add all of it or, on a full disk, none: half a row could pass for a whole one."""
+    rest = memoryview(content)
     with writing(path), path.open("ab", buffering=0) as file:
         size = file.tell()
         try:

@@ -8,6 +8,7 @@ import jinja2
 import pandas as pd
 
 from dtfl_flower.records.folder import Run
+from dtfl_flower.records.own_files import RUN_LEDGER, OwnFiles
 from dtfl_flower.report import (
     curve_charts,
     details,
@@ -55,7 +56,10 @@ def write_run_report(run: Run) -> None:
     series = _checked_series([run])
     with paper_style():
         page = _page(Found([run]), series, compare(series), _charts(series))
-    _write(run.folder / PAGE_NAME, page)
+    if (run.folder / RUN_LEDGER).exists():
+        OwnFiles(run.folder).write(PAGE_NAME, _encoded(page))
+    else:
+        _write(run.folder / PAGE_NAME, page)
 
 
 def write_report(folders: Sequence[Path], out: Path) -> Path:
@@ -123,9 +127,12 @@ def _page(
     )
 
 
+def _encoded(text: str) -> bytes:
+    return text.encode(errors="backslashreplace")  # A folder's name need not be valid Unicode.
+
+
 def _write(path: Path, content: str | bytes) -> None:
-    # A folder's name need not be valid Unicode.
-    data = content.encode(errors="backslashreplace") if isinstance(content, str) else content
+    data = _encoded(content) if isinstance(content, str) else content
     try:
         with replacing(path) as scratch:
             scratch.write_bytes(data)
