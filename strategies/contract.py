@@ -30,6 +30,7 @@ READING_LIMITS = {
     "temperature_c": (-273.0, 1000.0),
     "signal_dbm": (-200.0, 50.0),
 }
+NODE_LIMITS = {**READING_LIMITS, "memory_mb": (1.0, 1e9), "battery_wh": (1e-3, 1e7)}
 
 
 class UnusableReplyError(Exception):
@@ -159,6 +160,8 @@ class Introduction(_Scalars):
     charging: float | None = None
     temperature_c: float | None = None
     signal_dbm: float | None = None
+    memory_mb: float | None = None
+    battery_wh: float | None = None
     can_shrink: bool | None = None
     can_limit_steps: bool | None = None
     can_stop_early: bool | None = None
@@ -179,7 +182,7 @@ class Introduction(_Scalars):
                 raise UnusableReplyError(
                     f"a name is printable text of up to {LONGEST_NAME} characters"
                 )
-        for name, (low, high) in {**READING_LIMITS, "samples": (0, MAX_EXAMPLES)}.items():
+        for name, (low, high) in {**NODE_LIMITS, "samples": (0, MAX_EXAMPLES)}.items():
             value = getattr(self, name)
             if value is not None and not (isinstance(value, int | float) and low <= value <= high):
                 raise UnusableReplyError(

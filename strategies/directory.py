@@ -11,7 +11,7 @@ import numpy as np
 
 from strategies.channel import Reply
 from strategies.contract import Introduction
-from twins.state import ABILITIES, SENSORS, Ints, Telemetry
+from twins.state import ABILITIES, CAPACITIES, SENSORS, Floats, Ints, Telemetry
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,12 @@ class Heard:
     said: Introduction
     round_trip_s: float = np.nan
     """Of the first query after the node started, until the twin has been told."""
+
+
+def _numbers(heard: list[Heard], names: tuple[str, ...]) -> Floats:
+    """Return [node, name], with NaN for what a node did not say."""
+    said = [[getattr(each.said, name) for name in names] for each in heard]
+    return np.array(said, float).reshape(-1, len(names))
 
 
 class NodeDirectory:
@@ -97,14 +103,14 @@ class NodeDirectory:
         heard = [self._latest[device] for device in devices.tolist()]
         self._latest.update({each.device: replace(each, round_trip_s=np.nan) for each in heard})
         self.polled = sorted({*self.polled, *devices.tolist()})
-        sensors = np.array([[getattr(h.said, name) for name in SENSORS] for h in heard], float)
         return Telemetry(
             devices,
             np.array([each.time_s for each in heard])[:, None],
-            sensors.reshape(-1, 1, len(SENSORS)),
+            _numbers(heard, SENSORS)[:, None],
             np.array([each.said.samples for each in heard], float),
             np.array([each.round_trip_s for each in heard]),
             abilities=np.array([h.said.abilities for h in heard], bool).reshape(-1, len(ABILITIES)),
+            capacities=_numbers(heard, CAPACITIES),
         )
 
     def take_late_replies(self) -> list[Reply]:

@@ -1,29 +1,76 @@
-"""Measures the machine that this process runs on. A sensor that it lacks is left out."""
+"""Measures the machine that this process runs on. What it does not tell is left out."""
 
+import math
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
 CPU_SAMPLE_S = 0.1
 WIRELESS = Path("/proc/net/wireless")
+POWER_SUPPLIES = Path("/sys/class/power_supply")
+
+Readings = dict[str, float]
 
 
-def read_sensors() -> dict[str, float]:
-    readings = {
-        "cpu_load": psutil.cpu_percent(CPU_SAMPLE_S) / 100,
-        "memory_load": psutil.virtual_memory().percent / 100,
-    }
-    if battery := psutil.sensors_battery():
-        readings["battery"] = min(battery.percent / 100, 1.0)
-        readings["charging"] = float(bool(battery.power_plugged))
-    # psutil has no temperatures on macOS and Windows.
-    chips = psutil.sensors_temperatures() if hasattr(psutil, "sensors_temperatures") else {}
-    if degrees := [probe.current for chip in chips.values() for probe in chip]:
-        readings["temperature_c"] = max(degrees)
-    return readings | (wireless_readings(WIRELESS.read_text()) if WIRELESS.exists() else {})
+def read_sensors() -> Readings:
+    readings: Readings = {}
+    for probe in (_processor, _memory, _battery, _battery_capacity, _temperature, _wireless):
+        # A system may lack one of psutil's functions, deny a file, or garble what is in it.
+        with suppress(Exception):
+            readings |= probe()
+    return readings
 
 
-def wireless_readings(table: str) -> dict[str, float]:
+def _processor() -> Readings:
+    return {"cpu_load": psutil.cpu_percent(CPU_SAMPLE_S) / 100}
+
+
+def _memory() -> Readings:
+    memory = psutil.virtual_memory()
+    return {"memory_load": memory.percent / 100, "memory_mb": memory.total / 2**20}
+
+
+def _battery() -> Readings:
+    if not (battery := psutil.sensors_battery()):
+        return {}
+    plugged = {} if battery.power_plugged is None else {"charging": float(battery.power_plugged)}
+    return {"battery": min(battery.percent / 100, 1.0), **plugged}
+
+
+def _battery_capacity() -> Readings:
+    total_wh = sum(map(_capacity_wh, POWER_SUPPLIES.iterdir()))
+    return {"battery_wh": total_wh} if total_wh else {}
+
+
+def _capacity_wh(supply: Path) -> float:
+    """Linux gives a battery's energy, or else its charge and its voltage, all in millionths."""
+
+    def attribute(*names: str) -> str:
+        for name in names:
+            with suppress(OSError):
+                return (supply / name).read_text().strip()
+        return "0"
+
+    # The battery of a mouse or a pen has the scope `Device`.
+    if attribute("type") != "Battery" or attribute("scope") == "Device":
+        return 0.0
+    energy_wh = float(attribute("energy_full", "energy_full_design")) / 1e6
+    charge_ah = float(attribute("charge_full", "charge_full_design")) / 1e6
+    return energy_wh or charge_ah * float(attribute("voltage_min_design", "voltage_now")) / 1e6
+
+
+def _temperature() -> Readings:
+    degrees = [probe.current for chip in psutil.sensors_temperatures().values() for probe in chip]
+    known = [each for each in degrees if each is not None and math.isfinite(each)]
+    return {"temperature_c": max(known)} if known else {}
+
+
+def _wireless() -> Readings:
+    return wireless_readings(WIRELESS.read_text())
+
+
+def wireless_readings(table: str) -> Readings:
     """Read the first interface of Linux's wireless table. Many drivers report no noise."""
     for line in table.splitlines()[2:]:
         signal_dbm, noise_dbm = map(float, line.split()[3:5])

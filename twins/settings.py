@@ -40,9 +40,9 @@ class HardwareSettings(Settings):
     receive_share: float = Field(1.0, ge=0)
     """Power drawn while downloading, as a share of that."""
     battery_wh: float = Field(10.0, gt=0)
-    """Battery capacity."""
+    """Battery capacity. A real node's own takes its place."""
     memory_mb: float = Field(2048.0, gt=0)
-    """Memory, before other work takes its share."""
+    """Memory, before other work takes its share. A real node's own takes its place."""
     band_mhz: float = Field(10.0, gt=0)
     """The radio band, where rates follow from signal or distance."""
 

@@ -8,12 +8,12 @@ from typing import Any
 from flwr.app import ConfigRecord, Context
 
 from dtfl_flower.references import load_callable
-from strategies.contract import READING_LIMITS, Abilities, Introduction, UnusableReplyError
+from strategies.contract import NODE_LIMITS, Abilities, Introduction, UnusableReplyError
 from twins.errors import InputError
 from twins.probes import read_sensors
 from twins.state import ABILITIES
 
-READING_KEYS = [name.replace("_", "-") for name in READING_LIMITS]
+READING_KEYS = [name.replace("_", "-") for name in NODE_LIMITS]
 ABILITY_KEYS = [name.replace("_", "-") for name in ABILITIES]
 NODE_KEYS = [
     "name",
@@ -69,10 +69,19 @@ def describe_node(context: Context) -> dict[str, Any]:
     return introduce(context, name_of(context), abilities_of(context))
 
 
+def _plausible(measured: dict[str, float]) -> dict[str, float]:
+    """A faulty sensor is a missing one. It must not keep the node out of the run."""
+    return {
+        name: value
+        for name, value in measured.items()
+        if NODE_LIMITS[name][0] <= value <= NODE_LIMITS[name][1]
+    }
+
+
 def introduce(context: Context, name: str | None, abilities: Abilities) -> dict[str, Any]:
     """Measure, then let the node config and its `telemetry` callable add or override readings."""
     settings = context.node_config
-    readings: dict[str, Any] = read_sensors()
+    readings: dict[str, Any] = _plausible(read_sensors())
     readings |= {key.replace("-", "_"): settings[key] for key in READING_KEYS if key in settings}
     if reference := settings.get("telemetry"):
         for key, value in load_callable("telemetry", str(reference))().items():
