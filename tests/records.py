@@ -21,3 +21,8 @@ def assert_same_records(first, second):
         assert (first.folder / name).read_bytes() == (second.folder / name).read_bytes()
     assert {**first.summary, "wall_s": 0} == {**second.summary, "wall_s": 0}
     assert_same_model(first, second)
+
+
+def folder_contents(folder):
+    files = (path for path in folder.rglob("*") if path.is_file() and path.name != "lock")
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}

@@ -8,16 +8,11 @@ from typing import Any
 from dtfl_flower.config import is_path
 from dtfl_flower.experiment import Experiment
 from dtfl_flower.learning.dataset_images import visible_files
+from dtfl_flower.records.resuming import FIXED_CONTENTS
 from dtfl_flower.references import references_in
 from dtfl_flower.user_code import running_code_digest
 
 FILE_KEYS = ("fleet", "predictor.file", "incentive.validation-data")
-FIXED = {
-    "client-column": "client column",
-    "fleet": "fleet file",
-    "incentive.validation-data": "validation set",
-}
-"""The contents that a resumed run must keep, and what checkpoints call them."""
 
 
 class Fingerprints:
@@ -49,8 +44,10 @@ class Fingerprints:
             data = self._experiment.data
             checksum = _checksum([data.x_train, data.y_train, data.x_test, data.y_test])
             found["data set"] = f"{len(data.y_train):,} examples (checksum {checksum})"
-        known = self.contents
-        return found | {FIXED[key]: f"(checksum {known[key]})" for key in FIXED if key in known}
+        for key, what in FIXED_CONTENTS.items():
+            if key in self.contents:
+                found[what] = f"(checksum {self.contents[key]})"
+        return found
 
 
 def _bytes_under(path: Path) -> Iterator[bytes]:

@@ -20,6 +20,12 @@ MAY_CHANGE = (
     "resume",
     "tensorboard",
 )
+FIXED_CONTENTS = {
+    "client-column": "client column",
+    "fleet": "fleet file",
+    "incentive.validation-data": "validation set",
+}
+"""The keys whose contents a resumed run must keep, and what checkpoints call them."""
 
 
 def saved_values(folder: Path) -> Values:

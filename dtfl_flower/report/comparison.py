@@ -8,7 +8,8 @@ import numpy as np
 import pandas as pd
 
 from dtfl_flower.records.folder import Run
-from dtfl_flower.report.series import BOUND, Series, group_runs, setting_text
+from dtfl_flower.report.series import BOUND, Series, group_runs
+from dtfl_flower.report.tasks import task
 from twins.errors import InputError
 from twins.state import Floats
 
@@ -24,26 +25,6 @@ MEDIANS = (
     "bytes_down",
     "fairness",
 )
-TASK_KEYS = (
-    "target-accuracy",
-    "dataset",
-    "model",
-    "fleet",
-    "uplink",
-    "num-clients",
-    "partition",
-    "dirichlet-",
-    "shards-per-client",
-    "labels-per-client",
-    "samples-per-client",
-    "hardware.",
-    "synthetic.",
-    "square.",
-    "hierarchy.edges",
-    "hierarchy.budget-j",
-    "participants.",
-)
-"""The keys, by their start, that set the task. Times on different tasks do not compare."""
 
 
 def comparison_table(runs: Sequence[Run]) -> pd.DataFrame:
@@ -59,10 +40,6 @@ def compare(series: Sequence[Series]) -> pd.DataFrame:
         _row(each, [other for other, its in zip(series, tasks, strict=True) if its == own])
         for each, own in zip(series, tasks, strict=True)
     )
-
-
-def task(series: Series) -> dict[str, str]:
-    return {k: setting_text(v) for k, v in series.settings.items() if k.startswith(TASK_KEYS)}
 
 
 def times_to_target_s(series: Series) -> Floats:

@@ -5,9 +5,10 @@ from pathlib import Path
 
 import pandas as pd
 
-from dtfl_flower.report.comparison import BASELINE, task
+from dtfl_flower.report.comparison import BASELINE
 from dtfl_flower.report.series import BOUND, Series, is_default, setting_text, short_setting
 from dtfl_flower.report.tables import TextTable
+from dtfl_flower.report.tasks import task
 
 MOST_NOTES = 40
 MOST_LISTED_ROUNDS = 8
@@ -41,6 +42,8 @@ def remarks(series: Sequence[Series], comparison: pd.DataFrame) -> Iterator[str]
     for each in series:
         if len(set(each.seeds)) < len(each.runs):
             yield f"Some runs of {each.label} share a seed, so they are not independent."
+        if each.repeats:
+            yield f"Runs of {each.label} that share a seed and their results count once."
 
 
 def notes_table(series: Sequence[Series], names: Mapping[Path, str]) -> tuple[TextTable, int]:

@@ -3,10 +3,13 @@
 import csv
 import os
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from dtfl_flower.config import is_path
 from dtfl_flower.records.folder import Run
+from dtfl_flower.records.receipt import CELLS, SWEEP_STATE, read_receipt
 from dtfl_flower.records.tables import from_text
 from twins.errors import InputError
 
@@ -34,15 +37,20 @@ def search(folders: Sequence[Path]) -> Found:
     for folder in map(Path, folders):
         if not folder.is_dir():
             raise InputError(f"{folder} {'is not a folder' if folder.exists() else 'is missing'}")
-        under = dict(_walk(folder.resolve(), set()))
+        root = folder.resolve()
+        is_cells = root.name == CELLS and (root.parent / SWEEP_STATE).is_dir()
+        under = dict(_walk(root.parent if is_cells else root, set()))
         if not under:
             raise InputError(f"{folder} holds no runs")
         # A run that is named outright is used, whatever its sweep says of it.
         verdicts |= {path: why for path, why in under.items() if verdicts.get(path) != "finished"}
-    found = Found()
+    found, originals = Found(), dict[str, Path]()
     for path, verdict in verdicts.items():
         if verdict == "finished":
-            found.runs.append(Run(path))
+            if (original := originals.setdefault(_origin(run := Run(path)), path)) == path:
+                found.runs.append(run)
+            else:
+                found.left_out[path] = f"a copy of {short_names([original, path])[original]}"
         elif verdict == "tuning":
             found.tuning_runs += 1
         else:
@@ -59,9 +67,26 @@ def short_names(folders: Sequence[Path]) -> dict[Path, str]:
     return {folder: folder.absolute().relative_to(root).as_posix() for folder in folders}
 
 
+def _origin(run: Run) -> str:
+    """Return what only a run and its copies share: no two runs take the same wall time."""
+    with suppress(InputError):  # The report's own checks name a damaged file.
+        if run.summary.get("wall_s"):
+            return repr((run.summary, {k: v for k, v in run.config.items() if not is_path(k, v)}))
+    return str(run.folder)
+
+
+def _verdict_by_receipt(folder: Path) -> str:
+    """A sweep that was stopped has no table to say which of its cells served for tuning."""
+    receipt = read_receipt(folder)
+    if receipt and receipt.phase is None and folder.parent.name == CELLS:
+        return f"it may be a tuning run: start its sweep again, to list it in {SWEEP_TABLE}"
+    return "tuning" if receipt and receipt.phase == "tune" else "finished"
+
+
 def _walk(folder: Path, seen: set[Path]) -> Iterator[tuple[Path, str]]:
-    if folder in seen:  # Links can form a loop.
+    if folder in seen or folder.name == SWEEP_STATE:  # Links can form a loop.
         return
+    named_outright = not seen
     seen.add(folder)
     try:
         children = sorted(child.resolve() for child in folder.iterdir() if child.is_dir())
@@ -72,7 +97,7 @@ def _walk(folder: Path, seen: set[Path]) -> Iterator[tuple[Path, str]]:
     )
     verdict = "finished" if has_summary else "unfinished: it has no summary.json"
     if has_rounds or (has_config and has_summary):
-        yield folder, verdict
+        yield folder, _verdict_by_receipt(folder) if has_summary and not named_outright else verdict
         return
     below = dict(each for child in children for each in _walk(child, seen))
     if (listed := _read_sweep(folder / SWEEP_TABLE)) is not None:

@@ -9,7 +9,8 @@ import numpy as np
 
 from dtfl_flower.config import DEFAULT_NUM_CLIENTS, DEFAULTS, Values
 from dtfl_flower.records.folder import Run
-from dtfl_flower.report.checks import check_config_and_summary
+from dtfl_flower.report.checks import ALWAYS_MEASURED, MAYBE_MEASURED, check_config_and_summary
+from dtfl_flower.report.contents import by_contents
 from twins.state import Floats
 
 REPEAT_KEYS = ("seed", "out-dir", "engine", "tensorboard", "checkpoint-every-s")
@@ -29,6 +30,8 @@ class Series:
     settings: Values
     runs: tuple[Run, ...]
     """In order of seed."""
+    repeats: int = 0
+    """How many more runs were copies or exact repeats of these."""
 
     @property
     def strategy(self) -> str:
@@ -56,17 +59,18 @@ def group_runs(runs: Sequence[Run]) -> list[Series]:
     groups: dict[str, tuple[Values, list[Run]]] = {}
     for run in runs:
         check_config_and_summary(run)
-        # A run from before a key existed behaved as the key's default does.
-        values = {**RESOLVED_DEFAULTS, **run.config}
+    # A run from before a key existed behaved as the key's default does.
+    configs = by_contents(runs, [{**RESOLVED_DEFAULTS, **run.config} for run in runs])
+    for run, values in zip(runs, configs, strict=True):
         settings = {key: value for key, value in values.items() if key not in REPEAT_KEYS}
         identity = repr(sorted((key, setting_text(value)) for key, value in settings.items()))
         groups.setdefault(identity, (settings, []))[1].append(run)
     series = []
     for settings, members in sorted(groups.values(), key=lambda group: _order(group[0])):
         siblings = [s for s, _ in groups.values() if s["strategy"] == settings["strategy"]]
-        series.append(
-            Series(_label(settings, siblings), settings, tuple(sorted(members, key=_seed)))
-        )
+        distinct = sorted({_outcome(run): run for run in members[::-1]}.values(), key=_seed)
+        repeats = len(members) - len(distinct)
+        series.append(Series(_label(settings, siblings), settings, tuple(distinct), repeats))
     return series
 
 
@@ -94,6 +98,10 @@ def is_default(key: str, settings: Values) -> bool:
 
 def _seed(run: Run) -> int:
     return int({**DEFAULTS, **run.config}["seed"])
+
+
+def _outcome(run: Run) -> tuple[Any, ...]:
+    return _seed(run), *(run.summary[key] for key in ALWAYS_MEASURED + MAYBE_MEASURED)
 
 
 def _order(settings: Values) -> tuple[Any, ...]:

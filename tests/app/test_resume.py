@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from records import assert_same_records
+from records import assert_same_records, folder_contents
 
 import dtfl_flower as dtfl
 from dtfl_flower import cli
@@ -93,23 +93,15 @@ def test_a_finished_run_can_be_extended_through_the_config_key(tmp_path):
     assert_same_records(extended, run(tmp_path / "whole"))
 
 
-def contents(folder):
-    return {
-        path: path.read_bytes()
-        for path in folder.rglob("*")
-        if path.is_file() and path.name != "lock"
-    }
-
-
 @pytest.mark.parametrize(
     ("changes", "message"),
     [({"model": "2nn"}, "model was 'mlp' and is now '2nn'"), ({"seed": 4}, "seed was 0")],
 )
 def test_other_settings_are_refused_and_nothing_is_touched(tmp_path, changes, message):
-    before = contents(run(tmp_path).folder)
+    before = folder_contents(run(tmp_path).folder)
     with pytest.raises(dtfl.InputError, match=message):
         run(tmp_path, changes, resume=True)
-    assert contents(tmp_path) == before
+    assert folder_contents(tmp_path) == before
 
 
 def test_other_data_under_the_same_name_is_refused(tmp_path):
@@ -134,10 +126,10 @@ def test_other_data_under_the_same_name_is_refused(tmp_path):
 def test_a_truncated_file_is_named(tmp_path, name):
     run(tmp_path, {"strategy": "fedavg"})
     (tmp_path / name).write_bytes((tmp_path / name).read_bytes()[:200])
-    before = contents(tmp_path)
+    before = folder_contents(tmp_path)
     with pytest.raises(dtfl.InputError, match=Path(name).name):
         dtfl.run(out=tmp_path, resume=True, quiet=True)
-    assert contents(tmp_path) == before
+    assert folder_contents(tmp_path) == before
 
 
 def test_only_a_stopped_run_can_be_resumed(tmp_path):

@@ -1,0 +1,31 @@
+"""A cell's `cell.json`, which marks a run as made by a sweep, and says from what."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from dtfl_flower.config import Values
+
+RECEIPT = "cell.json"
+CELLS, SWEEP_STATE = "cells", ".sweep"
+"""The folders in a sweep's own."""
+
+
+@dataclass(frozen=True)
+class Receipt:
+    config: Values
+    digests: dict[str, str]
+    """Of the files and the code that the cell used, by key."""
+    phase: str | None
+    """0.1.0 did not record it."""
+
+    def write(self, folder: Path) -> None:
+        (folder / RECEIPT).write_text(json.dumps(asdict(self), indent=2) + "\n", encoding="utf-8")
+
+
+def read_receipt(folder: Path) -> Receipt | None:
+    try:
+        saved = json.loads((folder / RECEIPT).read_bytes())
+        return Receipt(dict(saved["config"]), dict(saved["digests"]), saved.get("phase"))
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
