@@ -16,6 +16,7 @@ from typing import Any, Self
 import psutil
 import tomli_w
 
+from dtfl_flower.opt_outs import opted_out_environment
 from twins.errors import InputError
 
 
@@ -47,9 +48,7 @@ class PrivateFlower:
         self.home = home or Path(tempfile.mkdtemp(prefix="dtfl-"))
         self.home.mkdir(mode=0o700, exist_ok=home is None)
         self.environment = {
-            "FLWR_TELEMETRY_ENABLED": "0",
-            "FLWR_DISABLE_UPDATE_CHECK": "1",
-            **os.environ,
+            **opted_out_environment(),
             "PATH": os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")]),
             "FLWR_HOME": str(self.home),
             "FLWR_LOCAL_SUPERLINK_HTTP_API_PORT": str(free_port()),

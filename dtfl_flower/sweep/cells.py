@@ -23,7 +23,7 @@ from dtfl_flower.config import (
 )
 from dtfl_flower.idle_keys import idle_keys
 from dtfl_flower.learning.settings import BUILT_IN_DATASETS, BUILT_IN_MODELS
-from dtfl_flower.references import is_reference, load_callable
+from dtfl_flower.references import is_reference, load_callable, references_in
 from dtfl_flower.registry import require_strategy
 from dtfl_flower.sweep.inputs import input_digests
 from dtfl_flower.sweep.spec import Axes, Sweep
@@ -40,14 +40,13 @@ class Cell:
     values: Values
     """Every config key."""
     digests: dict[str, str]
-    """Of the files it reads, by key."""
+    """Of the files and the code that it uses, by key."""
 
     @cached_property
     def name(self) -> str:
         """The same for the same run, wherever it stands in a sweep. Keys at their defaults are
         left out, so that a key added to the schema renames nothing."""
-        own, defaults = spelt_out(self.values), spelt_out(DEFAULTS)
-        changed = {key: value for key, value in own.items() if value != defaults[key]}
+        changed = changed_from_defaults(spelt_out(self.values))
         digest = hashlib.sha256(json.dumps([changed, self.digests], sort_keys=True).encode())
         strategy = re.sub(r"[^A-Za-z0-9]+", "-", self.values["strategy"])[:40].strip("-")
         return f"{strategy}-seed{self.values['seed']}-{digest.hexdigest()[:12]}"
@@ -93,6 +92,11 @@ def spelt_out(values: Values) -> Values:
     if values["fleet"] in NAMED_FLEETS:
         values["num-clients"] = values["num-clients"] or DEFAULT_NUM_CLIENTS
     return values
+
+
+def changed_from_defaults(spelt: Values) -> Values:
+    defaults = spelt_out(DEFAULTS)
+    return {key: value for key, value in spelt.items() if value != defaults.get(key)}
 
 
 def plan(sweep: Sweep) -> list[Entrant]:
@@ -153,11 +157,10 @@ def _require_runnable(config: Config) -> None:
     require_files(config)
     if config.fleet == "real":
         raise InputError('fleet: a sweep simulates its fleet, so it cannot be "real"')
-    for key in ("strategy", "model", "dataset"):
-        if is_reference(name := getattr(config, key)):
-            if name.startswith("__main__:"):
-                raise InputError(f"{key}: workers cannot import {name!r}; move it to a module")
-            load_callable(key, name)
+    for key, name in references_in(config.values()).items():
+        if name.startswith("__main__:"):
+            raise InputError(f"{key}: workers cannot import {name!r}; move it to a module")
+        load_callable(key, name)
     require_strategy(config.strategy)
     if config.model not in BUILT_IN_MODELS and not is_reference(config.model):
         hint = suggestion(config.model, BUILT_IN_MODELS)

@@ -15,7 +15,6 @@ from dtfl_flower.sweep.spec import Sweep, SweepSource, read_sweep
 from dtfl_flower.sweep.store import CellStore, open_store
 from dtfl_flower.sweep.tuning import choose
 from twins.errors import InputError
-from twins.storage import replacing
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -46,16 +45,19 @@ def run_sweep(
     folder = Path(samples[0].values["out-dir"], sweep.name) if out is None else Path(out)
     console = plain_console(quiet=quiet)
     from dtfl_flower.sweep.closing import print_outcome, write_sweep_report
-    from dtfl_flower.sweep.results import tabulate, write_table
+    from dtfl_flower.sweep.results import as_csv, tabulate
 
     with open_store(folder) as store:
         for path in store.changed_inputs(samples):
-            console.print(f"{path} has changed, so the cells that read it run again.")
+            console.print(f"{path} has changed, so the cells that use it run again.")
         cells, errors, notes = _run_phases(sweep, entrants, store, console, workers, ray_address)
         table = tabulate(cells, sweep.swept_keys, store, errors)
         table.attrs |= {"folder": str(store.folder), "tuning": notes}
-        write_table(table, store.folder / "results.csv")
-        _write_notes(notes, store.folder / "tuning.txt")
+        store.files.write("results.csv", as_csv(table))
+        if notes:
+            store.files.write("tuning.txt", "\n".join([*notes, ""]).encode())
+        else:
+            store.files.remove("tuning.txt")
         print_outcome(table, store.folder, console)
         if report:
             write_sweep_report(table, store.folder, console)
@@ -127,11 +129,3 @@ def _reported_cells(
 def _distinct(cells: Iterable[Cell]) -> list[Cell]:
     """Two spellings of a value, such as 10 and 10.0, make one cell."""
     return list({cell.name: cell for cell in cells}.values())
-
-
-def _write_notes(notes: list[str], path: Path) -> None:
-    if notes:
-        with replacing(path) as scratch:
-            scratch.write_text("\n".join(notes) + "\n", encoding="utf-8")
-    else:
-        path.unlink(missing_ok=True)

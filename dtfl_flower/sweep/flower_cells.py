@@ -20,7 +20,7 @@ server_app = server_app_into({folder!a})
 
 
 def server_app_into(folder: str) -> ServerApp:
-    """Unlike the project's ServerApp, this takes every key as set, and writes no report."""
+    """Unlike the project's ServerApp, this writes into `folder`, and writes no report."""
     app = ServerApp()
 
     @app.main()

@@ -1,4 +1,4 @@
-"""The files that a cell reads, digests that notice when they change, and their packing."""
+"""The files and code that a cell uses, digests that notice when they change, and their packing."""
 
 import hashlib
 import io
@@ -9,6 +9,8 @@ from pathlib import Path
 
 from dtfl_flower.config import Values
 from dtfl_flower.learning.dataset_images import visible_files
+from dtfl_flower.references import references_in
+from dtfl_flower.user_code import code_digest
 from twins.storage import replacing
 
 INPUT_KEYS = ("fleet", "dataset", "data-dir", "predictor.file", "incentive.validation-data")
@@ -22,14 +24,15 @@ def input_paths(values: Values) -> dict[str, Path]:
 
 
 def input_digests(values: Values) -> dict[str, str]:
-    pattern = DATA_FILE_PATTERNS.get(values["dataset"], "*")
+    patterns = {"data-dir": DATA_FILE_PATTERNS.get(values["dataset"], "*")}
     paths = input_paths(values)
     if values["dataset"] == "digits" or "dataset" in paths:
         paths.pop("data-dir", None)  # These never read it.
-    return {
-        key: _folder_digest(path, pattern) if path.is_dir() else _file_digest(path)
+    files = {
+        key: _folder_digest(path, patterns.get(key, "*")) if path.is_dir() else _file_digest(path)
         for key, path in paths.items()
     }
+    return files | {key: code_digest(key, name) for key, name in references_in(values).items()}
 
 
 def packed(path: Path) -> bytes:

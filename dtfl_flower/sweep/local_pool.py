@@ -13,6 +13,7 @@ import sys
 import threading
 from contextlib import suppress
 
+from dtfl_flower.opt_outs import opted_out_environment
 from dtfl_flower.sweep.attempt import ONE_THREAD, Attempt
 from dtfl_flower.sweep.cells import Cell
 
@@ -64,12 +65,7 @@ class LocalPool:
             search_path = os.pathsep.join(os.path.abspath(each) for each in sys.path)  # noqa: PTH100
             worker = subprocess.Popen(
                 [sys.executable, "-P", "-u", "-m", "dtfl_flower.sweep.worker"],
-                env={
-                    "FLWR_TELEMETRY_ENABLED": "0",
-                    **os.environ,
-                    **ONE_THREAD,
-                    "PYTHONPATH": search_path,
-                },
+                env={**opted_out_environment(), **ONE_THREAD, "PYTHONPATH": search_path},
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 text=True,

@@ -1,6 +1,7 @@
 """Runs cells as tasks on a Ray cluster whose nodes share no files with this machine."""
 
 import logging
+import os
 import socket
 import tempfile
 import threading
@@ -15,10 +16,13 @@ from ray.exceptions import RayError
 
 from dtfl_flower.cache import cache_dir
 from dtfl_flower.config import Values, flatten, make_config, read_toml
+from dtfl_flower.opt_outs import opted_out_environment
+from dtfl_flower.references import references_in
 from dtfl_flower.sweep.attempt import Attempt
 from dtfl_flower.sweep.cell_run import run_attempt
 from dtfl_flower.sweep.cells import Cell
 from dtfl_flower.sweep.inputs import input_paths, packed, unpack
+from dtfl_flower.user_code import running_code_digest
 from twins.errors import InputError
 from twins.storage import replacing
 
@@ -51,7 +55,8 @@ class RayPool:
             if self._closed:
                 raise RuntimeError("the pool is closed")
             shipment = self._ship(cell)
-            task = self._remote.options(num_gpus=_gpus_for(cell)).remote(cell.values, shipment)
+            remote = self._remote.options(num_gpus=_gpus_for(cell))
+            task = remote.remote(cell.values, cell.digests, shipment)
             self._tasks.add(task)
         try:
             error, files = ray.get(task)
@@ -113,8 +118,14 @@ def _restore_paths(path: Path, cell: Cell, shipment: Shipment) -> None:
     path.write_text(tomli_w.dumps(config.model_dump()), encoding="utf-8")
 
 
-def _run_on_node(values: Values, shipment: Shipment) -> tuple[str, dict[str, bytes]]:
+def _run_on_node(
+    values: Values, digests: dict[str, str], shipment: Shipment
+) -> tuple[str, dict[str, bytes]]:
     """Return the cell's error, if any, and its files."""
+    os.environ.update(opted_out_environment())
+    for key, name in references_in(values).items():
+        if running_code_digest(key, name) != digests[key]:
+            return f"{key}: the node {socket.gethostname()} has another version of {name!r}", {}
     values = values | {key: str(_receive(*file)) for key, file in shipment.items()}
     with tempfile.TemporaryDirectory(prefix="dtfl-") as scratch:
         error = run_attempt(values, Attempt(Path(scratch)))

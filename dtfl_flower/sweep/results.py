@@ -1,16 +1,14 @@
 """The table of a sweep: one row per cell."""
 
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 from dtfl_flower.records.folder import Run
-from dtfl_flower.records.tables import append_rows
+from dtfl_flower.records.tables import table_bytes
 from dtfl_flower.sweep.cells import Cell
 from dtfl_flower.sweep.store import CellStore
-from twins.storage import replacing
 
 LEADING_COLUMNS = ("folder", "phase", "status", "error", "strategy", "seed")
 MAIN_METRICS = ("rounds", "final_accuracy", "time_to_target_s")
@@ -43,9 +41,8 @@ def tabulate(
     return table.assign(**{metric: pd.to_numeric(table[metric]) for metric in metrics})
 
 
-def write_table(table: pd.DataFrame, path: Path) -> None:
-    with replacing(path) as scratch:
-        append_rows(scratch, [list(table.columns), *table.itertuples(index=False, name=None)])
+def as_csv(table: pd.DataFrame) -> bytes:
+    return table_bytes([list(table.columns), *table.itertuples(index=False, name=None)])
 
 
 def _scalars(summary: Mapping[str, Any]) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from dtfl_flower.sweep.inputs import input_digests
 from dtfl_flower.sweep.local_pool import LocalPool
 from dtfl_flower.sweep.progress import SweepProgress
 from dtfl_flower.sweep.store import CellStore
+from twins.errors import InputError
 from twins.storage import writing
 
 CORES_PER_FLOWER_CELL = 4
@@ -76,7 +77,7 @@ def run_cells(
 
 
 def _changed_input(cell: Cell) -> str:
-    with suppress(OSError):
+    with suppress(OSError, InputError):
         if input_digests(cell.values) == cell.digests:
             return ""
     return f"{' or '.join(cell.digests)}: the file changed while the sweep ran"

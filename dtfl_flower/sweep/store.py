@@ -5,20 +5,20 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock, Timeout
 
+from dtfl_flower.config import Values
 from dtfl_flower.records.folder import Run
+from dtfl_flower.records.own_files import OwnFiles
+from dtfl_flower.records.receipt import CELLS, RECEIPT, SWEEP_STATE, Receipt, read_receipt
 from dtfl_flower.sweep.attempt import Attempt
-from dtfl_flower.sweep.cells import Cell, spelt_out
+from dtfl_flower.sweep.cells import Cell, changed_from_defaults, spelt_out
 from twins.errors import InputError
 
-STATE = ".sweep"
-RECEIPT = "cell.json"
-"""Marks a folder as made by a sweep, and says from what."""
-OUTPUTS = ("cells", "results.csv", "tuning.txt", "report", "rounds.csv")
+OUTPUTS = (CELLS, "results.csv", "tuning.txt", "report", "rounds.csv")
 
 
 class CellStore:
@@ -26,24 +26,42 @@ class CellStore:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._running = folder / STATE / "running"
+        self._running = folder / SWEEP_STATE / "running"
+        self.files = OwnFiles(folder, Path(SWEEP_STATE, "written.txt"))
 
     def folder_of(self, cell: Cell) -> Path:
-        return self.folder / "cells" / cell.name
+        """A cell whose files have moved keeps the folder in which it finished."""
+        own = self.folder / CELLS / cell.name
+        if own.exists() or not cell.digests:
+            return own
+        return self._finished_before.get(_identity(spelt_out(cell.values), cell.digests), own)
+
+    @cached_property
+    def _receipts(self) -> dict[Path, Receipt]:
+        folders = sorted(self.folder.glob(f"{CELLS}/*"))
+        return {folder: receipt for folder in folders if (receipt := read_receipt(folder))}
+
+    @cached_property
+    def _finished_before(self) -> dict[str, Path]:
+        return {
+            _identity(receipt.config, receipt.digests): folder
+            for folder, receipt in self._receipts.items()
+            if (folder / "summary.json").exists()
+        }
 
     def is_finished(self, cell: Cell) -> bool:
         """Refuse a folder that is in the cell's way, or that only looks like the cell."""
         folder = self.folder_of(cell)
         if not folder.exists():
             return False
-        receipt = _read_receipt(folder)
+        receipt = read_receipt(folder)
         if not (folder / "summary.json").exists():
             if receipt is None:
                 raise InputError(f"{folder} was not made by this sweep; move it away")
             return False
         now = spelt_out(cell.values)
-        for key, then in (receipt["config"] if receipt else {}).items():
-            if now.get(key, then) != then:
+        for key, then in (receipt.config if receipt else {}).items():
+            if now.get(key, then) != then and key not in _named_by_contents(cell.digests):
                 raise InputError(
                     f"{folder} ran with {key} = {then!r}, but the default is now {now[key]!r}; "
                     "use a new --out"
@@ -51,13 +69,12 @@ class CellStore:
         return bool(Run(folder).summary)
 
     def changed_inputs(self, cells: list[Cell]) -> list[str]:
-        """Return the paths whose contents differ from what earlier cells read."""
+        """Return the files and callables that differ from what earlier cells used."""
         now = {cell.values[key]: digest for cell in cells for key, digest in cell.digests.items()}
-        receipts = map(_read_receipt, self.folder.glob("cells/*") if now else ())
         before = {
-            (receipt["config"][key], digest)
-            for receipt in filter(None, receipts)
-            for key, digest in receipt["digests"].items()
+            (receipt.config[key], digest)
+            for receipt in (self._receipts.values() if now else ())
+            for key, digest in receipt.digests.items()
         }
         return sorted(
             {path for path, _ in before if path in now and (path, now[path]) not in before}
@@ -75,13 +92,14 @@ class CellStore:
         """Move what the attempt left into the cell's folder, in place of an earlier failure."""
         run, folder = attempt.run_folder, self.folder_of(cell)
         run.mkdir(exist_ok=True)
-        receipt = {"config": spelt_out(cell.values), "digests": cell.digests}
-        (run / RECEIPT).write_text(json.dumps(receipt, indent=2) + "\n", encoding="utf-8")
+        shutil.rmtree(run / "checkpoint", ignore_errors=True)  # A cell is never resumed.
+        Receipt(spelt_out(cell.values), cell.digests, cell.phase).write(run)
         if failed:
             (run / "summary.json").unlink(missing_ok=True)
         if attempt.log.exists() and attempt.log.stat().st_size:
             shutil.copy(attempt.log, run)
         if (folder / RECEIPT).exists():
+            _copy_additions(folder, run, attempt.log.name)
             folder.rename(attempt.folder / "earlier")
         folder.parent.mkdir(exist_ok=True)
         run.rename(folder)
@@ -98,10 +116,10 @@ def open_store(folder: Path) -> Iterator[CellStore]:
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is not a folder")
     taken = [name for name in OUTPUTS if (folder / name).exists()]
-    if taken and not (folder / STATE).is_dir():
+    if taken and not (folder / SWEEP_STATE).is_dir():
         raise InputError(f"{folder} holds {taken[0]}, which no sweep made; choose another --out")
-    (folder / STATE).mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder / STATE / "lock")
+    (folder / SWEEP_STATE).mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder / SWEEP_STATE / "lock")
     try:
         lock.acquire(blocking=False)
     except Timeout:
@@ -114,9 +132,24 @@ def open_store(folder: Path) -> Iterator[CellStore]:
         lock.release()
 
 
-def _read_receipt(folder: Path) -> dict[str, Any] | None:
-    try:
-        receipt = json.loads((folder / RECEIPT).read_bytes())
-        return {"config": dict(receipt["config"]), "digests": dict(receipt["digests"])}
-    except (OSError, ValueError, KeyError, TypeError):
-        return None
+def _copy_additions(earlier: Path, run: Path, log: str) -> None:
+    """Keep what a user has put into the folder of a cell that runs again."""
+    ours = {log, "checkpoint", *(path.name for path in run.iterdir())}
+    shutil.copytree(
+        earlier,
+        run,
+        symlinks=True,
+        ignore=lambda folder, _: ours if Path(folder) == earlier else (),
+        dirs_exist_ok=True,
+    )
+
+
+def _named_by_contents(digests: dict[str, str]) -> set[str]:
+    """A strategy's name labels its results. The names of files and other code do not count."""
+    return digests.keys() - {"strategy"}
+
+
+def _identity(config: Values, digests: dict[str, str]) -> str:
+    names = _named_by_contents(digests)
+    changed = {k: v for k, v in changed_from_defaults(config).items() if k not in names}
+    return json.dumps([changed, digests], sort_keys=True)

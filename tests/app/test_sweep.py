@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from dtfl_flower import InputError, run_sweep
+from dtfl_flower import InputError, find_runs, run_sweep
 from dtfl_flower.cli import main
 from dtfl_flower.records.tables import from_text
 from dtfl_flower.sweep import schedule
@@ -158,3 +158,55 @@ def test_the_example_compares_an_own_selector(monkeypatch):
     table = run_sweep(spec, out="out", report=False)
     assert set(table.strategy) == {"examples.own_selector:Quickest", "fedavg", "oort"}
     assert set(table.status) == {"finished"}
+
+
+OWN_CODE = {
+    "model": "from torch.nn import *\nown = lambda: Sequential(Flatten(), Linear(64, 10))",
+    "dataset": "import numpy as np\ndef own():\n    return np.eye(20), np.arange(20) % 2",
+    "strategy": "from flwr.serverapp.strategy import FedAvg as own",
+}
+
+
+@pytest.mark.parametrize("key", OWN_CODE)
+def test_changed_code_is_not_served_from_old_cells(pool, capsys, monkeypatch, tmp_path, key):
+    Path(f"own_{key}.py").write_text(f"import own_{key}_sizes\n{OWN_CODE[key]}")
+    monkeypatch.syspath_prepend(tmp_path)
+    for width in (8, 8, 16):
+        Path(f"own_{key}_sizes.py").write_text(f"WIDTH = {width}")
+        assert list(sweep(config={**TINY, key: f"own_{key}:own"}).status) == ["finished"]
+    assert len(pool.ran) == 2
+    assert capsys.readouterr().out.count(f"own_{key}:own has changed") == 1
+
+
+def test_a_moved_file_keeps_its_cells(pool):
+    write_data("data.npz")
+    first = sweep(grid={"dataset": "data.npz"})
+    Path("data.npz").rename("moved.npz")
+    assert list(sweep(grid={"dataset": "moved.npz"}).folder) == list(first.folder)
+    assert len(pool.ran) == 1
+
+
+def test_a_stopped_sweeps_tuning_runs_are_not_results(pool, monkeypatch):
+    def run_until_the_last(cell, attempt):
+        if cell.values["seed"] == 2:
+            raise KeyboardInterrupt
+        return run_attempt(cell.values, attempt)
+
+    monkeypatch.setattr(pool, "run", run_until_the_last)
+    tuning = {"seeds": [0], "metric": "final_accuracy"}
+    with pytest.raises(KeyboardInterrupt):
+        sweep(seeds=[1, 2], strategies={"fedavg": {"batch-size": [64, 128]}}, tuning=tuning)
+    for folder in (".", "out", "out/cells"):
+        assert [run.config["seed"] for run in find_runs([Path(folder)])] == [1]
+
+
+def test_what_a_user_adds_to_a_sweeps_folder_outlives_its_next_start():
+    cell = Path("out", sweep().folder[0])
+    sweep()
+    assert {path.name for path in Path("out").glob("*.*")} == {".sweep", "results.csv"}
+    Path("out/results.csv").write_text("mine")
+    (cell / "notes.txt").write_text("also mine")
+    (cell / "summary.json").unlink()
+    sweep()
+    assert Path("out/results.kept.csv").read_text() == "mine"
+    assert (cell / "notes.txt").read_text() == "also mine"
