@@ -139,7 +139,11 @@ def _fields(settings: type[Settings], prefix: str = "") -> Iterator[tuple[str, F
 
 FIELDS = dict(_fields(Config))
 DEFAULTS: Values = {key: field.default for key, field in FIELDS.items()}
-FLOWER_DEFAULTS: Values = {**DEFAULTS, "engine": "flower"}
+NOT_SET = "default"
+IMPLIED_KEYS = {"partition", *(key for preset in PRESETS.values() for key in preset)}
+"""Their defaults follow from other keys."""
+FLOWER_DEFAULTS: Values = DEFAULTS | dict.fromkeys(IMPLIED_KEYS, NOT_SET) | {"engine": "flower"}
+"""Flower passes every key, whether or not the user set it, so these must tell the two apart."""
 
 
 def flatten(table: Mapping[str, Any], prefix: str = "") -> Values:
@@ -219,7 +223,7 @@ def parse_assignments(assignments: Iterable[str]) -> Values:
 
 def make_config(values: Mapping[str, Any]) -> Config:
     """Check settings and fill in the rest. Relative paths start from the working folder."""
-    values = flatten(values)
+    values = {k: v for k, v in flatten(values).items() if not (k in IMPLIED_KEYS and v == NOT_SET)}
     for key in values:
         _require_known(key)
     preset = PRESETS.get(str(values.get("strategy")), {})
@@ -243,12 +247,8 @@ def make_config(values: Mapping[str, Any]) -> Config:
         raise InputError("\n".join(problems)) from None
 
 
-def config_from_flower(run_config: Mapping[str, Any]) -> Config:
-    """Flower passes every key, so those still at their defaults count as not set."""
-    changed = {
-        k: v for k, v in run_config.items() if k not in DEFAULTS or repr(v) != repr(DEFAULTS[k])
-    }
-    return make_config(changed)
+config_from_flower = make_config
+"""A run config needs nothing more, as `FLOWER_DEFAULTS` marks the keys that were left alone."""
 
 
 def require_files(config: Config) -> None:

@@ -10,6 +10,11 @@ from typing import Any
 from dtfl_flower import PACKAGES
 from twins.errors import InputError
 
+BUNDLE_HINT = (
+    ". Under flwr run, a module of your own reaches the server and the nodes only if "
+    "fab-include in pyproject.toml lists it"
+)
+
 
 def is_reference(value: str) -> bool:
     return re.fullmatch(r"[A-Za-z_][\w.]*:[A-Za-z_][\w.]*", value) is not None
@@ -36,7 +41,8 @@ def load_callable(key: str, reference: str) -> Callable[..., Any]:
     try:
         found = pkgutil.resolve_name(reference)
     except (ImportError, AttributeError) as error:
-        raise InputError(f"{key}: cannot load {reference!r} ({error})") from error
+        hint = BUNDLE_HINT if isinstance(error, ModuleNotFoundError) else ""
+        raise InputError(f"{key}: cannot load {reference!r} ({error}){hint}") from error
     if not callable(found):
         raise InputError(f"{key}: {reference!r} is not callable")
     return found

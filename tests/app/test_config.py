@@ -4,9 +4,17 @@ import tomllib
 from pathlib import Path
 
 import pytest
+from flwr.common.config import get_fused_config_from_dir
 
 from dtfl_flower import InputError, load_config
-from dtfl_flower.config import FLOWER_DEFAULTS, config_from_flower, flatten, parse_assignments
+from dtfl_flower.config import (
+    DEFAULTS,
+    FLOWER_DEFAULTS,
+    PRESETS,
+    config_from_flower,
+    flatten,
+    parse_assignments,
+)
 from dtfl_flower.references import load_callable
 
 ROOT = Path(__file__).parents[2]
@@ -92,3 +100,15 @@ def test_a_module_is_found_in_the_working_folder_after_it_changes(tmp_path, monk
         (tmp_path / name / f"{name}.py").write_text(f"def where():\n    return {name!r}")
         monkeypatch.chdir(tmp_path / name)
         assert load_callable("model", f"{name}:where")() == name
+
+
+@pytest.mark.parametrize("key", [*PRESETS["twin-paper"], "partition"])
+def test_under_flower_a_key_set_to_its_usual_default_wins(key):
+    given = {"strategy": "twin-paper", "client-column": "site"}
+
+    def through_flower(overrides):  # As Flower does on the server and on each node.
+        return config_from_flower(get_fused_config_from_dir(ROOT, overrides)).values()[key]
+
+    assert through_flower({}) == DEFAULTS[key]
+    assert through_flower(given) == PRESETS["twin-paper"].get(key, "column")
+    assert through_flower(given | {key: DEFAULTS[key]}) == DEFAULTS[key]
