@@ -77,6 +77,28 @@ def report(
 
 
 @app.command()
+def predict(
+    run_folder: Annotated[Path, typer.Argument(help="A finished run's folder.")],
+    examples: Annotated[
+        Path, typer.Argument(help="A CSV, Parquet, .npy or .npz file, or a folder of images.")
+    ],
+    out: Annotated[Path, typer.Option(help="The CSV file to write.")],
+) -> None:
+    """Classify new examples with a run's model. The training data is not needed."""
+    _require_new(out)
+    if not out.name.lower().endswith((".csv", ".csv.gz")):
+        raise InputError(f"--out {out} must end in .csv or .csv.gz")
+    for path in (run_folder, examples):
+        if not path.exists():
+            raise InputError(f"{path} does not exist")
+    from dtfl_flower.prediction import write_predictions
+    from dtfl_flower.records.folder import Run
+
+    write_predictions(table := Run(run_folder).predict(examples), out)
+    plain_console().print(f"Wrote {len(table):,} predictions to {out.resolve()}")
+
+
+@app.command()
 def game(
     run_folder: Annotated[Path | None, typer.Argument(help="A run to estimate from.")] = None,
     s1: Annotated[float | None, typer.Option(help="Payment for an honest update.")] = None,

@@ -3,10 +3,11 @@
 from flwr.app import ConfigRecord, Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 
+from dtfl_flower.node.holding import holding_mod
 from dtfl_flower.node.identity import describe_node, partition_of
 from strategies.contract import REPORT
 
-app = ClientApp()
+app = ClientApp(mods=[holding_mod])
 
 
 @app.query()

@@ -10,10 +10,11 @@ from typing import Any, Literal
 from pydantic import Field, ValidationError
 from pydantic.fields import FieldInfo
 
+from dtfl_flower.learning.leaf_folders import leaf_splits
 from dtfl_flower.learning.settings import (
     BUILT_IN_DATASETS,
+    ON_NODES,
     TABLE_SUFFIXES,
-    DataSettings,
     PartitionSettings,
     TaskSettings,
     TrainingSettings,
@@ -91,9 +92,7 @@ class RunSettings(Settings):
     """Also log each round to `tensorboard/` in the run's folder. Needs the `tensorboard` extra."""
 
 
-class Config(
-    TrainingSettings, PartitionSettings, TaskSettings, DataSettings, RoundSettings, RunSettings
-):
+class Config(TrainingSettings, PartitionSettings, TaskSettings, RoundSettings, RunSettings):
     twin: TwinSettings = Field(default_factory=TwinSettings)
     pruning: PruningSettings = Field(default_factory=PruningSettings)
     predictor: PredictorSettings = Field(default_factory=PredictorSettings)
@@ -182,7 +181,7 @@ def is_path(key: str, value: Any) -> bool:
 def anchored(values: Mapping[str, Any], folder: Path) -> Values:
     """Make the paths among `values` absolute, relative to `folder`."""
     name = values.get("dataset")
-    if name and name not in BUILT_IN_DATASETS and (folder / str(name)).is_dir():
+    if name and name not in (*BUILT_IN_DATASETS, ON_NODES) and (folder / str(name)).is_dir():
         values = {**values, "dataset": str((folder / name).absolute())}  # Not a hub name.
     return {
         key: str((folder / Path(value).expanduser()).resolve()) if is_path(key, value) else value
@@ -221,21 +220,26 @@ def parse_assignments(assignments: Iterable[str]) -> Values:
     return values
 
 
+def _is_leaf(values: Values) -> bool:
+    """LEAF's files name their clients."""
+    name = str(values.get("dataset", DEFAULTS["dataset"]))
+    folder = Path(str(values.get("data-dir") or name)).expanduser()
+    return name not in BUILT_IN_DATASETS and bool(leaf_splits(folder))
+
+
 def make_config(values: Mapping[str, Any]) -> Config:
     """Check settings and fill in the rest. Relative paths start from the working folder."""
     values = {k: v for k, v in flatten(values).items() if not (k in IMPLIED_KEYS and v == NOT_SET)}
     for key in values:
         _require_known(key)
     preset = PRESETS.get(str(values.get("strategy")), {})
-    if values.get("client-column"):
+    if values.get("client-column") or _is_leaf(values):
         preset = {**preset, "partition": "column"}
     values = anchored({"out-dir": DEFAULTS["out-dir"], **preset, **values}, Path.cwd())
     nested: dict[str, Any] = {}
     for key, value in values.items():
         topic, dot, name = key.rpartition(".")
         (nested.setdefault(topic, {}) if dot else nested)[name] = value
-    if bool(values.get("input-shape")) != bool(values.get("classes")):
-        raise InputError("input-shape and classes go together: set both or neither")
     try:
         return Config.model_validate(nested)
     except ValidationError as error:

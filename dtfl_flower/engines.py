@@ -2,12 +2,17 @@
 
 import time
 from collections.abc import Sequence
+from pathlib import Path
 
 from flwr.app import Message, MessageType, RecordDict
 from flwr.serverapp import Grid
 
-from dtfl_flower.config import Config
+from dtfl_flower.admission import AdmittingChannel
+from dtfl_flower.config import DEFAULTS, Config
 from dtfl_flower.experiment import Experiment
+from dtfl_flower.learning.model_inputs import declared_schema
+from dtfl_flower.learning.settings import ON_NODES
+from dtfl_flower.records.task import has_begun, read_task
 from dtfl_flower.replies import evaluation_content, invitation_of
 from simulation.batch_grid import FIRST_NODE_ID, BatchGrid
 from simulation.fleet_grid import FleetGrid
@@ -24,7 +29,10 @@ def connect(config: Config, flower_grid: Grid | None) -> tuple[Experiment, Grid]
     """Choose the engine and the fleet. Real nodes get a simulated fleet only if one is named."""
     simulated = flower_grid is None or config.engine == "batched" or is_simulation(flower_grid)
     if config.nodes_hold_data and (config.fleet not in ("auto", "real") or simulated):
-        raise InputError("input-shape and classes are for SuperNodes that hold their own data")
+        raise InputError(
+            f'input-shape, classes and dataset = "{ON_NODES}" are for SuperNodes that hold their '
+            "own data, with no simulated fleet"
+        )
     if config.engine == "batched":
         if config.fleet == "real":
             raise InputError('fleet: "real" needs SuperNodes; start it with flwr run')
@@ -35,7 +43,7 @@ def connect(config: Config, flower_grid: Grid | None) -> tuple[Experiment, Grid]
             'engine: "flower" runs under flwr run; to run it here, add --set engine=batched'
         )
     if config.fleet == "real" or (config.fleet == "auto" and not is_simulation(flower_grid)):
-        return Experiment(config.model_copy(update={"fleet": "real"})), flower_grid
+        return _on_real_nodes(config.model_copy(update={"fleet": "real"}), flower_grid), flower_grid
     pull_briskly(flower_grid)
     node_ids = nodes_by_partition(flower_grid, config.nodes.wait_s)
     if config.num_clients not in (0, len(node_ids)):
@@ -45,6 +53,25 @@ def connect(config: Config, flower_grid: Grid | None) -> tuple[Experiment, Grid]
         )
     experiment = Experiment(config.model_copy(update={"num_clients": len(node_ids)}))
     return experiment, fleet_grid(experiment, flower_grid, node_ids)
+
+
+def _on_real_nodes(config: Config, grid: Grid) -> Experiment:
+    """A new run asks the nodes whose data it will use. One that resumes has settled that."""
+    if config.nodes_hold_data and config.dataset not in (DEFAULTS["dataset"], ON_NODES):
+        raise InputError("dataset cannot be set beside input-shape or classes: the nodes hold it")
+    channel, folder = AdmittingChannel(grid, config), Path(config.resume)
+    if not (config.resume and has_begun(folder)):
+        schema = channel.agree()
+    else:
+        task, schema = read_task(folder), None
+        if task and task.on_nodes:
+            schema = task.data
+        elif not task and config.nodes_hold_data:
+            schema = declared_schema(config, config.model)
+        channel.adopt(schema)
+    if schema and not config.nodes_hold_data and config.dataset == DEFAULTS["dataset"]:
+        config = config.model_copy(update={"dataset": ON_NODES})
+    return Experiment(config, schema, channel)
 
 
 def fleet_grid(experiment: Experiment, inner: Grid, node_ids: Sequence[int]) -> FleetGrid:

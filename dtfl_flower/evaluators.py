@@ -49,7 +49,7 @@ def judge_for(experiment: Experiment) -> Judge:
             "the nodes hold their own data"
         )
     if settings.validation_data:
-        data = load_own_data(settings.validation_data, config, config.model, config.label_column)
+        data = load_own_data(settings.validation_data, config, experiment.schema, config.model)
         x, y = data.x_train, data.y_train
     else:
         data = experiment.data

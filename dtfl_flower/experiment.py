@@ -8,13 +8,17 @@ from typing import Any
 
 from torch import nn
 
+from dtfl_flower.admission import AdmittingChannel
 from dtfl_flower.config import DEFAULT_NUM_CLIENTS, Config, is_path
 from dtfl_flower.learning.clients import Clients
 from dtfl_flower.learning.datasets import Dataset, shared_dataset
 from dtfl_flower.learning.description import describe_model
+from dtfl_flower.learning.model_inputs import declared_schema
 from dtfl_flower.learning.models import build_model, starts_at_random
 from dtfl_flower.learning.partitions import partition
+from dtfl_flower.learning.schema import Schema
 from dtfl_flower.learning.validation import without_validation
+from dtfl_flower.records.task import StoredTask, rules_of
 from simulation.fleets import Fleet, ideal_fleet, square_fleet, synthetic_fleet, trace_fleet
 from strategies.estimator import Estimator
 from strategies.layout import ModelLayout
@@ -28,6 +32,28 @@ class Experiment:
     """Each part is built when first needed. A strategy's factory receives one of these."""
 
     config: Config
+    known_schema: Schema | None = None
+    """What the nodes agreed on, or a finished run stored. With it, the model needs no data."""
+    live: AdmittingChannel | None = None
+
+    @cached_property
+    def schema(self) -> Schema:
+        if self.known_schema or not self.config.nodes_hold_data:
+            return self.known_schema or self.data.schema
+        return declared_schema(self.config, self.config.model)
+
+    @property
+    def task(self) -> StoredTask:
+        config = self.config
+        return StoredTask(rules=rules_of(config), on_nodes=config.nodes_hold_data, data=self.schema)
+
+    @property
+    def classes(self) -> list[Any]:
+        return self.schema.classes
+
+    @property
+    def data_notes(self) -> list[str]:
+        return self.live.notes if self.live and self.config.nodes_hold_data else self.data.notes
 
     @cached_property
     def data(self) -> Dataset:
@@ -46,12 +72,11 @@ class Experiment:
 
     @property
     def _classes(self) -> int:
-        config = self.config
-        return len(config.class_names) if config.nodes_hold_data else self.data.num_classes
+        return len(self.classes)
 
     @property
     def input_shape(self) -> tuple[int, ...]:
-        return self.config.shape or self.data.input_shape
+        return self.schema.input_shape
 
     @cached_property
     def layout(self) -> ModelLayout:

@@ -15,9 +15,9 @@ from dtfl_flower.records.checkpoint import Checkpoint
 from dtfl_flower.records.folder import Run, claim_folder, locked
 from dtfl_flower.records.recorder import Recorder
 from dtfl_flower.records.resuming import require_same_run
+from dtfl_flower.records.task import write_task
 from dtfl_flower.registry import require_strategy
 from dtfl_flower.rounds import run_rounds
-from strategies.live import LiveChannel
 from strategies.twin import TwinStrategy
 from strategies.wire import to_record
 from twins.errors import InputError
@@ -38,9 +38,7 @@ def run_config(
     experiment, grid = connect(config, flower_grid)
     resume, config = config.resume, experiment.resolved_config()
     strategy = build_strategy(experiment)
-    if config.fleet == "real":
-        shared = experiment.uplink.shared
-        strategy.live = LiveChannel(grid, config.nodes, config.num_clients, shared)
+    strategy.live = experiment.live
     channel = strategy.channel(grid)
     score = scorer_for(experiment, strategy, channel)
     if resume:
@@ -54,11 +52,12 @@ def run_config(
         if model is None and (folder / "summary.json").exists():
             raise InputError(f"{folder} is a finished run with no checkpoint to resume from")
         recorder.open()
+        write_task(folder, experiment.task)
         done = f" after round {recorder.totals.rounds}" if model else ""
         console.print(f"{'Resuming' if model else 'Running'} {config.strategy} in {folder}{done}")
         console.print(opening_lines(config))
         data = None if config.nodes_hold_data else experiment.data
-        for note in data.notes if data else ():
+        for note in experiment.data_notes:
             console.print(note)
         model = model or to_record({n: t.numpy() for n, t in experiment.model.state_dict().items()})
         try:

@@ -6,7 +6,7 @@ import logging
 import re
 import zlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -17,6 +17,8 @@ import pyarrow as pa
 from numpy.typing import ArrayLike
 
 from simulation.table_cells import read_text, split_cells, split_line
+from simulation.table_errors import DataError
+from simulation.table_header import FirstRow, first_row
 from twins.errors import InputError
 from twins.state import Ints
 
@@ -43,17 +45,16 @@ class Column:
         wrong = np.asarray(wrong, bool)
         if wrong.any() and len(cells := np.flatnonzero(wrong[self.codes])):
             text = self.texts[self.codes[cells[0]]][:80]
-            raise InputError(
-                f"{self.path}, row {self.rows[cells[0]]}, column {self.name}: {text!r} {reason}"
-            )
+            place = f"row {self.rows[cells[0]]}, column {self.name}"
+            raise DataError(f"{self.path}, {place}: {text!r} {reason}", f"{place} {reason}")
 
 
 @dataclass(frozen=True)
 class Table:
     columns: dict[str, Column]
     delimiter: str
-    untitled: int
-    """How many columns have no title."""
+    titles: list[str]
+    """As the header spells them; none if there is no header."""
 
 
 def read_table(
@@ -78,24 +79,35 @@ def read_table(
     return _table(path, header, delimiter, positions, cells, rows, measured)
 
 
-def read_every_column(path: Path, one_of: Sequence[str], key: str, most_columns: int) -> Table:
-    """Return all titled columns. The header names `one_of`, which the config `key` chooses."""
+def read_every_column(
+    path: Path, one_of: Sequence[str], most_columns: int, always_header: bool = False
+) -> Table:
+    """Return all titled columns. A row that names `one_of` is the header, wherever it stands.
+
+    Without a header, the columns are numbered from 0.
+    """
     with _readable(path):
-        text, errors = read_text(path), []
-        for name in one_of:
-            try:
-                start, header_row, delimiter, header = _find_header(path, text, [name], {name: key})
-                break
-            except InputError as error:
-                errors.append(error)
-        else:
-            raise errors[0]
-        if len(header) > most_columns:
+        text = read_text(path)
+        top = _top_row(path, text, one_of, always_header)
+        if len(top.cells) > most_columns:
             raise InputError(f"{path}: has more than {most_columns:,} columns; save it as .npz")
+        header = top.cells if top.is_header else list(map(str, range(len(top.cells))))
         positions = _locate_columns(path, header, list(filter(None, map(column_name, header))), {})
-        cells, rows = split_cells(path, text, start, header_row, delimiter, len(header))
+        cells, rows = split_cells(path, text, top.offset, top.number, top.delimiter, len(header))
     del text
-    return _table(path, header, delimiter, positions, cells, rows, ())
+    return _table(path, header, top.delimiter, positions, cells, rows, (), top.is_header)
+
+
+def _top_row(path: Path, text: bytearray, one_of: Sequence[str], always_header: bool) -> FirstRow:
+    # Any row may hold a number, so such a title says nothing of where the header is.
+    for title in (name for name in one_of if always_header or not name.isdecimal()):
+        with suppress(InputError):
+            return FirstRow(*_find_header(path, text, [title], {}), is_header=True)
+    if (top := first_row(text)) is None:
+        cause = "has no rows of equal length" if text.strip() else "the file is empty"
+        raise DataError(f"{path}: {cause}", cause)
+    years = (name for name in one_of if name.isdecimal() and int(name) >= len(top.cells))
+    return top._replace(is_header=top.is_header or any(name in top.cells for name in years))
 
 
 @contextmanager
@@ -117,23 +129,24 @@ def _table(
     cells: list[pa.ChunkedArray],
     rows: Ints,
     measured: Collection[str],
+    has_header: bool = True,
 ) -> Table:
     fields = [_trimmed(cells.pop(0)) for _ in header]
-    # Files joined end to end repeat their header.
-    is_header = np.all([np.asarray(fields[p] == header[p]) for p in positions.values()], axis=0)
-    is_header[0] = True
-    is_data = np.any([np.asarray(field != "") for field in fields], axis=0) & ~is_header
+    is_data = np.any([np.asarray(field != "") for field in fields], axis=0)
+    if has_header:  # Files joined end to end repeat it.
+        is_data &= ~np.all([np.asarray(fields[p] == header[p]) for p in positions.values()], axis=0)
+        is_data[0] = False
     if not is_data.any():
         raise InputError(f"{path}: has no rows below its header")
     # A slice copies nothing, and will do for a file with no gaps.
-    kept = slice(1, None) if is_data[1:].all() else is_data
+    kept = slice(int(has_header), None) if is_data[1:].all() else is_data
     columns, rows = {}, rows[kept]
     each_cell = np.arange(len(rows))
     for name, position in positions.items():
         texts = fields[position].array[kept]
         codes, texts = (each_cell, texts) if name in measured else texts.factorize()
         columns[name] = Column(path, name, pd.Series(texts), codes, rows)
-    return Table(columns, delimiter, header.count(""))
+    return Table(columns, delimiter, header if has_header else [])
 
 
 def column_name(title: str) -> str:
@@ -163,10 +176,11 @@ def _find_header(
     if not nearest:
         raise InputError(f"{path}: the file is empty")
     advice = " and ".join(keys[name] for name in absent if name in keys)
-    raise InputError(
-        f"{path}: needs a header with the columns {' and '.join(required)}, but "
-        f"{nearest[:200]!r} lacks {' and '.join(absent)}"
-        + (f"; set {advice} to the file's own titles" if advice else "")
+    need = f"needs a header with the columns {' and '.join(required)}"
+    remedy = f"; set {advice} to the file's own titles" if advice else ""
+    raise DataError(
+        f"{path}: {need}, but {nearest[:200]!r} lacks {' and '.join(absent)}{remedy}",
+        f"it {need}{remedy}",
     )
 
 

@@ -2,17 +2,21 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import Any
 
 from dtfl_flower.config import suggestion
 from dtfl_flower.learning.settings import DataSettings
-from twins.errors import InputError
+from simulation.table_errors import DataError
 
 LABEL_COLUMNS = ("label", "labels", "fine_label", "target", "class")
 ID_COLUMNS = ("id", "idx", "index", "unnamed: 0", "unnamed_0", "__index_level_0__", "#")
 CLIENTS = "client_train"
 """The array in which a reader returns each training example's client."""
-COLUMNS, NOTES = "columns", "notes"
-"""The arrays in which it may return the inputs' names, and what the run should announce."""
+LABEL, NOTES = "label", "notes"
+"""Under these it may return the label's column, and what the run should announce."""
+
+Examples = dict[str, Any]
+"""What a reader returns: `x_train`, `y_train` and so on. An `x` is an array or a `Table`."""
 
 
 @dataclass(frozen=True)
@@ -25,7 +29,7 @@ class Roles:
         used = {self.label, self.client, *self.inputs}
         dropped = [name for name in columns if name not in used]
         dropped += [f"{untitled} without a title"] if untitled else []
-        unused = f" Columns left out: {_listed(dropped)}." if dropped else ""
+        unused = f" Columns left out: {listed(dropped)}." if dropped else ""
         return f"The label is the column {self.label}.{unused}"
 
 
@@ -37,13 +41,12 @@ def roles_of(
     usual = [name for name in columns if name.lower() in LABEL_COLUMNS and name != client]
     label = find_column("label-column", settings.label_column, columns, source)
     if not label and len(usual) > 1:
-        raise InputError(f"{source}: {' or '.join(usual)} could be the label; set label-column")
+        raise DataError(f"{source}: {' or '.join(usual)} could be the label; set label-column")
     if not (label := label or next(iter(usual), fallback)):
-        raise InputError(
-            f"{source}: cannot tell which of {_listed(columns)} is the label; set label-column"
+        raise DataError(
+            f"{source}: cannot tell which of {listed(columns)} is the label; set label-column"
         )
-    inputs = [n for n in columns if n not in (label, client) and n.lower() not in ID_COLUMNS]
-    return Roles(label, client, inputs)
+    return Roles(label, client, [name for name in columns if name not in (label, client)])
 
 
 def find_column(key: str, wanted: str, columns: Collection[str], source: str) -> str | None:
@@ -51,10 +54,10 @@ def find_column(key: str, wanted: str, columns: Collection[str], source: str) ->
         return None
     if found := [name for name in columns if name.lower() == wanted.lower()]:
         return found[0]
-    raise InputError(
-        f"{key}: {source} has no {wanted!r}, only {_listed(columns)}{suggestion(wanted, columns)}"
+    raise DataError(
+        f"{key}: {source} has no {wanted!r}, only {listed(columns)}{suggestion(wanted, columns)}"
     )
 
 
-def _listed(columns: Collection[str]) -> str:
+def listed(columns: Collection[str]) -> str:
     return ", ".join(list(columns)[:20]) + ", ..." * (len(columns) > 20)

@@ -1,4 +1,4 @@
-"""Readers of IDX, CIFAR-10 and `.npz` files. None of them unpickles."""
+"""Readers of IDX, CIFAR-10 and NumPy files. None of them unpickles."""
 
 import gzip
 import math
@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.lib.format import open_memmap
 from numpy.lib.npyio import NpzFile
 from numpy.typing import NDArray
 
@@ -61,6 +62,13 @@ def read_npz(path: Path, wanted: Callable[[str], bool]) -> Arrays:
             f"dataset: {path} must hold plain arrays of numbers or text; "
             f"save text labels with .astype(str) ({error})"
         ) from error
+
+
+def read_npy(path: Path) -> NDArray[Any]:
+    try:
+        return np.asarray(open_memmap(path, "r"))
+    except (OSError, EOFError, ValueError) as error:
+        raise InputError(f"{path}: not a readable .npy file of numbers ({error})") from error
 
 
 def _read_idx_file(folder: Path, stem: str, dimensions: int) -> NDArray[np.uint8]:

@@ -1,4 +1,4 @@
-"""Reads Hugging Face data sets, from the hub or a folder, through flwr-datasets."""
+"""Reads Hugging Face data sets, from the hub or a folder."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,20 +9,27 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dtfl_flower.learning.dataset_columns import CLIENTS, COLUMNS, NOTES, roles_of
+from dtfl_flower.learning.dataset_columns import (
+    CLIENTS,
+    ID_COLUMNS,
+    LABEL,
+    NOTES,
+    Examples,
+    roles_of,
+)
 from dtfl_flower.learning.dataset_images import stack_pictures
 from dtfl_flower.learning.dataset_splits import TEST_SPLITS
-from dtfl_flower.learning.preprocessing import require_room
+from dtfl_flower.learning.preprocessing import require_room, with_gaps
 from dtfl_flower.learning.settings import DataSettings
+from simulation.table_errors import DataError
 from twins.errors import InputError
-from twins.storage import Arrays
 
 
-def read_hub(name: str, settings: DataSettings) -> Arrays:
+def read_hub(name: str, settings: DataSettings) -> Examples:
     """Return the inputs and labels of the classification data set at a hub name or folder."""
-    from datasets import ClassLabel, Image, concatenate_datasets
-
     source, found = f"dataset {name!r}", _splits(name)
+    from datasets import ClassLabel, Image, Value, concatenate_datasets
+
     if "train" not in found:
         raise InputError(f"{source}: has no train split, only {', '.join(found)}")
     splits = {"train": (train := found["train"])}
@@ -40,9 +47,21 @@ def read_hub(name: str, settings: DataSettings) -> Arrays:
     images = [name for name in roles.inputs if isinstance(train.features[name], Image)]
     ids = [name for name in roles.inputs if name == "input_ids"]
     roles = replace(roles, inputs=images[:1] or ids or roles.inputs)
-    arrays = {f"y_{name}": _column(split, roles.label, source) for name, split in splits.items()}
+    arrays: Examples = {LABEL: roles.label}
+    for name, split in splits.items():
+        labels = _column(split, roles.label, source)
+        secret = roles.label in typed and (labels == -1).any()
+        arrays[f"y_{name}"] = np.where(labels == -1, np.nan, labels) if secret else labels
     if roles.client:
         arrays[CLIENTS] = _column(train, roles.client, source)
+    if roles.inputs and all(
+        isinstance(train.features[n], Value | ClassLabel) for n in roles.inputs
+    ):
+        frames = {
+            f"x_{n}": each.select_columns(roles.inputs).to_pandas() for n, each in splits.items()
+        }
+        return arrays | frames | {NOTES: [roles.note(train.features)]}
+    roles = replace(roles, inputs=[name for name in roles.inputs if name.lower() not in ID_COLUMNS])
     try:  # Read as one, so that both splits end up grey or both in colour.
         inputs = _inputs(concatenate_datasets(list(splits.values())), roles.inputs, source)
     except (OSError, ValueError) as error:
@@ -50,62 +69,57 @@ def read_hub(name: str, settings: DataSettings) -> Arrays:
             f"{source}: inputs must be numbers, or images of one size ({error}); "
             "prepare other data with module:callable"
         ) from error
-    arrays[NOTES] = np.array([roles.note(train.features)])
-    if inputs.shape[1:] == (len(roles.inputs),):
-        arrays[COLUMNS] = np.array(roles.inputs)
+    arrays[NOTES] = [roles.note(train.features)]
     parts = np.split(inputs, [len(train)])
     return arrays | {f"x_{name}": part for name, part in zip(splits, parts, strict=False)}
 
 
 @contextmanager
 def quiet_datasets() -> Iterator[None]:
-    """Keep Hugging Face's progress bars off the console."""
+    """Keep Hugging Face's progress bars off the console, and its usage counts off the network."""
     import datasets
 
     was_enabled = datasets.is_progress_bar_enabled()
+    counted = datasets.config.HF_UPDATE_DOWNLOAD_COUNTS
     datasets.disable_progress_bars()
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
     try:
         yield
     finally:
+        datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = counted
         if was_enabled:
             datasets.enable_progress_bars()
 
 
 def _splits(name: str) -> dict[str, Any]:
-    from datasets import load_from_disk
-    from flwr_datasets import FederatedDataset
-
-    splits: dict[str, Any] = {}
-
-    def note(found: Any) -> Any:
-        splits.update(found)  # flwr-datasets has no other way to list them.
-        return found
-
+    """flwr-datasets' loader would report the name, or a folder's path, to Flower's telemetry."""
+    try:
+        import datasets
+    except ImportError:
+        raise DataError(
+            f"dataset {name!r}: holds no images, and a Hugging Face data set needs the full install"
+        ) from None
     try:
         with quiet_datasets():
             if any(Path(name, mark).is_file() for mark in ("dataset_dict.json", "state.json")):
-                saved = load_from_disk(name)  # flwr-datasets refuses what `save_to_disk` wrote.
+                saved = datasets.load_from_disk(name)
                 return saved if isinstance(saved, dict) else {"train": saved}
-            FederatedDataset(
-                dataset=name, partitioners={}, preprocessor=note, shuffle=False
-            ).load_split("train")
+            return dict(datasets.load_dataset(path=name))
     except Exception as error:  # The hub, its HTTP client and each file format have their own.
-        if not splits:
-            advice = ". Check the name and the connection, or set data-dir to a folder of its files"
-            raise InputError(
-                f"dataset: could not read {name!r} ({error.__cause__ or error})"
-                + ("" if Path(name).is_dir() else advice)
-            ) from error
-    return splits
+        advice = ". Check the name and the connection, or set data-dir to a folder of its files"
+        raise InputError(
+            f"dataset: could not read {name!r} ({error.__cause__ or error})"
+            + ("" if Path(name).is_dir() else advice)
+        ) from error
 
 
 def _column(split: Any, name: str, source: str) -> NDArray[Any]:
     try:
-        values = np.array(split.select_columns(name)[:][name])
+        values = np.array(with_gaps(split.select_columns(name)[:][name]))
     except ValueError as error:
         raise InputError(f"{source}: column {name} needs rows of one length; pad them") from error
     if values.dtype == object:
-        raise InputError(f"{source}: column {name} must hold numbers or text, with none missing")
+        raise InputError(f"{source}: column {name} must hold numbers or text")
     return values
 
 

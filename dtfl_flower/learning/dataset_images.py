@@ -17,6 +17,7 @@ from twins.storage import Arrays
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm")
 GREY_MODES = ("L", "F", "I", "I;16", "I;16L", "I;16B", "I;16N")
 """Converting these to RGB would round or clip their values to 8 bits."""
+LUMA = np.array([0.299, 0.587, 0.114])
 
 
 def visible_files(folder: Path) -> list[Path]:
@@ -95,6 +96,24 @@ def stack_pictures(pictures: Iterable[tuple[str, Any]], count: int) -> NDArray[A
         # Collections of photographs often hold a few grey ones.
         pixels = [image if image.ndim == 3 else np.dstack([image] * 3) for image in pixels]
     return np.stack(pixels)
+
+
+def pixels_like(paths: list[Path], shape: tuple[int, ...]) -> NDArray[Any]:
+    """Stack images for a model that takes examples of `shape`, in grey if it does."""
+
+    def fitted(path: Path) -> Any:
+        picture = _open(path)
+        if picture.size[::-1] != shape[-2:]:
+            raise InputError(
+                f"{path}: is {picture.width}x{picture.height} pixels, but the model takes "
+                f"{shape[-1]}x{shape[-2]}; resize it"
+            )
+        return picture
+
+    pixels = stack_pictures(((str(path), fitted(path)) for path in paths), len(paths))
+    if pixels.ndim == 4 and shape[:-2] in ((), (1,)):
+        return np.asarray((pixels @ LUMA).round(), np.uint8)
+    return pixels.transpose(0, 3, 1, 2) if pixels.ndim == 4 else pixels
 
 
 def _pixels(picture: Any) -> NDArray[Any]:

@@ -1,28 +1,35 @@
-"""Reads the source that the settings name into arrays, as it gives them."""
+"""Reads the source that the settings name into arrays and tables, as it gives them."""
 
+import io
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import is_dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dtfl_flower.cache import cache_dir
 from dtfl_flower.config import suggestion
-from dtfl_flower.learning.dataset_columns import CLIENTS, COLUMNS, NOTES, find_column
+from dtfl_flower.learning.dataset_columns import CLIENTS, LABEL, NOTES, Examples, find_column
 from dtfl_flower.learning.dataset_files import read_cifar10, read_idx, read_npz
 from dtfl_flower.learning.dataset_hub import read_hub
 from dtfl_flower.learning.dataset_images import is_image_folder, read_images
+from dtfl_flower.learning.dataset_leaf import read_leaf
 from dtfl_flower.learning.dataset_splits import choose_splits, split_of
+from dtfl_flower.learning.leaf_folders import leaf_splits
+from dtfl_flower.learning.preprocessing import with_gaps
 from dtfl_flower.learning.settings import BUILT_IN_DATASETS, TABLE_SUFFIXES, DataSettings
 from dtfl_flower.references import is_reference, load_callable
 from twins.errors import InputError
 from twins.storage import Arrays, cached_arrays
 
+if TYPE_CHECKING:
+    from dtfl_flower.learning.table import Table
+
 ARRAY_NAMES = ("x_train", "y_train", "x_test", "y_test")
-TEXT = ":text"
+TEXT, FRAME = ":text", ":frame"
 HUB_NAMES = {
     "mnist": "ylecun/mnist",
     "fashion-mnist": "zalando-datasets/fashion_mnist",
@@ -31,18 +38,23 @@ HUB_NAMES = {
 FOLDER_READERS = {"mnist": read_idx, "fashion-mnist": read_idx, "cifar10": read_cifar10}
 
 
-def read_source(settings: DataSettings) -> Arrays:
-    """Return `x_train` and `y_train`, and the test arrays and clients if there are any."""
+def read_source(settings: DataSettings, always_header: bool = False) -> Examples:
+    """Return `x_train` and `y_train`, and the test set and clients if there are any."""
+    found, source = _read(settings, always_header), f"dataset {settings.dataset!r}"
+    return found | {n: as_inputs(found[n], f"{source}: {n}") for n in found if n.startswith("x_")}
+
+
+def _read(settings: DataSettings, always_header: bool) -> Examples:
     name, path = settings.dataset, Path(settings.dataset).expanduser()
     if name == "digits":
         return cached_arrays(cache_dir(), "digits", 1, _read_digits)
     if name.lower().endswith(".npz"):
         client = settings.client_column.lower()
-        return _named(read_npz(path, lambda n: bool(_part_of(n)) or n.lower() == client), settings)
+        return _named(read_npz(path, lambda n: bool(part_of(n)) or n.lower() == client), settings)
     if name.lower().endswith(TABLE_SUFFIXES):
-        from dtfl_flower.learning.dataset_table import read_csv  # pandas is slow to import.
+        from dtfl_flower.learning.dataset_table import read_labelled  # pandas is slow to import.
 
-        return read_csv(path, settings)
+        return read_labelled(path, settings, always_header)
     if is_reference(name):
         return _named(_call_loader(name), settings)
     if name not in BUILT_IN_DATASETS:
@@ -59,35 +71,48 @@ def read_source(settings: DataSettings) -> Arrays:
     return _read_folder(folder, settings)
 
 
-def _read_folder(folder: Path, settings: DataSettings) -> Arrays:
+def _read_folder(folder: Path, settings: DataSettings) -> Examples:
+    if splits := leaf_splits(folder):
+        return read_leaf(splits, settings)
     if is_image_folder(folder):
         return read_images(folder, settings)
     return read_hub(str(folder), settings)
 
 
-def _download(name: str, settings: DataSettings) -> Arrays:
-    def build() -> Arrays:  # The cache holds numbers only, so text goes in as code points.
-        arrays = read_hub(name, settings)
-        for key in [key for key, values in arrays.items() if values.dtype.kind == "U"]:
-            arrays[key + TEXT] = arrays.pop(key)[:, None].view(np.uint32)
-        return arrays
+def _download(name: str, settings: DataSettings) -> Examples:
+    def build() -> Arrays:  # The cache holds numbers only.
+        stored = {}
+        for key, values in read_hub(name, settings).items():
+            if hasattr(values, "to_parquet"):
+                stored[key + FRAME] = np.frombuffer(values.to_parquet(), np.uint8)
+            elif (array := np.atleast_1d(values)).dtype.kind == "U":
+                stored[key + TEXT] = array[:, None].view(np.uint32)
+            else:
+                stored[key] = array
+        return stored
 
+    # Earlier versions kept a table's columns without their names, but images as they are now.
     columns = [settings.label_column, settings.client_column]
-    cached = cached_arrays(
-        cache_dir(), "dataset", [name, *columns] if any(columns) else name, build
-    )
-    return {
-        key.removesuffix(TEXT): values.view(f"U{values.shape[1]}")[:, 0] if TEXT in key else values
-        for key, values in cached.items()
-    }
+    key = name if name in HUB_NAMES.values() and not any(columns) else [name, *columns, FRAME]
+    found: Examples = {}
+    for stored, values in cached_arrays(cache_dir(), "dataset", key, build).items():
+        if stored.endswith(FRAME):
+            import pandas as pd
+
+            found[stored.removesuffix(FRAME)] = pd.read_parquet(io.BytesIO(values.tobytes()))
+        elif stored.endswith(TEXT):
+            found[stored.removesuffix(TEXT)] = values.view(f"U{values.shape[1]}")[:, 0]
+        else:
+            found[stored] = values
+    return found | {LABEL: str(found.get(LABEL, [""])[0])}
 
 
 def _require_hub_name(name: str) -> None:
     """Catch slips here: the hub takes seconds to refuse them, and far longer when offline."""
     if not name or name[0] in "./~" or name.count("/") > 1 or Path(name).is_file():
         raise InputError(
-            f"dataset: {name!r} is not one of {', '.join(BUILT_IN_DATASETS)}, a .npz or .csv "
-            "file, a folder, a Hugging Face name or module:callable"
+            f"dataset: {name!r} is not one of {', '.join(BUILT_IN_DATASETS)}, a .npz, .csv or "
+            ".parquet file, a folder, a Hugging Face name or module:callable"
         )
     if "/" not in name:
         raise InputError(
@@ -123,19 +148,19 @@ def _call_loader(reference: str) -> Mapping[str, Any]:
     return result
 
 
-def _part_of(name: str) -> tuple[str, str] | None:
+def part_of(name: str) -> tuple[str, str] | None:
     """Return (`x`, `val`) for `X_val`, `xval` or `val_x`. A bare `x` is for training."""
     match = re.fullmatch("([xy])_?(.*)|(.+)_([xy])", name.lower())
     return (match[1] or match[4], match[2] or match[3] or "train") if match else None
 
 
-def _named(found: Mapping[str, Any], settings: DataSettings) -> Arrays:
+def _named(found: Mapping[str, Any], settings: DataSettings) -> Examples:
     source = f"dataset {settings.dataset!r}"
     held = ", ".join(map(str, found)) or "nothing"
     client = find_column("client-column", settings.client_column, found, source)
     given: dict[tuple[str, str], Any] = {}
     for name in found:
-        if name != client and (part := _part_of(str(name))):
+        if name != client and (part := part_of(str(name))):
             if part in given:
                 raise InputError(f"{source} holds {'_'.join(part)} twice, among {held}")
             given[part] = found[name]
@@ -148,40 +173,29 @@ def _named(found: Mapping[str, Any], settings: DataSettings) -> Arrays:
     stray = [n for n in found if n != client and split_of(str(n)) in ("test", "validation")]
     if stray and "test" not in splits:
         raise InputError(f"{source}: name the test set x_test and y_test, not {', '.join(stray)}")
-    chosen = {name: given[part] for name, part in parts.items()} | {NOTES: notes}
+    chosen = {name: given[part] for name, part in parts.items()}
     if client:
         chosen[CLIENTS] = found[client]
-    if columns := _titles(chosen["x_train"]):
-        chosen[COLUMNS] = columns
-        if "x_test" in chosen:
-            chosen["x_test"] = by_name(chosen["x_test"], columns, f"{source}: x_test")
-    return {name: as_array(values, f"{source}: {name}") for name, values in chosen.items()}
+    arrays = {n: as_array(v, f"{source}: {n}") for n, v in chosen.items() if not n.startswith("x_")}
+    return chosen | arrays | {NOTES: notes}
 
 
-def _titles(values: Any) -> list[str]:
-    """Return a DataFrame's titles, unless they only number the columns."""
-    titles = list(getattr(values, "columns", ()))
-    return [] if titles == list(range(len(titles))) else list(map(str, titles))
+def as_inputs(values: Any, source: str) -> "NDArray[Any] | Table":
+    """A DataFrame becomes a table, unless it holds only numbers and only numbers its columns."""
+    if not hasattr(values, "iloc") or values.ndim != 2:
+        return values if hasattr(values, "is_numbered") else as_array(values, source)
+    numbered = list(values.columns) == list(range(values.shape[1]))
+    if numbered and all(kind.kind in "biuf" for kind in values.dtypes):
+        return as_array(values, source)
+    from dtfl_flower.learning.table import Table
 
-
-def by_name(values: Any, columns: Sequence[str], source: str) -> Any:
-    """Return these columns of a DataFrame, in order. Anything without titles stays as it is."""
-    titles = _titles(values)
-    if not (columns and titles) or titles == list(columns):
-        return values
-    from simulation.table_file import column_name
-
-    if not set(columns) <= set(titles):
-        titles, columns = list(map(column_name, titles)), list(map(column_name, columns))
-    if wrong := [name for name in columns if titles.count(name) != 1]:
-        raise InputError(f"{source} must have exactly one column for each of {', '.join(wrong)}")
-    return as_array(values[[values.columns[titles.index(name)] for name in columns]], source)
+    return Table.from_frame(values, source)
 
 
 def as_array(values: Any, source: str) -> NDArray[Any]:
     try:
         array = np.asarray(values)
         # pandas hands over text, and columns of mixed types, as Python objects.
-        return np.array(array.tolist()) if array.dtype == object else array
+        return np.array(with_gaps(array.tolist())) if array.dtype == object else array
     except (ValueError, TypeError, RuntimeError) as error:
         raise InputError(f"{source} is not an array ({error})") from error

@@ -1,5 +1,6 @@
 """Turns a finished run's weights into an ordinary PyTorch model."""
 
+import logging
 from pathlib import Path
 
 import numpy as np
@@ -11,8 +12,8 @@ from torch import nn
 from dtfl_flower.config import Config
 from dtfl_flower.experiment import Experiment
 from dtfl_flower.learning.description import describe_model
-from dtfl_flower.learning.preprocessing import Inputs
 from dtfl_flower.learning.shrinking import BATCH_NORMS, shrink
+from dtfl_flower.records.run_data import RunData
 from strategies.settings import PruningSettings
 from strategies.submodels import SubModelPolicy
 from strategies.wire import to_record
@@ -22,11 +23,13 @@ from twins.streams import stream
 CALIBRATION_BATCHES, CALIBRATION_BATCH_SIZE = 16, 128
 
 
-def export_model(config: Config, weights: Path, width: float, awake: float) -> nn.Module:
+def export_model(
+    config: Config, data: RunData, weights: Path, width: float, awake: float
+) -> nn.Module:
     """`awake` is the width to which training had widened the model."""
     if not 0 < width <= 1:
         raise InputError(f"width: must be above 0 and at most 1, not {width}")
-    experiment = Experiment(config)
+    experiment = Experiment(config, data.schema)
     model = shrink(experiment.model, None)  # A copy: the user's factory may return one object.
     try:
         model.load_state_dict(state := load_file(weights))
@@ -39,8 +42,8 @@ def export_model(config: Config, weights: Path, width: float, awake: float) -> n
     record = to_record({name: state[name].numpy() for name in layout.tensors})
     (cut,) = policy.cut(1, record, np.array([0]), np.array([width]))
     small = shrink(model, cut.mask, policy.scaling(width, awake), baked=True).eval()
-    if cut.mask and not config.nodes_hold_data:
-        _measure_norms(small, experiment.data.x_train, config.seed)
+    if cut.mask:
+        _measure_norms(small, data, config.seed)
     return small
 
 
@@ -56,10 +59,15 @@ def _pruning_of(config: Config) -> PruningSettings:
 
 
 @torch.no_grad()
-def _measure_norms(model: nn.Module, x: Inputs, seed: int) -> None:
+def _measure_norms(model: nn.Module, data: RunData, seed: int) -> None:
     """The run's batch statistics are a mean over all widths, so measure this width's own."""
     momenta = {norm: norm.momentum for norm in model.modules() if isinstance(norm, BATCH_NORMS)}
     if not momenta:
+        return
+    try:
+        x = data.x_train
+    except InputError as error:
+        logging.getLogger("dtfl").warning("BatchNorm keeps the run's own statistics. %s", error)
         return
     for norm in momenta:
         norm.reset_running_stats()

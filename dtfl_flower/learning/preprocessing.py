@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from dtfl_flower.learning.dataset_columns import Examples
+from simulation.table_errors import DataError
 from twins.errors import InputError
-from twins.state import Floats, Ints
-from twins.storage import Arrays
+from twins.state import Bools, Floats, Ints
 
 Inputs = NDArray[Any]
 """Float32 measurements, or int64 ids."""
@@ -27,12 +28,6 @@ class Scaling:
     offset: Floats | float
     scale: Floats | float
 
-    @classmethod
-    def of(cls, train: NDArray[Any], standardise: bool) -> "Scaling":
-        if standardise and train.ndim == 3:  # A sequence's features are its last axis.
-            train = train.reshape(-1, train.shape[2])
-        return cls(*_mean_and_deviation(train)) if standardise else cls(0.0, _white_level(train))
-
     def __call__(self, inputs: NDArray[Any]) -> Inputs:
         result = np.empty(inputs.shape, np.float32)
         for block in _blocks(inputs):
@@ -49,14 +44,40 @@ def require_room(values: int, source: str) -> None:
         )
 
 
-def hold_out(arrays: Arrays, every: int) -> Arrays:
+def with_gaps(values: list[Any]) -> list[Any]:
+    """Spell a missing value as the list's other values need: empty among text, or else NaN."""
+    gap = "" if any(isinstance(value, str) for value in values) else np.nan
+    gaps = ("None", "nan", "<NA>")
+    return [
+        gap if not isinstance(value, str | int | list) and str(value) in gaps else value
+        for value in values
+    ]
+
+
+def is_labelled(labels: NDArray[Any]) -> Bools:
+    """A missing label is NaN or empty."""
+    return np.reshape(labels != "" if labels.dtype.kind == "U" else labels == labels, -1)
+
+
+def without_unlabelled(examples: Examples) -> tuple[Examples, int]:
+    """Return the examples that have a label, and how many have none."""
+    kept, dropped = dict(examples), 0
+    for split in ("train", "test") if "y_test" in examples else ("train",):
+        labels = examples[f"y_{split}"]
+        if labels.size == len(labels) and not (labelled := is_labelled(labels)).all():
+            kept |= {n: each[labelled] for n, each in examples.items() if n.endswith(f"_{split}")}
+            dropped += int((~labelled).sum())
+    return kept, dropped
+
+
+def hold_out(arrays: Examples, every: int) -> Examples:
     """Move one in `every` of each class's training examples to a test set, the same each time."""
     labels = arrays["y_train"].reshape(-1)
     rows = np.random.default_rng(0).permutation(len(labels))
     held = np.zeros(len(labels), bool)
     held[rows[np.argsort(labels[rows], kind="stable")][every - 1 :: every]] = True
     test = {f"{part}_test": arrays[f"{part}_train"][held] for part in "xy"}
-    return {name: values[~held] for name, values in arrays.items()} | test
+    return arrays | {n: each[~held] for n, each in arrays.items() if n.endswith("_train")} | test
 
 
 def encode_labels(
@@ -78,7 +99,7 @@ def encode_labels(
 
 def checked_labels(labels: NDArray[Any], source: str) -> NDArray[Any]:
     if labels.shape[1:] not in ((), (1,)):
-        raise InputError(
+        raise DataError(
             f"{source} has shape {labels.shape}, but needs one label for each example; "
             "convert one-hot rows with .argmax(1)"
         )
@@ -88,22 +109,27 @@ def checked_labels(labels: NDArray[Any], source: str) -> NDArray[Any]:
     if labels.dtype.kind == "f":
         wrong = np.flatnonzero(~np.isfinite(labels) | (labels != labels.round()))
         if len(wrong):
-            raise InputError(
-                f"{source}[{wrong[0]}] is {labels[wrong[0]]}, but a class is a whole number or text"
+            rule = "but a class is a whole number or text"
+            raise DataError(
+                f"{source}[{wrong[0]}] is {labels[wrong[0]]}, {rule}",
+                f"label {wrong[0]} is a fraction, {rule}",
             )
     return labels
 
 
-def checked_inputs(inputs: NDArray[Any], source: str) -> NDArray[Any]:
+def checked_inputs(inputs: NDArray[Any], source: str, gaps: bool = True) -> NDArray[Any]:
+    """Give images a channel axis, first. With `gaps`, a table may have missing values."""
     if inputs.dtype.kind not in "biuf":
-        raise InputError(f"{source} must hold numbers, not {inputs.dtype}")
+        raise DataError(f"{source} must hold numbers, not {inputs.dtype}")
     require_room(inputs.size, source)
     if inputs.ndim > 4:
-        raise InputError(f"{source} has shape {inputs.shape}, which is neither images nor a table")
+        raise DataError(f"{source} has shape {inputs.shape}, which is neither images nor a table")
     if inputs.dtype.kind == "f":
-        usable = (np.abs(inputs) <= np.finfo(np.float32).max).reshape(len(inputs), -1).all(1)
-        if not usable.all():
-            raise InputError(f"{source}[{usable.argmin()}] holds a missing or infinite value")
+        sound = np.abs(inputs) <= np.finfo(np.float32).max
+        if gaps and inputs.ndim < 3:
+            sound |= np.isnan(inputs)
+        if not (usable := sound.reshape(len(inputs), -1).all(1)).all():
+            raise DataError(f"{source}[{usable.argmin()}] holds a missing or infinite value")
     if inputs.ndim in (1, 3):
         return inputs[:, None]
     if inputs.ndim == 4 and inputs.shape[3] <= 4 and inputs.shape[3] < min(inputs.shape[1:3]):
@@ -111,29 +137,31 @@ def checked_inputs(inputs: NDArray[Any], source: str) -> NDArray[Any]:
     return inputs
 
 
-def _white_level(inputs: NDArray[Any]) -> float:
+def white_level(inputs: NDArray[Any]) -> float:
     """Return what brings integer images to [0, 1]. Other inputs are in their owner's scale."""
-    if inputs.ndim == 2 or inputs.dtype.kind == "f":
+    if inputs.ndim < 3 or inputs.dtype.kind == "f":
         return 1.0
     brightest = float(inputs.max())
     return 1.0 if brightest <= 1 else max(brightest, 255.0)
 
 
-def _mean_and_deviation(inputs: NDArray[Any]) -> tuple[Floats, Floats]:
-    """Return statistics of each channel or feature, shaped to broadcast over the inputs."""
+def moments_of(inputs: NDArray[Any]) -> tuple[Ints, Floats, Floats]:
+    """Return each channel's or feature's count, mean and variance, without its missing values."""
     channels = inputs.shape[1]
+    count = np.full(channels, inputs.size // channels)
+    gaps = np.isnan(inputs) if inputs.ndim == 2 else np.zeros((1, channels), bool)
     # Measuring from a real value keeps the one-pass variance accurate, and zero for a constant.
-    origin = inputs[0].reshape(channels, -1)[:, :1].astype(float)
+    firsts = inputs[gaps.argmin(0), np.arange(channels)].reshape(channels, -1)[:, :1]
+    origin = np.nan_to_num(firsts.astype(float))
+    if gaps.any():
+        inputs, count = np.where(gaps, origin.T, inputs), count - gaps.sum(0)
     total, squares = np.zeros(channels), np.zeros(channels)
     for block in _blocks(inputs):
         values = inputs[block].reshape(-1, channels, inputs[0, 0].size) - origin
         total += np.einsum("ncp->c", values)
         squares += np.einsum("ncp,ncp->c", values, values)
-    count = inputs.size / channels
-    deviation = np.sqrt(np.maximum(squares / count - (total / count) ** 2, 0))
-    shape = (channels, *[1] * (inputs.ndim - 2))
-    mean = origin[:, 0] + total / count
-    return mean.reshape(shape), np.where(deviation > 0, deviation, 1.0).reshape(shape)
+    shift = total / np.maximum(count, 1)
+    return count, origin[:, 0] + shift, np.maximum(squares / np.maximum(count, 1) - shift**2, 0)
 
 
 def _blocks(inputs: NDArray[Any]) -> list[slice]:

@@ -8,14 +8,16 @@ from pydantic import Field, field_validator
 from twins.settings import Settings
 
 BUILT_IN_DATASETS = ("digits", "mnist", "fashion-mnist", "cifar10")
-TABLE_SUFFIXES = (".csv", ".tsv", ".csv.gz", ".tsv.gz")
+ON_NODES = "on-nodes"
+PARQUET_SUFFIXES = (".parquet", ".pq")
+TABLE_SUFFIXES = (".csv", ".tsv", ".data", ".csv.gz", ".tsv.gz", *PARQUET_SUFFIXES)
 BUILT_IN_MODELS = ("mlp", "2nn", "lenet", "cnn", "resnet18")
 
 
 class DataSettings(Settings):
     dataset: str = "digits"
-    """`digits`, `mnist`, `fashion-mnist`, `cifar10`, a Hugging Face name, a `.npz` or CSV file, a
-    folder or `module:callable`."""
+    """`digits`, `mnist`, `fashion-mnist`, `cifar10`, a Hugging Face name, a `.npz`, CSV or Parquet
+    file, a folder or `module:callable`. It becomes `on-nodes` if SuperNodes hold their own."""
     data_dir: str = ""
     """A folder that holds the data set's files, so that nothing is downloaded."""
     standardise: bool = True
@@ -26,23 +28,27 @@ class DataSettings(Settings):
     client_column: str = ""
     """The column, array or folder level that names each example's client. With it, `partition`
     defaults to `column`."""
+    input_columns: str = ""
+    """A table's inputs, such as `"age, dose"`. `*` stands for the default, which is every column
+    but the label, the client and identifiers."""
 
-
-class TaskSettings(Settings):
-    """Fixes the model on a server that has no data."""
-
-    input_shape: str = ""
-    """One example's shape, such as `"1,28,28"`. With `classes`, it says that each SuperNode holds
-    its own data, and evaluation becomes federated."""
-    classes: str = ""
-    """The labels in order, such as `"cat,dog"`, or how many there are if they count from 0."""
-
-    @field_validator("input_shape", "classes", mode="before")
+    @field_validator("input_columns", "input_shape", "classes", mode="before", check_fields=False)
     @classmethod
     def _as_text(cls, value: object) -> object:
         if isinstance(value, list):
             return ",".join(map(str, value))
         return str(value) if type(value) is int else value
+
+
+class TaskSettings(DataSettings):
+    """Where SuperNodes hold their own data, what they would otherwise agree on."""
+
+    input_shape: str = ""
+    """One example's shape on SuperNodes that hold their own data, such as `"1,28,28"`. By default
+    it is that of most nodes."""
+    classes: str = ""
+    """Their labels in order, such as `"cat,dog"`, or how many there are if they count from 0. By
+    default they are those that the nodes hold before round 1."""
 
     @field_validator("input_shape")
     @classmethod
@@ -61,7 +67,7 @@ class TaskSettings(Settings):
 
     @property
     def nodes_hold_data(self) -> bool:
-        return bool(self.classes)
+        return self.dataset == ON_NODES or bool(self.classes or self.input_shape)
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -1,81 +1,127 @@
 """A node's own examples, from the file, folder or callable that its node config names."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from dtfl_flower.learning.census import Census, Label, take_census
+from dtfl_flower.learning.dataset_columns import LABEL, Examples
 from dtfl_flower.learning.dataset_sources import read_source
-from dtfl_flower.learning.datasets import Dataset, id_conversion, require_pairs
-from dtfl_flower.learning.preprocessing import Inputs, checked_inputs, checked_labels, hold_out
+from dtfl_flower.learning.datasets import Dataset, labelled
+from dtfl_flower.learning.input_columns import chosen_inputs
+from dtfl_flower.learning.model_inputs import declared_schema, prepared
+from dtfl_flower.learning.preprocessing import checked_inputs, checked_labels, hold_out
+from dtfl_flower.learning.schema import (
+    Schema,
+    as_label,
+    class_numbers,
+    declared_classes,
+    label_place,
+    unit_images,
+)
 from dtfl_flower.learning.settings import DataSettings, TaskSettings
+from dtfl_flower.records.task import RULES
 from dtfl_flower.references import is_reference
+from simulation.table_errors import DataError
 from twins.errors import InputError
-from twins.state import Ints
-from twins.storage import Arrays
 
 HELD_OUT_EVERY = 10
+FEWEST_ROWS = 3
+"""No category, mean or variance leaves a node that rests on fewer of its rows."""
+FEW_CLASSES = 20
+
+
+@dataclass(frozen=True)
+class _Held:
+    """Without a test set of its own, a node holds out a fixed random tenth of its examples."""
+
+    examples: Examples
+    """With labels that are positions in `classes`."""
+    classes: list[Label]
+    kept: set[str]
+    unlabelled: int
+
+
+def census_of(source: str, task: TaskSettings, model: str) -> Census:
+    """Return what may leave the node. An error's text may too."""
+    with _discreetly(source):
+        return _census(_read(source, task, RULES), task, model)
 
 
 def load_own_data(
-    source: str, task: TaskSettings, model: str = "", label_column: str = ""
+    source: str, task: TaskSettings, schema: Schema | None = None, model: str = ""
 ) -> Dataset:
-    """Without test arrays of its own, a node holds out a fixed random tenth of its examples."""
-    found, arrays = _read(source, label_column), {}
-    require_pairs(found, f"data {source}")
-    as_ids = id_conversion(model, task.shape, len(task.class_names), f"data {source}")
-    for split in ("train", "test") if "x_test" in found else ("train",):
-        x, arrays[f"y_{split}"] = _split(found, split, task, source)
-        arrays[f"x_{split}"] = (as_ids or _scaled)(x)
-    if "x_test" not in arrays:
-        arrays = hold_out(arrays, HELD_OUT_EVERY)
-    return Dataset(arrays["x_train"], arrays["y_train"], arrays["x_test"], arrays["y_test"])
+    """Without an agreed `schema`, go by what the `task` declares."""
+    schema = schema or declared_schema(task, model)
+    with _discreetly(source):
+        held = _read(source, task, RULES if schema.is_agreed else 1)
+        if schema.is_agreed and (cause := schema.misfit(_census(held, task, model))):
+            raise DataError(cause)
+        numbers, found = class_numbers(held.classes, schema.classes), held.examples
+        x_train, x_test = (
+            prepared(found[name], schema, model, name)
+            if len(found[name])
+            else np.zeros((0, *schema.input_shape), np.float32)
+            for name in ("x_train", "x_test")
+        )
+    return Dataset(x_train, numbers[found["y_train"]], x_test, numbers[found["y_test"]], schema)
 
 
-def _read(source: str, label_column: str) -> Arrays:
+@contextmanager
+def _discreetly(source: str) -> Iterator[None]:
+    """Errors go to the server, so only the node's own log may quote a cell."""
+    try:
+        yield
+    except InputError as error:
+        logging.getLogger("dtfl").error("%s", error)
+        unknown = "cannot be read; the node's log says why"
+        cause = error.cause if isinstance(error, DataError) else unknown
+        raise InputError(f"data {source}: {cause}") from None
+
+
+def _read(source: str, task: TaskSettings, rules: int) -> _Held:
     path = Path(source).expanduser().absolute()
     if not is_reference(source) and not path.exists():
-        raise InputError(f"data {source}: does not exist")
+        raise DataError("does not exist")
     name = source if is_reference(source) else str(path)
-    try:
-        return read_source(DataSettings(dataset=name, label_column=label_column))
-    except InputError as error:  # Its message may quote a cell, and errors go to the server.
-        logging.getLogger("dtfl").error("%s", error)
-        raise InputError(f"data {source}: cannot be read; the node's log says why") from None
+    settings = DataSettings.part_of(task).model_copy(update={"dataset": name, "data_dir": ""})
+    found, kept = chosen_inputs(read_source(settings, rules == 1), settings, rules)
+    found, unlabelled = labelled(found, "it")
+    splits = [split for split in ("y_train", "y_test") if split in found]
+    labels = [checked_labels(found[split], split) for split in splits]
+    values, codes = np.unique(np.concatenate([y for y in labels if len(y)] or labels), False, True)
+    classes = list(map(as_label, values.tolist()))
+    if task.classes:
+        classes, numbers = (declared := declared_classes(task)), class_numbers(classes, declared)
+        if len(rows := np.flatnonzero((codes := numbers[codes]) < 0)):
+            place = label_place(found.get(LABEL, ""))
+            raise DataError(f"{place} of example {rows[0]} is not one of `classes`")
+    found |= dict(zip(splits, np.split(codes, [len(labels[0])]), strict=False))
+    examples = found if "x_test" in found else hold_out(found, HELD_OUT_EVERY)
+    return _Held(examples, classes, kept, unlabelled)
 
 
-def _scaled(inputs: NDArray[Any]) -> Inputs:
-    """Every node must scale alike, so nothing here depends on the node's own statistics."""
-    white = 255 if inputs.dtype == np.uint8 and inputs.ndim == 4 else 1
-    return np.ascontiguousarray(inputs, np.float32) / np.float32(white)
+def _census(held: _Held, task: TaskSettings, model: str) -> Census:
+    inputs, label = held.examples["x_train"], held.examples.get(LABEL, "")
+    if not len(inputs):
+        raise DataError("holds no labelled examples")
+    if label and not task.classes and len(held.classes) > max(FEW_CLASSES, len(inputs) / 2):
+        raise DataError(f"the column {label} has another class in most rows; set label-column")
+    sequences = inputs.ndim == 3 and is_reference(model)
+    if isinstance(inputs, np.ndarray):
+        inputs = unit_images(_as_declared(inputs, task))
+    census = take_census(
+        inputs, held.classes, kept=held.kept, sequences=sequences, fewest_rows=FEWEST_ROWS
+    )
+    return census.model_copy(update={"label": label, "unlabelled": held.unlabelled})
 
 
-def _split(arrays: Arrays, split: str, task: TaskSettings, source: str) -> tuple[Inputs, Ints]:
-    x, y = arrays[f"x_{split}"], arrays[f"y_{split}"]
-    if not len(y):
-        return np.zeros((0, *task.shape), np.float32), np.zeros(0, np.int64)
-    checked = checked_inputs(x, f"data {source}: x_{split}")
-    inputs = x if x.shape[1:] == task.shape else checked
-    if inputs.shape[1:] != task.shape:
-        raise InputError(
-            f"data {source}: examples have shape {x.shape[1:]}, but input-shape is {task.shape}"
-        )
-    try:
-        labels = checked_labels(y, source)
-    except InputError:  # Its message may quote a label, and errors go to the server.
-        raise InputError(
-            f"data {source}: y_{split} needs one whole number or text for each example"
-        ) from None
-    return inputs, _numbered(labels, task, source)
-
-
-def _numbered(labels: NDArray[Any], task: TaskSettings, source: str) -> Ints:
-    texts = (labels if labels.dtype.kind in "US" else labels.astype(np.int64)).astype(str)
-    positions = {name: position for position, name in enumerate(task.class_names)}
-    numbered = np.array([positions.get(text, -1) for text in texts.tolist()], np.int64)
-    if (numbered < 0).any():
-        # This goes to the server, so it gives the row and not the label.
-        raise InputError(f"data {source}: the label in row {numbered.argmin()} is not in `classes`")
-    return numbered
+def _as_declared(inputs: NDArray[Any], task: TaskSettings) -> NDArray[Any]:
+    checked = checked_inputs(inputs, "x_train")
+    return inputs if inputs.shape[1:] == task.shape else checked

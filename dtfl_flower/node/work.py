@@ -18,8 +18,10 @@ from dtfl_flower.learning.clients import Clients, Invitation
 from dtfl_flower.learning.datasets import shared_dataset
 from dtfl_flower.learning.models import build_model
 from dtfl_flower.learning.partitions import WholeSet, partition
+from dtfl_flower.learning.schema import Schema
 from dtfl_flower.learning.shrinking import CONVOLUTIONS
 from dtfl_flower.learning.validation import without_validation
+from dtfl_flower.node.holding import agreed_schema
 from dtfl_flower.node.identity import abilities_of, describe_node, name_of, partition_of
 from dtfl_flower.node.own_data import load_own_data
 from dtfl_flower.node.stopping import stopping_rule
@@ -50,18 +52,15 @@ def _partitioned_clients(config: Config, count: int) -> Clients:
 def _own_clients(context: Context) -> tuple[Clients, int]:
     """Return this node's clients object, and its device number within it."""
     config = _config(Path.cwd(), *context.run_config.items())
-    source = context.node_config.get("data")
-    if bool(source) != config.nodes_hold_data:
-        raise InputError(
-            "this node has `data` of its own, so the run must set input-shape and classes"
-            if source
-            else "the run sets input-shape and classes, so the node config needs `data`"
-        )
+    source, agreed = context.node_config.get("data"), agreed_schema(context)
     if not source:
+        if agreed or config.nodes_hold_data:
+            raise InputError("the nodes hold this run's data, so the node config needs `data`")
         device, count = partition_of(context)
         return _partitioned_clients(config, count), device
-    data = load_own_data(str(source), config, config.model, config.label_column)
-    model = build_model(config.model, config.shape, len(config.class_names), config.seed)
+    schema = Schema.model_validate_json(agreed) if agreed else None
+    data = load_own_data(str(source), config, schema, config.model)
+    model = build_model(config.model, data.input_shape, data.num_classes, config.seed)
     clients = Clients(model, data, WholeSet(len(data.y_train)), config, config.seed)
     return clients, zlib.crc32(name_of(context).encode())
 

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     import pandas as pd
     from torch import nn
 
-    from dtfl_flower.learning.datasets import Dataset
+    from dtfl_flower.records.run_data import RunData
 
 TEXT_COLUMNS = ("device", "note")
 
@@ -78,28 +78,22 @@ class Run:
         """Return a new copy of the final model, in eval mode, with `width` of each hidden layer."""
         from dtfl_flower.learning.export import export_model
 
-        config = make_config(self.config)
-        if width < 1 and not config.nodes_hold_data:
-            _ = self.data  # A narrow model's statistics come from it, so it must be unchanged.
-        return export_model(
-            config, self.folder / "model.safetensors", width, self.summary.get("model_width", 1.0)
-        )
+        weights, awake = self.folder / "model.safetensors", self.summary.get("model_width", 1.0)
+        return export_model(make_config(self.config), self.data, weights, width, awake)
+
+    def predict(self, examples: Any) -> "pd.DataFrame":
+        """Classify a batch of examples in the source's form, or those in a file or folder."""
+        from dtfl_flower.prediction import predict
+
+        return predict(self.model(), self.data, examples)
 
     @cached_property
-    def data(self) -> "Dataset":
-        """The run's data set, as the model takes it."""
-        from dtfl_flower.learning.datasets import shared_dataset
+    def data(self) -> "RunData":
+        """The run's classes, preparation and examples."""
+        from dtfl_flower.records.run_data import RunData
 
-        if (config := make_config(self.config)).nodes_hold_data:
-            raise InputError(f"{self.folder}: the nodes held this run's data")
-        data = shared_dataset(config)
         summary = self.summary if (self.folder / "summary.json").exists() else {}
-        if summary.get("data_fingerprint", data.fingerprint) != data.fingerprint:
-            raise InputError(
-                f"{self.folder}: dataset {config.dataset!r} has changed since this run; "
-                "restore it, or point dataset in the run's config.toml to a copy of the original"
-            )
-        return data
+        return RunData(self.folder, make_config(self.config), summary.get("data_fingerprint"))
 
     @cached_property
     def config(self) -> Values:

@@ -12,7 +12,6 @@ def offline(monkeypatch, tmp_path_factory):
     monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path_factory.mktemp("hub"))
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    monkeypatch.setattr("flwr_datasets.common.telemetry.FLWR_TELEMETRY_ENABLED", "0")
 
 
 def load(dataset, folder=""):
@@ -56,11 +55,12 @@ def test_table_without_a_test_split_holds_out_a_fifth(tmp_path):
 
 @pytest.mark.parametrize(
     ("header", "message"),
-    [("review,label", "column review"), ("a,b", "which of a, b is the label")],
+    [("review,label", "review are identifiers, free text"), ("a,b", "which of a, b is the label")],
 )
 def test_unusable_tables(tmp_path, header, message):
+    rows = "".join(f"It deserves {n} of 30,{n % 2}\n" for n in range(30))
     for split in ("train", "test"):
-        (tmp_path / f"{split}.csv").write_text(f"{header}\ngood,1\nbad,0\n")
+        (tmp_path / f"{split}.csv").write_text(f"{header}\n{rows}")
     with pytest.raises(InputError, match=message):
         load(tmp_path)
 
@@ -75,6 +75,23 @@ def test_a_saved_data_set_with_token_ids_and_clients(tmp_path):
     data = load_dataset(DataSettings(dataset=str(tmp_path), standardise=False, **names))
     assert (data.input_shape, data.classes) == ((2,), ["glad", "sad"])
     np.testing.assert_array_equal(data.owners.codes, data.x_train[:, 0] >= 5)
+
+
+def test_text_and_gaps_in_a_hugging_face_table(tmp_path):
+    from datasets import Dataset, DatasetDict
+
+    rows = {"kind": ["b", None, "a", "a"], "size": [1, 3, None, 9], "label": ["x", "y", "x", None]}
+    DatasetDict(dict.fromkeys(("train", "test"), Dataset.from_dict(rows))).save_to_disk(tmp_path)
+    assert load(tmp_path).x_test.tolist() == [[0, 1, 1], [0, 0, 3], [1, 0, 2]]
+
+
+def test_a_local_folder_is_reported_to_nobody(monkeypatch, tmp_path):
+    sent = []
+    monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", False)
+    monkeypatch.setattr("datasets.load.get_session", lambda: sent.append("hub"))
+    monkeypatch.setattr("flwr_datasets.federated_dataset.event", lambda *event: sent.append(event))
+    (tmp_path / "train.csv").write_text("a,label\n" + "1,0\n2,1\n" * 5)
+    assert (load(tmp_path).classes, sent) == ([0, 1], [])
 
 
 def test_failed_download_mentions_data_dir():

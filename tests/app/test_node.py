@@ -44,8 +44,8 @@ def test_labels_follow_the_runs_order_and_a_tenth_is_held_out(data):
 @pytest.mark.parametrize(
     ("node_config", "run_config", "message"),
     [
-        ({}, TASK | {"classes": "dog,cat"}, "the label in row 1 is not in `classes`"),
-        ({}, TASK | {"input-shape": "3,4,4"}, r"shape \(4, 4\), but input-shape is \(3, 4, 4\)"),
+        ({}, TASK | {"classes": "dog,cat"}, "label of example 1 is not one of `classes`"),
+        ({}, TASK | {"input-shape": "2,4,4"}, r"shape \(36, 4, 4\), but .* \(2, 4, 4\)"),
         ({}, {}, "must set input-shape and classes"),
         ({"data": "missing.npz"}, TASK, "missing.npz"),
         ({"battery": 55}, TASK, "battery = 55, outside 0 to 1"),

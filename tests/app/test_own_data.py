@@ -10,6 +10,7 @@ from dtfl_flower.learning.datasets import load_dataset
 from dtfl_flower.learning.partitions import partition
 from dtfl_flower.learning.settings import DataSettings, PartitionSettings, TaskSettings
 from dtfl_flower.node.own_data import load_own_data
+from dtfl_flower.records.run_data import RunData
 from dtfl_flower.sweep.inputs import input_digests, packed, unpack
 
 SITES = ["north"] * 17 + ["south"] * 2 + ["west"]
@@ -73,7 +74,7 @@ def test_a_table_as_people_save_it(table, text):
         ("PK\x03\x04\xff", "UTF-8"),
         (TABLE.replace("label", "kind"), "label-column"),
         (TABLE.replace("site", "sites"), "did you mean 'sites'"),
-        (TABLE.replace(",3.5", ","), "row 5, column size.*missing"),
+        (TABLE.replace("3.5,north", "3.5,"), "row 5, column site is missing"),
         (TABLE.replace(",3.5", ",big"), "row 5, column size: 'big' is not a number"),
         (TABLE.replace("west,odd", "west,Odd"), "row 21.*letter case"),
         (TABLE.replace("odd", "0.5").replace("even", "1"), "row 3.*not a class"),
@@ -133,7 +134,7 @@ def test_small_and_empty_clients_run(tmp_path, table, devices, count):
 
 def test_a_node_reads_a_table_and_keeps_its_cells_out_of_errors(table, caplog):
     task = TaskSettings(input_shape="1", classes="odd,even")
-    with pytest.raises(dtfl.InputError) as error:
+    with pytest.raises(dtfl.InputError, match="row 2, column site is not a number") as error:
         load_own_data(str(table), task)
     assert "north" in caplog.text and "north" not in str(error.value)
     table.write_text("size,label\n7,even\n")
@@ -225,9 +226,13 @@ def test_a_tables_choices_are_announced_and_its_columns_found_by_name(table):
     table.write_text("#,,$,Size (cm),target\n" + rows)
     data = load(table)
     assert data.notes == [
-        "The label is the column target. Columns left out: #, 1 without a title.",
+        "The label is the column target. Columns left out: 1 without a title.",
         "The data has no test set, so a fifth (2 examples) is held out.",
+        'Left out as identifiers or free text: #. To use one, set input-columns = "*, #".',
     ]
+    data = RunData(
+        table.parent, dtfl.load_config({"dataset": str(table), "standardise": False}), None
+    )
     frame = pd.DataFrame({"Size (cm)": [2], "target": ["?"], "$": [1]})
     assert data.prepare(frame).tolist() == data.prepare([[1, 2]]).tolist() == [[1, 2]]
     for wrong in (frame.drop(columns="$"), [1, 2], [[1]], [], 1.0):
@@ -251,4 +256,4 @@ def test_a_run_refuses_data_that_has_changed(tmp_path, capsys, unit, classes):
     assert run.data.classes == ["a", "b"]
     np.savez(path, x=unit * np.arange(10), y=classes * 5)
     with pytest.raises(dtfl.InputError, match="has changed since this run"):
-        _ = dtfl.Run(run.folder).data
+        _ = dtfl.Run(run.folder).data.x_train
