@@ -2,14 +2,14 @@
 
 import zlib
 from dataclasses import dataclass, replace
-from functools import cached_property, reduce
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
 from dtfl_flower.admission import AdmittingChannel
-from dtfl_flower.config import DEFAULT_NUM_CLIENTS, Config, is_path
+from dtfl_flower.config import DEFAULT_NUM_CLIENTS, Config
 from dtfl_flower.learning.clients import Clients
 from dtfl_flower.learning.datasets import Dataset, shared_dataset
 from dtfl_flower.learning.description import describe_model
@@ -50,6 +50,13 @@ class Experiment:
     @property
     def classes(self) -> list[Any]:
         return self.schema.classes
+
+    @property
+    def data_fingerprint(self) -> str:
+        """Of nodes' own data, only what they agreed on is known."""
+        if self.config.nodes_hold_data:
+            return f"{zlib.crc32(self.schema.model_dump_json().encode()):08x}"
+        return self.data.fingerprint
 
     @property
     def data_notes(self) -> list[str]:
@@ -155,23 +162,3 @@ class Experiment:
                 "num_clients": self.config.num_clients if real else self.num_clients,
             }
         )
-
-    def fingerprints(self) -> dict[str, str]:
-        """Describe what lies outside the config and must not change when a run resumes."""
-        config, layout = self.config, self.layout
-        found = {
-            "model": f"{layout.weight_count:,} weights {_checksum(repr(layout.shapes).encode())}"
-        }
-        if not config.nodes_hold_data:
-            data = self.data
-            arrays = data.x_train, data.y_train, data.x_test, data.y_test
-            found["data set"] = f"{len(data.y_train):,} examples {_checksum(*arrays)}"
-            if data.owners:
-                found["client column"] = _checksum(data.owners.codes)
-        if is_path("fleet", config.fleet):
-            found["fleet file"] = _checksum(Path(config.fleet).read_bytes())
-        return found
-
-
-def _checksum(*parts: Any) -> str:
-    return f"(checksum {reduce(lambda total, part: zlib.crc32(part, total), parts, 0):08x})"

@@ -12,15 +12,15 @@ from dtfl_flower.evaluators import scorer_for
 from dtfl_flower.factories import build_strategy
 from dtfl_flower.progress import closing_lines, opening_lines
 from dtfl_flower.records.checkpoint import Checkpoint
+from dtfl_flower.records.fingerprints import Fingerprints
 from dtfl_flower.records.folder import Run, claim_folder, locked
 from dtfl_flower.records.recorder import Recorder
 from dtfl_flower.records.resuming import require_same_run
-from dtfl_flower.records.task import write_task
+from dtfl_flower.records.task import TASK
 from dtfl_flower.registry import require_strategy
 from dtfl_flower.rounds import run_rounds
 from strategies.twin import TwinStrategy
 from strategies.wire import to_record
-from twins.errors import InputError
 
 
 def run_config(
@@ -37,6 +37,7 @@ def run_config(
     require_strategy(config.strategy)
     experiment, grid = connect(config, flower_grid)
     resume, config = config.resume, experiment.resolved_config()
+    fingerprints = Fingerprints(experiment)
     strategy = build_strategy(experiment)
     strategy.live = experiment.live
     channel = strategy.channel(grid)
@@ -46,17 +47,14 @@ def run_config(
     folder = Path(resume) if resume else claim_folder(config, out)
 
     with locked(folder):
-        recorder = Recorder(folder, config, channel, experiment.layout)
-        checkpoint = Checkpoint(strategy, channel, recorder, experiment.fingerprints)
+        recorder = Recorder(folder, config, channel, experiment.layout, fingerprints.contents)
+        checkpoint = Checkpoint(strategy, channel, recorder, fingerprints.fixed)
         model = checkpoint.load() if resume else None
-        if model is None and (folder / "summary.json").exists():
-            raise InputError(f"{folder} is a finished run with no checkpoint to resume from")
         recorder.open()
-        write_task(folder, experiment.task)
+        recorder.files.write(TASK, experiment.task.to_bytes())
         done = f" after round {recorder.totals.rounds}" if model else ""
         console.print(f"{'Resuming' if model else 'Running'} {config.strategy} in {folder}{done}")
         console.print(opening_lines(config))
-        data = None if config.nodes_hold_data else experiment.data
         for note in experiment.data_notes:
             console.print(note)
         model = model or to_record({n: t.numpy() for n, t in experiment.model.state_dict().items()})
@@ -72,7 +70,7 @@ def run_config(
         if isinstance(twin, TwinStrategy):
             twin.foresight.save_predictor(folder / "predictor.safetensors")
             recorder.write_twins(twin.twins)
-        recorder.finish(model, data.fingerprint if data else None)
+        recorder.finish(model, experiment.data_fingerprint)
     run = Run(folder)
     if report:
         from dtfl_flower.report.page import write_run_report

@@ -5,8 +5,6 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file
 from torch import nn
 
 from dtfl_flower.config import Config
@@ -14,6 +12,7 @@ from dtfl_flower.experiment import Experiment
 from dtfl_flower.learning.description import describe_model
 from dtfl_flower.learning.shrinking import BATCH_NORMS, shrink
 from dtfl_flower.records.run_data import RunData
+from dtfl_flower.records.weights import read_weights
 from strategies.settings import PruningSettings
 from strategies.submodels import SubModelPolicy
 from strategies.wire import to_record
@@ -31,9 +30,10 @@ def export_model(
         raise InputError(f"width: must be above 0 and at most 1, not {width}")
     experiment = Experiment(config, data.schema)
     model = shrink(experiment.model, None)  # A copy: the user's factory may return one object.
+    state = {name: torch.from_numpy(values) for name, values in read_weights(weights).items()}
     try:
-        model.load_state_dict(state := load_file(weights))
-    except (OSError, SafetensorError, RuntimeError) as error:
+        model.load_state_dict(state)
+    except RuntimeError as error:
         raise InputError(f"{weights}: no weights for model {config.model!r} ({error})") from error
     if width == 1:
         return model.eval()

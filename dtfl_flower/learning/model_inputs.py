@@ -48,9 +48,7 @@ def looks_inputs_up(model: str, shape: tuple[int, ...], num_classes: int) -> boo
 def declared_schema(task: TaskSettings, model: str) -> Schema:
     """Return all that `input-shape` and `classes` say, for nodes that have agreed on nothing."""
     if not (task.shape and task.classes):
-        raise InputError(
-            "the nodes agreed on no schema, so the run must set input-shape and classes"
-        )
+        raise InputError("with no agreed schema, the run must set input-shape and classes")
     classes = declared_classes(task)
     ids = looks_inputs_up(model, task.shape, len(classes))
     return Schema(

@@ -8,7 +8,6 @@ from dtfl_flower.config import Config
 from dtfl_flower.learning.census import Stated
 from dtfl_flower.learning.schema import Schema
 from twins.errors import InputError
-from twins.storage import replacing
 
 FORMAT_VERSION = 1
 TASK = "task.json"
@@ -23,10 +22,8 @@ class StoredTask(Stated):
     on_nodes: bool = False
     data: Schema
 
-
-def write_task(folder: Path, task: StoredTask) -> None:
-    with replacing(folder / TASK) as scratch:
-        scratch.write_text(task.model_dump_json(indent=1) + "\n", encoding="utf-8")
+    def to_bytes(self) -> bytes:
+        return self.model_dump_json(indent=1).encode() + b"\n"
 
 
 def read_task(folder: Path) -> StoredTask | None:
