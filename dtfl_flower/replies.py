@@ -16,6 +16,13 @@ def invitation_of(message: Message, device: int) -> Invitation:
 def evaluation_content(clients: Clients, invitation: Invitation) -> RecordDict:
     scores, count = clients.evaluate(invitation)
     metrics = MetricRecord(
-        {"num-examples": count, "loss": scores.loss, "accuracy": scores.accuracy}
+        {
+            "num-examples": count,
+            "loss": scores.loss,
+            "accuracy": scores.accuracy,
+            "class-examples": scores.class_examples,
+            "class-correct": scores.class_correct,
+            "class-losses": scores.class_losses,
+        }
     )
     return RecordDict({METRICS: metrics})

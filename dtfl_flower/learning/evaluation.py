@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial, reduce
 from typing import Self
 
@@ -25,6 +25,10 @@ class Evaluation:
     accuracy: float
     loss: float
     worst_class_accuracy: float
+    class_examples: list[int] = field(default_factory=list)
+    class_correct: list[int] = field(default_factory=list)
+    class_losses: list[float] = field(default_factory=list)
+    """By class: how many examples there were, how many were right, and their summed loss."""
 
 
 class Evaluator:
@@ -62,7 +66,15 @@ class Evaluator:
     def __call__(self, arrays: Arrays, x: np.ndarray, y: np.ndarray) -> Evaluation:
         logits = self.load(arrays).logits(x)
         correct = logits.argmax(1).numpy() == y
-        counts = np.bincount(y)
-        by_class = np.bincount(y, correct)[counts > 0] / counts[counts > 0]
-        loss = nn.functional.cross_entropy(logits, torch.from_numpy(y))
-        return Evaluation(float(correct.mean()), float(loss), float(by_class.min()))
+        losses = nn.functional.cross_entropy(logits, torch.from_numpy(y), reduction="none")
+        counts, right, lost = (
+            np.bincount(y, weights, logits.shape[1]) for weights in (None, correct, losses.double())
+        )
+        return Evaluation(
+            float(correct.mean()),
+            float(losses.mean()),
+            float((right[counts > 0] / counts[counts > 0]).min()),
+            counts.tolist(),
+            right.astype(int).tolist(),
+            lost.tolist(),
+        )
