@@ -75,7 +75,8 @@ class Experiment:
     def twin_settings(self) -> TwinSettings:
         """Growth mutes most of a model, so it is only for one that is known to be new."""
         new = starts_at_random(self.config.model, self.input_shape, self._classes)
-        return self.config.twin.model_copy(update={} if new else {"start_width": 1.0})
+        twin = self.config.twin
+        return twin.model_copy(update={"start_width": twin.start_width if new else 1.0})
 
     @property
     def _classes(self) -> int:

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from dtfl_flower.config import suggestion
+from dtfl_flower.learning.draws import drawn_from_seed
 from dtfl_flower.learning.examples import example_for
 from dtfl_flower.learning.settings import BUILT_IN_MODELS
 from dtfl_flower.references import is_reference, load_callable
@@ -130,9 +131,7 @@ def _require_fit(
 
 
 def starts_at_random(name: str, input_shape: tuple[int, ...], num_classes: int) -> bool:
-    """A factory that gives any layer the same weights for two seeds may have loaded them."""
-    if name in BUILT_IN_MODELS:
-        return True
-    first, second = (build_model(name, input_shape, num_classes, seed) for seed in (0, 1))
-    pairs = zip(first.parameters(), second.parameters(), strict=True)
-    return not any(one.ndim > 1 and torch.equal(one, other) for one, other in pairs)
+    """Weights that a factory loads, copies, trains or perturbs are the user's own."""
+    return name in BUILT_IN_MODELS or drawn_from_seed(
+        lambda seed: build_model(name, input_shape, num_classes, seed)
+    )
