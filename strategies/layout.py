@@ -27,6 +27,10 @@ class TensorLayout:
     """Multiply-adds that each element takes part in, for one example's forward pass."""
     units: dict[int, Ints] = field(default_factory=dict)
     """For each prunable axis, the unit that each index belongs to, or -1 if it always stays."""
+    scalable: bool = True
+    """Whether a sub-model may scale it, to make up for the inputs that it has lost."""
+    tied_to: str | None = None
+    """The tensor that this is a second name for. Only the first counts as trainable."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +55,7 @@ class ModelLayout:
     wire_scale: float = 1.0
     """Bytes charged for each byte sent. A paper may assume another size than its model has."""
     attention_multiply_adds: float = 0.0
-    """For one example, those that involve no layer's weights. They are the same at any width."""
+    """For one example, those that involve no stored weight. They are the same at any width."""
     separable: bool = False
     """A sub-model computes what the whole model would if the other units were silent. A norm over
     all of a layer's units spoils that."""
@@ -63,6 +67,10 @@ class ModelLayout:
     @cached_property
     def weight_count(self) -> int:
         return sum(math.prod(tensor.shape) for tensor in self.tensors.values() if tensor.trainable)
+
+    def retied(self, arrays: Arrays) -> Arrays:
+        """Give each second name of a tensor the values of its first."""
+        return {name: arrays[self.tensors[name].tied_to or name] for name in arrays}
 
     def cost(self, mask: Mask | None, batch_size: int, ratio_after_training: float = 0.0) -> Cost:
         """Return the cost of training what `mask` keeps, and perhaps pruning it afterwards."""

@@ -25,11 +25,10 @@ class Outline:
     @classmethod
     def of(cls, layout: ModelLayout) -> "Outline":
         tensors = layout.tensors.items()
-        multiplying = (name for name, each in tensors if each.uses and len(each.shape) > 1)
         return cls(
             layout.shapes,
             [name for name, each in tensors if each.trainable],
-            [name for name in multiplying if name.rpartition(".")[2] == "weight"],
+            [name for name, each in tensors if each.scalable and each.uses and len(each.shape) > 1],
         )
 
     def to_text(self) -> str:

@@ -1,6 +1,5 @@
 """Finds out, by watching a forward pass, whether a model is a plain chain of layers."""
 
-import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -10,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from dtfl_flower.learning.copying import copy_model, has_hooks
 from dtfl_flower.learning.trials import generator_states
 
 Kind = Literal["convolution", "dense", "pool", "flatten", "activation", "dropout"]
@@ -25,7 +25,6 @@ KINDS: dict[Callable[..., Any], Kind] = {
     **dict.fromkeys((functional.leaky_relu, functional.gelu, functional.silu), "activation"),
 }
 QUESTIONS = ("size", "dim", "shape", "ndim")
-HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
 @dataclass(frozen=True)
@@ -88,10 +87,9 @@ class _Watcher(TorchFunctionMode):
 
 def chain_of(model: nn.Module, example: Tensor, training: bool) -> list[Link] | None:
     """Return the links, if the model is convolutions, then dense layers, and all of it learns."""
-    hooked = any(getattr(layer, hooks) for layer in model.modules() for hooks in HOOKS)
-    if hooked or not all(parameter.requires_grad for parameter in model.parameters()):
+    if has_hooks(model) or not all(parameter.requires_grad for parameter in model.parameters()):
         return None
-    model, x = copy.deepcopy(model).train(training), example.clone()
+    model, x = copy_model(model).train(training), example.clone()
     before = _hidden_state(model)
     try:
         with torch.random.fork_rng(devices=[]), torch.enable_grad(), _Watcher(model, x) as watcher:

@@ -14,7 +14,8 @@ from dtfl_flower.learning.evaluation import Evaluation, Evaluator
 from dtfl_flower.learning.jobs import Job, Trained
 from dtfl_flower.learning.partitions import Partition
 from dtfl_flower.learning.settings import TrainingSettings
-from dtfl_flower.learning.shrinking import shapes_of, shrink
+from dtfl_flower.learning.shrinking import shrink
+from dtfl_flower.learning.state import shapes_of
 from dtfl_flower.learning.training import Trainer
 from strategies.contract import HELD_CLASSES, LARGEST_REPORT, Instruction, Report, Update
 from strategies.magnitude import keep_largest

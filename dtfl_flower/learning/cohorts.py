@@ -13,13 +13,18 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from dtfl_flower.learning.calling import heads_of
 from dtfl_flower.learning.chains import Link
 from dtfl_flower.learning.dual import DualLayer
 from dtfl_flower.learning.jobs import Job
 from dtfl_flower.learning.products import fastest_for
 from dtfl_flower.learning.shrinking import BATCH_NORMS
+from dtfl_flower.learning.state import arrays_of, load_arrays
 from strategies.masks import Shape, input_gain
 from twins.storage import Arrays
+
+SIDE_HEAD_WEIGHT = 0.3
+"""In the loss, as GoogLeNet was trained."""
 
 
 @dataclass(frozen=True)
@@ -84,8 +89,7 @@ class Cohort(Protocol):
 
 class SingleDevice:
     def __init__(self, model: nn.Module, start: Arrays, processor: torch.device) -> None:
-        model.load_state_dict({name: torch.tensor(values) for name, values in start.items()})
-        self._model = model.to(processor).train()
+        self._model = load_arrays(model, start).to(processor).train()
         self._parameters = [p for p in model.parameters() if p.requires_grad]
         self._norms = [m for m in model.modules() if isinstance(m, BATCH_NORMS) and m.training]
         self.weights = [parameter.detach()[None] for parameter in self._parameters]
@@ -93,12 +97,17 @@ class SingleDevice:
     def gradients(self, batch: Batch) -> tuple[Tensor, Sequence[Gradient]]:
         for norm in self._norms:  # One example has no batch statistics.
             norm.training = batch.y.numel() > 1
-        losses = batch.losses(self._model(batch.x()[0])[None])
-        found = torch.autograd.grad(batch.total(losses), self._parameters, materialize_grads=True)
-        return losses.detach(), [gradient[None] for gradient in found]
+        losses, *side = (batch.losses(head[None]) for head in heads_of(self._model, batch.x()[0]))
+        # Only `backward` runs every kind of hook.
+        batch.total(losses + SIDE_HEAD_WEIGHT * sum(side) if side else losses).backward()
+        gradients = []
+        for parameter in self._parameters:
+            found, parameter.grad = parameter.grad, None
+            gradients.append((torch.zeros_like(parameter) if found is None else found).to_dense())
+        return losses.detach(), [gradient[None] for gradient in gradients]
 
     def arrays(self) -> list[Arrays]:
-        return [{name: tensor.cpu().numpy() for name, tensor in self._model.state_dict().items()}]
+        return [arrays_of(self._model)]
 
 
 class StackedCohort:

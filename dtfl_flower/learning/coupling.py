@@ -1,77 +1,69 @@
-"""Finds the units of dense and convolutional layers that must be pruned together."""
+"""Sorts the units that a trace has found into groups, each of which shrinks as one layer does."""
 
 import math
-import warnings
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from collections import defaultdict
+from dataclasses import dataclass, field
 
 import numpy as np
-import torch
-from torch import Tensor, nn
+from torch import nn
 
-from dtfl_flower.learning.shrinking import BATCH_NORMS, CONVOLUTIONS
+from dtfl_flower.learning.state import tensors_of
+from dtfl_flower.learning.unit_tracing import WHOLE, UnitTracer
 from twins.state import Ints
 
 Member = tuple[str, int, Ints, Ints]
 """A tensor's name, an axis, indices along it, and the unit that each belongs to."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Group:
     size: int
-    members: list[Member]
+    under_layer_norm: bool
+    members: list[Member] = field(default_factory=list)
 
 
-def coupled_groups(
-    model: nn.Module, example: Tensor, last_layer: nn.Module | None
-) -> Iterator[Group]:
-    import torch_pruning
+def coupled_groups(model: nn.Module, trace: UnitTracer) -> list[Group]:
+    """A group is the units that the same layers put out, so that no layer can lose all of its."""
+    unit_of = trace.units()
+    makers: defaultdict[int, list[int]] = defaultdict(list)
+    for position, layer in enumerate(model.modules()):
+        if layer in trace.sources:
+            for unit in dict.fromkeys(unit_of[trace.sources[layer]].tolist()):
+                makers[unit].append(position)
+    makers.pop(WHOLE, None)
+    alike: defaultdict[tuple[int, ...], list[int]] = defaultdict(list)
+    for unit, layers in makers.items():
+        alike[tuple(layers)].append(unit)
 
-    names = {layer: name for name, layer in model.named_modules()}
-    try:
-        with torch.enable_grad(), warnings.catch_warnings(action="ignore"):
-            graph = torch_pruning.DependencyGraph()
-            graph.build_dependency(model, (example,), verbose=False)
-            found = list(graph.get_all_groups(ignored_layers=[last_layer]))
-    except Exception:  # It cannot follow every forward pass. The layers are then reported whole.
-        return
-    order = {layer: position for position, layer in enumerate(names)}
-    for group in sorted(found, key=lambda group: order[group[0].dep.target.module]):
-        units, members = _units(group), []
-        for item in group:
-            layer = item.dep.target.module
-            if not _can_follow(layer):
-                continue  # Whether other layers mind is found by trial.
-            loses_outputs = graph.is_out_channel_pruning_fn(item.dep.handler)
-            for name, tensor in layer.state_dict().items():
-                if tensor.ndim > (axis := 0 if loses_outputs else 1):
-                    key = f"{names[layer]}.{name}".lstrip(".")
-                    members.append((key, axis, np.array(item.idxs), units[item.root_idxs]))
-        if units.any():
-            yield Group(int(units.max()) + 1, members)
-
-
-def _can_follow(layer: Any) -> bool:
-    if isinstance(layer, CONVOLUTIONS):
-        # In other grouped convolutions, losing channels would move some into the wrong group.
-        return layer.groups == 1 or layer.groups == layer.in_channels == layer.out_channels
-    if isinstance(layer, nn.LayerNorm):
-        return len(layer.normalized_shape) == 1
-    return isinstance(layer, (nn.Linear, nn.GroupNorm, *BATCH_NORMS))
+    groups: list[Group] = []
+    group_of, place_of = np.full((2, len(unit_of)), -1)
+    norms = [(unit_of[labels], count, affine) for labels, count, affine in trace.group_norms]
+    spanned = np.zeros(len(unit_of), bool)
+    for labels in trace.layer_norms:
+        spanned[unit_of[labels]] = True
+    for units in map(np.array, alike.values()):
+        places = _places(units, [norm for norm in norms if np.isin(units, norm[0]).any()])
+        if places.any():
+            group_of[units], place_of[units] = len(groups), places
+            groups.append(Group(int(places.max()) + 1, bool(spanned[units].any())))
+    for name, tensor in tensors_of(model).items():
+        for axis in range(tensor.ndim):
+            units = unit_of[trace.axes.get((tensor, axis), [])]
+            for group in set(group_of[units].tolist()) - {-1}:
+                indices = np.flatnonzero(group_of[units] == group)
+                groups[group].members.append((name, axis, indices, place_of[units[indices]]))
+    return groups
 
 
-def _units(group: Any) -> Ints:
-    """Return each channel's unit. GroupNorm's groups must stay equal in size, so a unit is then
-    one place in every group, or a whole group, whichever gives more units."""
-    channels = np.arange(len(group[0].idxs))
-    layers = (item.dep.target.module for item in group)
-    norms = [layer for layer in layers if isinstance(layer, nn.GroupNorm)]
+def _places(units: Ints, norms: list[tuple[Ints, int, bool]]) -> Ints:
+    """Number a group's units. GroupNorm's groups must stay equal in size, so a unit is then one
+    place in every group, or a whole group, whichever gives more units."""
+    channels = np.arange(len(units))
     if not norms:
         return channels
-    if any(norm.num_channels != len(channels) for norm in norms):
+    if not all(np.array_equal(normalised, units) for normalised, _, _ in norms):
         return channels * 0
-    sizes = [norm.num_channels // norm.num_groups for norm in norms]
+    sizes = [len(units) // count for _, count, _ in norms]
     places, blocks = channels % math.gcd(*sizes), channels // math.lcm(*sizes)
     # Only a norm's weights can tell a device that whole groups have gone.
-    return blocks if blocks.max() >= places.max() and all(n.affine for n in norms) else places
+    return blocks if blocks.max() >= places.max() and all(n[2] for n in norms) else places

@@ -1,6 +1,5 @@
 """Scores a model's weights on labelled examples."""
 
-import copy
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial, reduce
@@ -10,9 +9,12 @@ import numpy as np
 import torch
 from torch import nn
 
+from dtfl_flower.learning.calling import logits_of
 from dtfl_flower.learning.chains import Link, chain_of
+from dtfl_flower.learning.copying import copy_model
 from dtfl_flower.learning.processors import full_precision, processor_named
 from dtfl_flower.learning.products import fastest_for
+from dtfl_flower.learning.state import load_arrays
 from twins.storage import Arrays
 
 BATCH_SIZES = {"cpu": 100, "cuda": 2500}
@@ -34,7 +36,7 @@ class Evaluation:
 class Evaluator:
     def __init__(self, model: nn.Module, device: str = "cpu") -> None:
         self._processor = processor_named(device)
-        self._model = copy.deepcopy(model).to(self._processor).eval()
+        self._model = copy_model(model).to(self._processor).eval()
         self._chains: dict[tuple[int, ...], list[Link] | None] = {}
 
     @full_precision()
@@ -48,7 +50,7 @@ class Evaluator:
         weights = sum(parameter.numel() for parameter in self._model.parameters())
         recurs = chain and len(x) >= LARGE_TEST_SET
         with torch.inference_mode(), fastest_for(len(x) * weights if recurs else 0):
-            forward = self._along(chain) if chain else self._model
+            forward = self._along(chain) if chain else partial(logits_of, self._model)
             return torch.cat([forward(batch) for batch in batches]).cpu()
 
     def _along(self, chain: list[Link]) -> Callable[[torch.Tensor], torch.Tensor]:
@@ -60,7 +62,7 @@ class Evaluator:
         return partial(reduce, lambda x, link: link(x, *map(state.get, link.names)), chain)
 
     def load(self, arrays: Arrays) -> Self:
-        self._model.load_state_dict({name: torch.tensor(values) for name, values in arrays.items()})
+        load_arrays(self._model, arrays)
         return self
 
     def __call__(self, arrays: Arrays, x: np.ndarray, y: np.ndarray) -> Evaluation:

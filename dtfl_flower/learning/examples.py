@@ -46,7 +46,14 @@ def takes_ids(model: nn.Module, input_shape: tuple[int, ...]) -> bool:
 def example_for(model: nn.Module, input_shape: tuple[int, ...]) -> Tensor:
     """Return a batch of two. It holds ones, as a sequence of zeros may be all padding."""
     ids = torch.ones(2, *input_shape, dtype=torch.int64)
-    return ids if takes_ids(model, input_shape) and not _failure(model, ids) else ids.float()
+    if takes_ids(model, input_shape) and not _failure(model, ids):
+        return ids
+    own_types = (each.dtype for each in model.parameters() if each.is_floating_point())
+    types = list(dict.fromkeys([torch.float32, *own_types]))
+    taken = (
+        ids.to(dtype) for dtype in types if len(types) == 1 or not _failure(model, ids.to(dtype))
+    )
+    return next(taken, ids.float())
 
 
 def as_ids(model: nn.Module, inputs: NDArray[Any], source: str) -> NDArray[Any]:
@@ -70,7 +77,7 @@ def _failure(model: nn.Module, batch: Tensor) -> str:
     modes = {layer: layer.training for layer in model.modules()}
     try:
         with torch.no_grad():
-            model.eval()(batch)
+            model.eval()(batch.clone())
     except Exception as error:  # A user's forward pass may raise anything.
         return repr(error)
     finally:

@@ -2,16 +2,21 @@
 
 import inspect
 import math
+from functools import partial
 from itertools import pairwise
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from dtfl_flower.config import suggestion
+from dtfl_flower.learning.calling import heads_in, heads_of, study, tensors_in
+from dtfl_flower.learning.copying import copy_model
 from dtfl_flower.learning.draws import drawn_from_seed
 from dtfl_flower.learning.examples import example_for
 from dtfl_flower.learning.settings import BUILT_IN_MODELS
+from dtfl_flower.learning.state import arrays_of
 from dtfl_flower.references import is_reference, load_callable
+from strategies.aggregation import LARGEST_BUFFER
 from twins.errors import InputError
 from twins.streams import stream
 
@@ -33,13 +38,16 @@ def build_model(name: str, input_shape: tuple[int, ...], num_classes: int, seed:
     # PyTorch's layers draw from the global generator, so borrow it and put it back.
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(int(stream(seed, "model").integers(2**63)))
-        if name in LAYER_WIDTHS:
-            return _sequential(name, input_shape, num_classes)
-        if name == "resnet18":
-            return _resnet18(input_shape, num_classes)
+        if name in BUILT_IN_MODELS:
+            build = partial(_sequential, name) if name in LAYER_WIDTHS else _resnet18
+            study(model := build(input_shape, num_classes), torch.ones(1, *input_shape))
+            return model
         if is_reference(name):
             model = _call_factory(name, input_shape, num_classes)
-            _require_fit(name, model, input_shape, num_classes)
+            example = example_for(model, input_shape)
+            _keep_masks_local(model)
+            _require_logits(name, model, example, num_classes)
+            _require_training(name, model.train(), example)
             return model
     raise InputError(
         f"model: unknown name {name!r}{suggestion(name, BUILT_IN_MODELS) or '.'} "
@@ -107,27 +115,45 @@ def _call_factory(reference: str, input_shape: tuple[int, ...], num_classes: int
     return model
 
 
-def _require_fit(
-    reference: str, model: nn.Module, input_shape: tuple[int, ...], num_classes: int
-) -> None:
-    batch = example_for(model, input_shape)
-    model.eval()  # Keeps the trial out of batch normalisation's statistics.
+def _keep_masks_local(model: nn.Module) -> None:
+    """A buffer that holds infinities, as an attention mask does, cannot be averaged."""
+    for layer in model.modules():
+        for name, buffer in list(layer.named_buffers(recurse=False)):
+            measurable = buffer.is_floating_point() and not nn.parameter.is_lazy(buffer)
+            if measurable and not (buffer.to_dense().double().abs() < LARGEST_BUFFER).all():
+                layer.register_buffer(name, buffer, persistent=False)
+
+
+def _require_logits(reference: str, model: nn.Module, example: Tensor, num_classes: int) -> None:
     try:
-        with torch.no_grad():
-            logits = model(batch)
+        output = study(model, example, num_classes)
     except Exception as error:
+        shape = tuple(example.shape[1:])
         raise InputError(
-            f"model: {reference!r} cannot take examples of shape {input_shape} ({error})"
+            f"model: {reference!r} cannot take examples of shape {shape} ({error})"
         ) from error
-    model.train()
-    found = tuple(logits.shape) if isinstance(logits, torch.Tensor) else type(logits).__name__
-    if found != (len(batch), num_classes):
+    needed = len(example), num_classes
+    if [head.shape for head in heads_in(output, num_classes)[:1]] != [needed]:
+        shapes = ", ".join(str(tuple(each.shape)) for each in tensors_in(output))
         raise InputError(
-            f"model: {reference!r} gives {found} for {len(batch)} examples, but the data's "
-            f"{num_classes} classes need a tensor of shape {(len(batch), num_classes)}"
+            f"model: {reference!r} gives {shapes or type(output).__name__} for {len(example)} "
+            f"examples, but the data's {num_classes} classes need a tensor of shape {needed}"
         )
+
+
+def _require_training(reference: str, model: nn.Module, example: Tensor) -> None:
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise InputError(f"model: {reference!r} has no parameters to train")
+    trial = copy_model(model)
+    try:
+        with torch.enable_grad():
+            torch.stack(heads_of(trial, example)).sum().backward()
+        if any(values.dtype.kind == "c" for values in arrays_of(trial).values()):
+            raise TypeError("complex weights cannot be sent")
+    except Exception as error:
+        raise InputError(f"model: {reference!r} fails in a step of training ({error!r})") from error
+    if all(parameter.grad is None for parameter in trial.parameters()):
+        raise InputError(f"model: {reference!r} leaves no gradient to train with")
 
 
 def starts_at_random(name: str, input_shape: tuple[int, ...], num_classes: int) -> bool:

@@ -1,88 +1,86 @@
-"""Counts the multiply-adds of one example's forward pass."""
+"""Counts the multiply-adds of one example's forward pass, as PyTorch's kernels are asked for them.
 
-import inspect
+There, each way to write a product, be it a layer, a function, `@` or `einsum`, is one of a few.
+"""
+
 import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch import Tensor, nn
-from torch.nn import functional
-from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from dtfl_flower.learning.shrinking import CONVOLUTIONS
+from dtfl_flower.learning.calling import tensors_in
 
-RECURRENT = (nn.RNNBase, nn.RNNCellBase)
-COUNTED = (nn.Linear, nn.ConvTranspose1d, nn.ConvTranspose2d, *CONVOLUTIONS, *RECURRENT)
-PRODUCTS = (torch.matmul, torch.bmm, Tensor.matmul, Tensor.bmm, Tensor.__matmul__)
+KERNEL_EFFORT = 30_000
+FIRST_FACTOR = {
+    **dict.fromkeys(("mm", "bmm", "mv", "dot", "vdot"), 0),
+    **dict.fromkeys(("addmm", "baddbmm", "addbmm", "addmv", "_addmm_activation"), 1),
+}
+"""Products of two matrices, and where those stand among the arguments."""
 
 
-class Operations(TorchFunctionMode):
-    """Runs `model` on the batch `example`, and holds what it counted."""
+class KernelWatcher(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Otherwise the first call imports the compiler, which takes seconds.
 
-    def __init__(self, model: nn.Module, example: Tensor) -> None:
+
+def kernel_name(kernel: Any) -> str:
+    return str(kernel.overloadpacket.__name__).rstrip("_")
+
+
+class Operations(KernelWatcher):
+    """Counts what runs inside it, for a batch of `batch_size`."""
+
+    def __init__(self, model: nn.Module, batch_size: int) -> None:
+        super().__init__()
         self.uses: defaultdict[Tensor, float] = defaultdict(float)
         """How often each element of a weight is multiplied."""
-        self.attention = 0.0
-        """Multiply-adds outside any layer's weights: attention's scores and weighted sums."""
-        self.last_layer: nn.Module | None = None
-        self._batch = len(example)
-        layers = [layer for layer in model.modules() if isinstance(layer, COUNTED)]
-        hooks = [layer.register_forward_hook(self._count_layer) for layer in layers]
-        try:
-            with torch.no_grad(), self:
-                self.output = model(example)
-        finally:
-            for hook in hooks:
-                hook.remove()
+        self.others = 0.0
+        """Multiply-adds with no stored weight, such as attention's, or a parametrised layer's."""
+        self.last_weight: Tensor | None = None
+        self.effort = 0
+        """The elements of all results, and `KERNEL_EFFORT` for each kernel."""
+        self._batch_size = batch_size
+        self._weights: defaultdict[int, list[Tensor]] = defaultdict(list)
+        for parameter in model.parameters():
+            self._weights[parameter.untyped_storage().data_ptr()].append(parameter)
 
-    def _count_layer(self, layer: nn.Module, inputs: tuple[Tensor, ...], output: Any) -> None:
-        if isinstance(layer, RECURRENT):
-            positions = inputs[0].data.numel() // layer.input_size  # It may be a packed sequence.
-        elif getattr(layer, "transposed", False):
-            positions = inputs[0].numel() // inputs[0].shape[1]
-        else:
-            positions = output.numel() // len(layer.get_parameter("weight"))
-        for parameter in layer.parameters():
-            if parameter.ndim > 1:
-                self.uses[parameter] += positions / self._batch
-        self.last_layer = layer
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        result = func(*args, **kwargs)
-        if func is functional.multi_head_attention_forward:
-            self._count_heads(inspect.signature(func).bind(*args, **kwargs).arguments)
-        elif func is functional.scaled_dot_product_attention:
-            given = dict(zip(("query", "key"), args, strict=False)) | kwargs
-            keys = given["key"].shape[-2]
-            self.attention += (given["query"].numel() + result.numel()) * keys / self._batch
-        elif func in PRODUCTS:
-            self.attention += result.numel() * args[0].shape[-1] / self._batch
-        elif func is torch.einsum and len(args) == 3:
-            terms, _, kept = args[0].replace(" ", "").partition("->")
-            before, _, after = terms.split(",")[0].partition("...")
-            shape = args[1].shape
-            sizes = dict(zip(before, shape, strict=False))
-            sizes |= zip(after[::-1], shape[::-1], strict=False)
-            summed = math.prod(size for axis, size in sizes.items() if axis not in kept)
-            self.attention += result.numel() * summed / self._batch
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        self.effort += KERNEL_EFFORT + sum(each.numel() for each in tensors_in(result))
+        for count, *factors in _products(kernel_name(func), args, result):
+            weights = (weight for factor in factors for weight in self._weights_behind(factor))
+            if (weight := next(weights, None)) is None:
+                self.others += count / self._batch_size
+            else:
+                self.uses[weight] += count / self._batch_size / weight.numel()
+                self.last_weight = weight
         return result
 
-    def _count_heads(self, given: dict[str, Any]) -> None:
-        query, key = given["query"], given["key"]
-        queries, keys = (math.prod(each.shape[:-1]) / self._batch for each in (query, key))
-        positions = {
-            "in_proj_weight": (queries + 2 * keys) / 3,
-            "q_proj_weight": queries,
-            "k_proj_weight": keys,
-            "v_proj_weight": keys,
-            "out_proj_weight": queries,
-        }
-        for name, count in positions.items():
-            if given.get(name) is not None:
-                self.uses[given[name]] += count
-        self.attention += 2 * query.numel() * len(key) / self._batch
+    def _weights_behind(self, view: Tensor) -> Iterator[Tensor]:
+        if not view.is_sparse and not view.is_sparse_csr:
+            for weight in self._weights.get(view.untyped_storage().data_ptr(), ()):
+                if 0 <= view.storage_offset() - weight.storage_offset() < weight.numel():
+                    yield weight
+
+
+def _products(kernel: str, args: Any, result: Any) -> Iterator[tuple[Any, ...]]:
+    """Yield each product's multiply-adds, followed by the factors that may be weights."""
+    if kernel in FIRST_FACTOR:
+        left, right = args[FIRST_FACTOR[kernel] :][:2]
+        yield left.numel() * (right.shape[-1] if right.ndim > 1 else 1), right, left
+    elif kernel in ("convolution", "_convolution"):
+        x, weight, transposed = args[0], args[1], args[6]
+        yield (x if transposed else result).numel() * math.prod(weight.shape[1:]), weight
+    elif kernel == "mkldnn_rnn_layer":
+        for weight in args[1:3]:
+            yield math.prod(args[0].shape[:-1]) * weight.numel(), weight
+    elif kernel.startswith("_scaled_dot_product"):
+        yield ((args[0].numel() + result[0].numel()) * args[1].shape[-2],)
+    elif kernel == "_trilinear":
+        yield len(args[0]) * args[1].numel(), args[1]
+    elif kernel in ("_cdist_forward", "_euclidean_dist"):
+        yield result.numel() * args[0].shape[-1], args[1]

@@ -4,9 +4,9 @@ import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cache
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -29,8 +29,24 @@ def processor_named(name: str) -> torch.device:
 
 @contextmanager
 def full_precision() -> Iterator[None]:
-    """Make a GPU's convolutions float32 and repeatable, which by default they are not."""
-    with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
+    """Make a GPU's convolutions repeatable, and float32 unless the user has chosen a precision.
+
+    `cudnn.flags` reads PyTorch's older switches, which raise once anyone has set the newer ones.
+    """
+    cudnn: Any = torch.backends.cudnn
+    with ExitStack() as restore:
+
+        def borrow(holder: Any, name: str, value: object) -> None:
+            restore.callback(setattr, holder, name, getattr(holder, name))
+            setattr(holder, name, value)
+
+        borrow(cudnn, "deterministic", True)
+        borrow(cudnn, "benchmark", False)
+        if cudnn.fp32_precision == "none":
+            borrow(cudnn, "fp32_precision", "ieee")
+            for kind in (cudnn.conv, cudnn.rnn):  # In older PyTorch, these do not follow it.
+                if kind.fp32_precision == "tf32":
+                    borrow(kind, "fp32_precision", "ieee")
         yield
 
 

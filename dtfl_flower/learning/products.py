@@ -15,22 +15,24 @@ from dtfl_flower.learning.processors import in_a_lane
 
 FEWEST_MULTIPLY_ADDS = 15_000_000
 """Each new shape takes a millisecond and half a megabyte to compile, which less does not repay."""
+_SETTINGS: Any = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
 
 
 def fastest_for(multiply_adds: int) -> AbstractContextManager[None]:
     # The setting is the whole process's, so lanes would change it under each other.
-    pays = multiply_adds >= FEWEST_MULTIPLY_ADDS and not in_a_lane() and _is_exact_and_faster()
-    return _through_one_dnn() if pays else nullcontext()
+    pays = multiply_adds >= FEWEST_MULTIPLY_ADDS and not in_a_lane()
+    # A precision that the user has chosen stands.
+    free = pays and _SETTINGS.fp32_precision == "none"
+    return _through_one_dnn() if free and _is_exact_and_faster() else nullcontext()
 
 
 @contextmanager
 def _through_one_dnn() -> Iterator[None]:
-    products: Any = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
-    before, products.fp32_precision = products.fp32_precision, "bf16"
+    before, _SETTINGS.fp32_precision = _SETTINGS.fp32_precision, "bf16"
     try:
         yield
     finally:
-        products.fp32_precision = before
+        _SETTINGS.fp32_precision = before
 
 
 @cache

@@ -28,7 +28,8 @@ from dtfl_flower.learning.processors import (
     seeded,
 )
 from dtfl_flower.learning.settings import TrainingSettings
-from dtfl_flower.learning.shrinking import shapes_of, shrink
+from dtfl_flower.learning.shrinking import shrink
+from dtfl_flower.learning.state import shapes_of
 from dtfl_flower.learning.trials import draws_at_random, takes_channels_last
 from twins.state import Floats, Ints
 

@@ -1,11 +1,13 @@
 """Tries a model that cannot be stacked on an example, to learn how it may be run."""
 
-import copy
 import random
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+
+from dtfl_flower.learning.calling import logits_of
+from dtfl_flower.learning.copying import copy_model
 
 
 def generator_states() -> tuple[object, ...]:
@@ -20,10 +22,10 @@ def generator_states() -> tuple[object, ...]:
 
 
 def draws_at_random(model: nn.Module, example: Tensor) -> bool:
-    model = copy.deepcopy(model).train()
+    model = copy_model(model).train()
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         before = generator_states()
-        model(example.clone())
+        logits_of(model, example)
         return before != generator_states()
 
 
@@ -34,14 +36,14 @@ def takes_channels_last(model: nn.Module, example: Tensor) -> bool:
         return False
 
     def gradient(layout: torch.memory_format) -> Tensor:
-        trial = copy.deepcopy(model).eval().to(memory_format=layout)
+        trial = copy_model(model).eval().to(memory_format=layout)
         with torch.random.fork_rng(devices=[]), torch.enable_grad():
-            copy.deepcopy(trial).train()(example.clone()).sum().backward()
-            trial(example[:1].clone()).square().sum().backward()
+            logits_of(copy_model(trial).train(), example).sum().backward()
+            logits_of(trial, example[:1]).square().sum().backward()
         return torch.cat([p.grad.flatten() for p in trial.parameters() if p.grad is not None])
 
     try:
         usual, found = gradient(torch.contiguous_format), gradient(torch.channels_last)
-    except RuntimeError:
+    except Exception:  # A user's forward pass may raise anything.
         return False
     return bool((found - usual).norm() <= 1e-4 * usual.norm())

@@ -91,7 +91,7 @@ def test_trial_pass_leaves_no_trace(build_own):
     [
         (lambda: nn.Linear(5, 3), r"cannot take examples of shape \(6,\)"),
         (lambda: nn.Linear(6, 4), r"gives \(2, 4\)"),
-        (lambda: nn.GRU(6, 3), "gives tuple"),
+        (lambda: nn.GRU(6, 4), r"gives \(2, 4\), \(1, 4\)"),
         (lambda: nn.AdaptiveAvgPool1d(3), "no parameters"),
         (lambda: "net", "returned str"),
         (lambda width: nn.Linear(6, width), "width"),
