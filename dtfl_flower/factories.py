@@ -13,6 +13,7 @@ from dtfl_flower.evaluators import judge_for
 from dtfl_flower.experiment import Experiment
 from dtfl_flower.references import load_callable
 from dtfl_flower.registry import FLOWER_STRATEGIES, flower_arguments
+from dtfl_flower.replies import invitation_of
 from predictor.pretraining import saved_predictor
 from simulation.oracle import Hindsight, OraclePlanner
 from strategies.baselines.fedavg import FedAvgPlanner
@@ -125,6 +126,8 @@ def _flower_class(kind: type[flower.Strategy], run: Experiment) -> flower.Strate
     arguments = flower_arguments(run.config.flower.arguments)
     if issubclass(kind, flower.FedAvg) and (overridden := SAMPLING_ARGUMENTS & set(arguments)):
         raise InputError(f"flower.arguments: set cohort-size in place of {min(overridden)}")
+    if arguments.get("eta_l", run.config.learning_rate) != run.config.learning_rate:
+        raise InputError("flower.arguments: set learning-rate in place of eta_l, which is not sent")
     if "client_learning_rate" in inspect.signature(kind).parameters:
         arguments.setdefault("client_learning_rate", run.config.learning_rate)
     try:
@@ -154,7 +157,7 @@ def build_strategy(run: Experiment) -> RoundStrategy:
             raise InputError(
                 f"server.optimiser: Flower's {config.strategy} takes no other optimiser"
             )
-        built = FlowerAdapter(built, run.layout, config)
+        built = FlowerAdapter(built, run.layout, config, partial(invitation_of, device=0))
     if not isinstance(built, RoundStrategy):
         raise InputError(f"strategy: {config.strategy!r} returned neither a Strategy nor a Planner")
     if config.incentive.scheme != "none":

@@ -28,11 +28,21 @@ class Contribution:
     """For tensors of which only some elements count, which those are."""
 
 
+def precise(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """Return the type in which to compute with values of `dtype`."""
+    return np.promote_types(dtype, np.float32)
+
+
+def as_type(values: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray:
+    whole = dtype.kind != "f" and values.dtype.kind == "f"
+    return np.asarray(values.round() if whole else values, dtype)
+
+
 def _within(values: np.ndarray, limit: float) -> bool:
     flat = values.ravel("K")
     if flat.dtype == np.float32 and np.vdot(flat, flat) < limit**2:  # One pass settles most.
         return True
-    return not flat.size or bool(-limit < flat.min() <= flat.max() < limit)
+    return not flat.size or -limit < float(flat.min()) <= float(flat.max()) < limit
 
 
 def read_contribution(
@@ -89,7 +99,7 @@ class MaskedMean:
     def add(self, update: Contribution, weight: float) -> None:
         sums, weights = self._sums.setdefault(update.mask, ({}, {}))
         for name, values in update.arrays.items():
-            precision = np.promote_types(self._current[name].dtype, np.float32)
+            precision = precise(self._current[name].dtype)
             counted = weight * update.held.get(name, 1.0)
             term = np.multiply(values, counted, dtype=precision)
             if name in sums:
@@ -102,7 +112,7 @@ class MaskedMean:
         """Return the mean. A parameter that nobody held keeps its value."""
         mean = {}
         for name, current in self._current.items():
-            total = np.zeros(current.shape, np.promote_types(current.dtype, np.float32))
+            total = np.zeros(current.shape, precise(current.dtype))
             weight = np.zeros_like(total)
             for mask, (sums, weights) in self._sums.items():
                 index = mask.index(name) if mask else ...
@@ -110,6 +120,5 @@ class MaskedMean:
                 weight[index] += weights[name]
             held = self.held[name] = weight > 0
             values = np.divide(total, weight, out=current.astype(total.dtype), where=held)
-            rounded = values if current.dtype.kind == "f" else values.round()
-            mean[name] = np.asarray(rounded, current.dtype)
+            mean[name] = as_type(values, current.dtype)
         return mean

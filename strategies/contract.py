@@ -24,6 +24,9 @@ HELD_CLASSES = "held-classes"
 MAX_EXAMPLES = 10**8
 LARGEST_REPORT = 1e12
 
+SHORT_NAMES = {"lr": "learning_rate", "epochs": "local_epochs"}
+"""As Flower's tutorials spell them."""
+
 LONGEST_NAME = 200
 READING_LIMITS = {
     **dict(zip(SENSORS, zip(SENSOR_LOW.tolist(), SENSOR_HIGH.tolist(), strict=True), strict=True)),
@@ -65,8 +68,14 @@ class _Scalars:
     _names: ClassVar[dict[str, str]]
 
     def __init_subclass__(cls) -> None:
-        cls._keys = {name: name.replace("_", "-") for name in cls.__annotations__}
+        own = {name: name.replace("_", "-") for name in cls.__annotations__}
+        cls._keys = getattr(cls, "_keys", {}) | own
         cls._names = {text: name for name, key in cls._keys.items() for text in (name, key)}
+        cls._names |= {text: name for text, name in SHORT_NAMES.items() if name in cls._keys}
+
+    @classmethod
+    def field_of(cls, key: str) -> str | None:
+        return cls._names.get(key)
 
     def to_scalars(self) -> dict[str, Any]:
         return {self._keys[name]: value for name, value in vars(self).items() if value is not None}
@@ -77,8 +86,23 @@ class _Scalars:
         return cls(**{names[key]: value for key, value in scalars.items() if key in names})
 
 
+@dataclass(frozen=True, kw_only=True)
+class Hyperparameters(_Scalars):
+    """A user's strategy may send these, in place of the run's keys of the same names."""
+
+    learning_rate: float | None = None
+    momentum: float | None = None
+    weight_decay: float | None = None
+    local_epochs: int | None = None
+    batch_size: int | None = None
+
+    def overrides(self) -> tuple[tuple[str, Any], ...]:
+        values = ((name, getattr(self, name)) for name in Hyperparameters.__annotations__)
+        return tuple((name, value) for name, value in values if value is not None)
+
+
 @dataclass(frozen=True)
-class Instruction(_Scalars):
+class Instruction(Hyperparameters):
     """Sent with the arrays. Flower's own strategies send only the round, or `proximal-mu` too."""
 
     server_round: int = 0

@@ -2,24 +2,28 @@
 
 import logging
 import random
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
-from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
+from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.serverapp import Grid
+from flwr.serverapp.exception import AggregationError, InconsistentMessageReplies
 from flwr.serverapp.strategy import FedAvg, Strategy
 
+from strategies.aggregation import as_type, precise
+from strategies.buffers import BufferRule
 from strategies.channel import EXPIRY_GRACE_S
-from strategies.contract import Update
+from strategies.contract import ARRAYS, Update
 from strategies.layout import ModelLayout
 from strategies.loop import RoundStrategy
 from strategies.plan import RoundPlan, RoundState
 from strategies.settings import RoundSettings
 from strategies.wire import from_record, to_record
+from twins.errors import InputError
 from twins.storage import Arrays
 from twins.streams import stream
 
@@ -57,8 +61,18 @@ def _set_variables(strategy: Strategy, saved: dict[str, Any]) -> None:
 class FlowerAdapter(RoundStrategy):
     STATE = ("variables",)
 
-    def __init__(self, strategy: Strategy, layout: ModelLayout, rounds: RoundSettings) -> None:
-        self.strategy, self._layout, self._rounds = strategy, layout, rounds
+    def __init__(
+        self,
+        strategy: Strategy,
+        layout: ModelLayout,
+        rounds: RoundSettings,
+        vet: Callable[[Message], object] = lambda message: None,
+    ) -> None:
+        """`vet` raises for a message that the nodes could not follow."""
+        self.strategy, self._layout, self._rounds, self._vet = strategy, layout, rounds, vet
+        self._buffers = BufferRule(strategy, layout)
+        kinds = {tensor.dtype for tensor in layout.tensors.values()}
+        self._widens = not kinds <= {np.dtype(np.float32), np.dtype(np.float64)}
 
     @property
     def variables(self) -> dict[str, Any]:
@@ -73,13 +87,18 @@ class FlowerAdapter(RoundStrategy):
     ) -> list[Message]:
         channel = self.channel(grid)
         self._devices = {channel.node_id(d): d for d in channel.available().tolist()}
+        self._current = from_record(arrays)
+        shown = self._as_floats(self._current) if self._widens else arrays
         messages: list[Message] = []
         if self._devices:
             self._set_cohort_size(min(self._rounds.cohort_size, len(self._devices)))
             idle: Any = _IdleNodes(grid, list(self._devices))
             with self._seeded_and_quiet("selection", server_round):
-                messages = list(self.strategy.configure_train(server_round, arrays, config, idle))
+                messages = list(self.strategy.configure_train(server_round, shown, config, idle))
         for message in messages:
+            self._vet(message)
+            if self._widens and message.content.get(ARRAYS) is shown:
+                message.content = RecordDict({**message.content, ARRAYS: arrays})
             message.metadata.ttl = self._rounds.wait_s + EXPIRY_GRACE_S
         devices = np.array(sorted(self._devices[m.metadata.dst_node_id] for m in messages), int)
         plan = RoundPlan(devices, self._rounds.wait_s)
@@ -90,30 +109,37 @@ class FlowerAdapter(RoundStrategy):
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
         """Pass on only sound replies: Flower's strategies raise on a bad one, or average it in."""
-        state, sound = self.state, []
+        state, sound, weighted = self.state, [], []
         for reply in sorted(replies, key=lambda reply: self._devices[reply.metadata.src_node_id]):
             device = self._devices[reply.metadata.src_node_id]
             read = partial(Update.from_content, reply.content)
             if (accepted := self.accept(device, read, self._layout)) and accepted[0].num_examples:
                 update, checked = accepted
-                reply.content = replace(update, arrays=self._as_model(checked.arrays)).to_content()
+                shown = self._as_floats(self._buffers.shown(self._current, checked.arrays))
+                reply.content = replace(update, arrays=shown).to_content()
                 sound.append(reply)
+                weighted.append((checked.arrays, float(update.num_examples)))
         if not sound:
             return None, None
-        with self._seeded_and_quiet("aggregation", server_round):
-            arrays, metrics = self.strategy.aggregate_train(server_round, sound)
+        try:
+            with self._seeded_and_quiet("aggregation", server_round):
+                arrays, metrics = self.strategy.aggregate_train(server_round, sound)
+        except (AggregationError, InconsistentMessageReplies) as error:
+            raise InputError(f"strategy: it cannot use this client's replies. {error}") from error
         if arrays is None:  # Bulyan, for one, does nothing with too few replies.
             reason = f"{type(self.strategy).__name__} made no model from {len(sound)} updates"
             state.rejected.update(dict.fromkeys(state.finished, reason))
             state.finished.clear()
             return None, metrics
+        settled = self._buffers.settled(self._current, from_record(arrays), weighted)
         # Some return float64, which would double what the next round downloads.
-        return self._as_model(from_record(arrays)), metrics
-
-    def _as_model(self, arrays: Arrays) -> ArrayRecord:
-        """Put arrays in the model's own order and types."""
         tensors = self._layout.tensors.items()
-        return to_record({name: np.asarray(arrays[name], tensor.dtype) for name, tensor in tensors})
+        return to_record({name: as_type(settled[name], t.dtype) for name, t in tensors}), metrics
+
+    def _as_floats(self, arrays: Arrays) -> ArrayRecord:
+        """Put arrays in the model's order, and in types that Flower's arithmetic is safe in."""
+        tensors = self._layout.tensors.items()
+        return to_record({name: np.asarray(arrays[name], precise(t.dtype)) for name, t in tensors})
 
     def _set_cohort_size(self, count: int) -> None:
         sampler: Any = self.strategy

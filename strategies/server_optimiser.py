@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from strategies.aggregation import precise
 from strategies.layout import ModelLayout
 from strategies.settings import ServerSettings
 from twins.storage import Arrays
@@ -22,14 +23,15 @@ class ServerOptimiser:
         """
         settings = self._settings
         if settings.optimiser == "sgd" and settings.rate == 1:
-            return target
+            return self._layout.retied(target)
         moved = dict(target)
         for name, tensor in self._layout.tensors.items():
             if tensor.trainable:
                 where = np.asarray(True if held is None else held[name])
-                direction = self._direction(name, target[name] - current[name], where)
-                moved[name] = current[name] + settings.rate * direction * where
-        return moved
+                change = np.subtract(target[name], current[name], dtype=precise(tensor.dtype))
+                step = settings.rate * self._direction(name, change, where) * where
+                moved[name] = np.asarray(current[name] + step, current[name].dtype)
+        return self._layout.retied(moved)
 
     def _direction(self, name: str, change: np.ndarray, where: np.ndarray) -> np.ndarray:
         kind, beta1, beta2 = self._settings.optimiser, self._settings.beta1, self._settings.beta2

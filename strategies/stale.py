@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord, RecordDict
 
-from strategies.aggregation import Contribution
+from strategies.aggregation import Contribution, precise
+from strategies.buffers import mean_buffers
 from strategies.channel import Channel, Reply
 from strategies.contract import ARRAYS, CONFIG, Instruction, Update
 from strategies.layout import ModelLayout
@@ -29,7 +30,7 @@ class Dispatch(NamedTuple):
 
 
 class Delta(NamedTuple):
-    """An update less the model that it started from."""
+    """An update's trainable weights, less those that it started from."""
 
     change: Arrays
     staleness: int
@@ -113,20 +114,26 @@ class StaleStrategy(RoundStrategy):
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
-        state, current, changes = self.state, self.models[server_round], {}
+        state, current, changes, sent = self.state, self.models[server_round], {}, {}
+        trained = [name for name, tensor in self.layout.tensors.items() if tensor.trainable]
         for device in sorted(state.arrivals_s):
             read = partial(Update.from_content, self.replies[device].message.content)
             if (sound := self.accept(device, read, self.layout)) and sound[0].num_examples:
                 first_round = self.ended[device].server_round
+                start, own = self.models[first_round], sound[1].arrays
                 change = {
-                    name: np.subtract(sound[1].arrays[name], start, dtype=np.float32)
-                    for name, start in self.models[first_round].items()
+                    name: np.subtract(own[name], start[name], dtype=precise(start[name].dtype))
+                    for name in trained
                 }
+                sent[device] = own
                 changes[device] = Delta(change, server_round - first_round)
         if self.incentives:  # Each is judged as it would enter today's model.
             moved_to = {
-                device: (Contribution({n: current[n] + c for n, c in delta.change.items()}), 1.0)
-                for device, delta in changes.items()
+                device: (
+                    Contribution(sent[device] | {n: current[n] + change[n] for n in trained}),
+                    1.0,
+                )
+                for device, (change, _) in changes.items()
             }
             changes = {d: changes[d] for d in self.incentives.screen(current, moved_to, state)}
         deltas = list(changes.values())
@@ -135,10 +142,10 @@ class StaleStrategy(RoundStrategy):
         if not deltas:
             return None, None
         weights = self.weights(deltas).astype(np.float32)
-        target = {}
-        for name, values in current.items():
-            moved = values + sum(w * d.change[name] for w, d in zip(weights, deltas, strict=True))
-            if name.endswith("running_var"):  # Stale changes can take a variance below zero.
-                moved = np.maximum(moved, values / 10)
-            target[name] = np.asarray(moved, values.dtype)
+        # Stale changes of a variance could take it below zero, so buffers are averaged as they are.
+        replied = [(sent[d], w) for d, w in zip(changes, weights.tolist(), strict=True)]
+        target = current | mean_buffers(self.layout, current, replied)
+        for name in trained:
+            step = sum(w * d.change[name] for w, d in zip(weights, deltas, strict=True))
+            target[name] = np.asarray(current[name] + step, current[name].dtype)
         return to_record(self.optimiser.step(current, target)), training_metrics(state)

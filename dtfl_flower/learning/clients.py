@@ -1,9 +1,11 @@
 """What devices do with an invitation. One device on a node, or a whole cohort in one process."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from typing import Any
 
 import numpy as np
 from flwr.app import ArrayRecord
@@ -64,12 +66,15 @@ class Clients:
         distinct = {id(invitation.arrays): invitation.arrays for invitation in invitations}
         starts = {key: from_record(record) for key, record in distinct.items()}
         jobs = [self._job(each, starts[id(each.arrays)]) for each in invitations]
-        updates = {
-            position: self._update(
-                invitations[position].instruction, jobs[position], trained, local
-            )
-            for position, trained in self._trainer.train(jobs, stop)
-        }
+        alike: defaultdict[tuple[tuple[str, Any], ...], list[int]] = defaultdict(list)
+        for position, invitation in enumerate(invitations):
+            alike[invitation.instruction.overrides()].append(position)
+        updates = {}
+        for overrides, positions in alike.items():
+            trainer = self._trainer.overridden(dict(overrides))
+            for place, trained in trainer.train([jobs[position] for position in positions], stop):
+                at = positions[place]
+                updates[at] = self._update(invitations[at].instruction, jobs[at], trained, local)
         return [updates[position] for position in range(len(jobs))]
 
     def evaluate(self, invitation: Invitation) -> tuple[Evaluation, int]:
@@ -104,12 +109,13 @@ class Clients:
                 "the arrays that were sent do not fit this device's model and the mask"
             )
         examples = self.partition.indices(invitation.device)
-        epoch = math.ceil(len(examples) / self._settings.batch_size)
+        epoch = math.ceil(len(examples) / (instruction.batch_size or self._settings.batch_size))
+        epochs = instruction.local_epochs or self._settings.local_epochs
         steps = instruction.local_steps
         return Job(
             {name: start[name] for name in shapes},
             examples,
-            self._settings.local_epochs * epoch if steps is None else steps,
+            epochs * epoch if steps is None else steps,
             stream(self._seed, "batches", instruction.server_round, invitation.device),
             mask,
             instruction.activation_scaling or 0.0,

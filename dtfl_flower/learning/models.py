@@ -116,10 +116,10 @@ def _call_factory(reference: str, input_shape: tuple[int, ...], num_classes: int
 
 
 def _keep_masks_local(model: nn.Module) -> None:
-    """A buffer that holds infinities, as an attention mask does, cannot be averaged."""
+    """A buffer of infinite or huge values, such as an attention mask, cannot be averaged."""
     for layer in model.modules():
         for name, buffer in list(layer.named_buffers(recurse=False)):
-            measurable = buffer.is_floating_point() and not nn.parameter.is_lazy(buffer)
+            measurable = not buffer.is_complex() and not nn.parameter.is_lazy(buffer)
             if measurable and not (buffer.to_dense().double().abs() < LARGEST_BUFFER).all():
                 layer.register_buffer(name, buffer, persistent=False)
 

@@ -1,8 +1,10 @@
 """Local training: the one update rule, for a cohort of any size."""
 
-from collections.abc import Callable, Iterator, Sequence
+import copy
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from functools import cached_property
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -82,6 +84,15 @@ class Trainer:
         self._chain = chain_of(model, self._example, training=True) or []
         self._packer = Packer(self._chain, self._x, settings)
         self._shapes, self._grams = shapes_of(model), gram_cache(self._x)
+
+    def overridden(self, values: Mapping[str, Any]) -> Self:
+        """Return a trainer with other settings, which shares this one's model and data."""
+        if not values:
+            return self
+        other = copy.copy(self)
+        other.settings = self.settings.model_copy(update=values)
+        other._packer = Packer(self._chain, self._x, other.settings)
+        return other
 
     def _tensor(self, values: np.ndarray) -> Tensor:
         return torch.from_numpy(values).to(self._processor)
