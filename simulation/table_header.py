@@ -25,7 +25,9 @@ def first_row(text: bytearray) -> FirstRow | None:
     lines = list(islice(re.finditer(rb".*\n", text), SAMPLED_ROWS))
     for delimiter in DELIMITERS:
         split = (split_line(line[0].decode(), delimiter) for line in lines)
-        rows = {n: [c.strip() for c in cells] for n, cells in enumerate(split) if any(cells)}
+        rows = {
+            n: [c.strip() for c in cells] for n, cells in enumerate(split) if "".join(cells).strip()
+        }
         width, count = next(iter(Counter(map(len, rows.values())).most_common(1)), (0, 0))
         if (width < 2 and delimiter != DELIMITERS[-1]) or 2 * count <= len(rows):
             continue
@@ -34,8 +36,10 @@ def first_row(text: bytearray) -> FirstRow | None:
         start = next((n for n, cells in full.items() if not _is_title(cells)), None)
         if start is None:
             return None
-        top = full[start]
-        below = [cells for n, cells in full.items() if n > start and cells != top]
+        kept = [cells for n, cells in full.items() if n >= start]
+        while not any(cells[-1] for cells in kept):  # Rows may end in spare delimiters.
+            kept = [cells[:-1] for cells in kept]
+        top, *below = kept
         return FirstRow(lines[start].start(), start + 1, delimiter, top, _is_header(top, below))
     return None
 
@@ -63,9 +67,10 @@ def _is_header(top: list[str], below: list[list[str]]) -> bool:
         first = int(top[0])
         if top == [str(first + position) for position in range(len(top))]:
             return True
+    others = [cells for cells in below if cells != top]  # Joined files repeat their header.
     over_numbers = [
         cell
-        for cell, column in zip(top, columns, strict=True)
+        for cell, column in zip(top, zip(*others, strict=True), strict=False)
         if any(map(_is_number, column)) and not any(map(_is_word, column))
     ]
     if any(map(_is_word, over_numbers)):

@@ -2,11 +2,13 @@
 
 import re
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
-from sklearn.datasets import load_digits
+from sklearn.datasets import load_breast_cancer, load_digits
 
 import dtfl_flower as dtfl
 from dtfl_flower.console import plain_console
@@ -109,3 +111,24 @@ def test_three_nodes_train_on_their_own_data_and_the_run_resumes(tmp_path):
     replayed = dtfl.run(replay, out=tmp_path / "replay", quiet=True, report=False)
     assert set(replayed.clients.device) <= set(NAMES)
     assert replayed.rounds.completed.sum() > 0
+
+
+def test_three_hospitals_raw_tables_give_a_model_that_stands_alone(tmp_path):
+    table = load_breast_cancer(as_frame=True).frame.sample(frac=1, random_state=0)
+    shared, rest = table[: 4 * len(table) // 5], table[4 * len(table) // 5 :]
+    values = {"num-clients": 3, "num-server-rounds": 4, "evaluate-every": 10}
+    with LocalFederation() as federation:
+        federation.start_superlink()
+        for part, name in enumerate(NAMES):
+            own = shared[part::3].sample(frac=1, axis=1, random_state=part)
+            own.to_csv(tmp_path / f"{name}.csv", index=False)
+            federation.start_node(name, {"data": str(tmp_path / f"{name}.csv")})
+        federation.run(ROOT, values | {"out-dir": str(tmp_path / "runs")}, connection=CONNECTION)
+    for name in NAMES:
+        (tmp_path / f"{name}.csv").unlink()
+
+    rest.drop(columns="target").to_csv(tmp_path / "new.csv", index=False)
+    command = ["predict", *tmp_path.glob("runs/*"), "new.csv", "--out", "out.csv"]
+    subprocess.run([sys.executable, "-m", "dtfl_flower.cli", *command], cwd=tmp_path, check=True)
+    predicted = pd.read_csv(tmp_path / "out.csv").prediction
+    assert (predicted == rest.target.to_numpy()).mean() >= 0.94

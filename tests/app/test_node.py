@@ -1,9 +1,15 @@
 import subprocess
 import sys
+from importlib.metadata import packages_distributions, requires
+from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from flwr.app import ConfigRecord, Context, Message, RecordDict
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+from PIL import Image
 
 import dtfl_flower as dtfl
 from dtfl_flower.client_app import app
@@ -72,19 +78,58 @@ def test_wireless_quality_is_read_where_the_driver_gives_it():
     assert wireless_readings(header + " wlan0: 0000   54.  -56.  -90.   0\n")["snr_db"] == 34
 
 
-def test_training_needs_only_the_slim_install(data):
+def outside_the_slim_install():
+    """Return the installed packages that the nodes' requirements do not bring, at any depth."""
+    lines = (Path(__file__).parents[2] / "deploy/node-requirements.txt").read_text().splitlines()
+    wanted, brought = [Requirement(line) for line in lines if not line.startswith("#")], set()
+    while wanted:
+        each = wanted.pop()
+        for extra in ("", *each.extras):
+            if (key := (canonicalize_name(each.name), extra)) not in brought:
+                brought.add(key)
+                needs = map(Requirement, requires(each.name) or ())
+                wanted += [n for n in needs if not n.marker or n.marker.evaluate({"extra": extra})]
+    names = {name for name, _ in brought} | {"dtfl-flower"}
+    owners = packages_distributions().items()
+    return [package for package, own in owners if names.isdisjoint(map(canonicalize_name, own))]
+
+
+@pytest.mark.slow
+def test_the_slim_install_reads_each_kind_of_data_and_trains(data, tmp_path):
+    table = pd.DataFrame({"size": np.arange(40) / 3, "kind": "a", "label": ["cat", "eel"] * 20})
+    table.to_csv(tmp_path / "own.csv")
+    table.to_parquet(tmp_path / "own.parquet")
+    for n, label in enumerate(table.label):
+        (tmp_path / "own" / label).mkdir(parents=True, exist_ok=True)
+        Image.new("L", (4, 4), n).save(tmp_path / "own" / label / f"{n}.png")
+    absent = outside_the_slim_install()
+    assert {"ray", "scipy", "matplotlib", "sklearn", "datasets", "torchvision"} <= set(absent)
     code = f"""
 import sys
-for name in "ray scipy pandas matplotlib sklearn datasets torchvision torch_pruning".split():
-    sys.modules[name] = None
-from flwr.app import ArrayRecord, Context, Message, RecordDict
+sys.modules.update({{name: None for name in {absent} if name not in sys.modules}})
+from flwr.app import ArrayRecord, ConfigRecord, Context, Message, RecordDict
 from dtfl_flower.client_app import app
-from dtfl_flower.learning.models import build_model
+from dtfl_flower.learning.agreement import agree
+from dtfl_flower.learning.census import Census
+from dtfl_flower.learning.settings import TaskSettings
+from dtfl_flower.node.holding import DATA
 from strategies.flower_internals import allow_messages_outside_a_run
 allow_messages_outside_a_run()
-content = RecordDict({{"arrays": ArrayRecord(build_model("mlp", (1, 4, 4), 3, 0).state_dict())}})
-reply = app(Message(content, 2, "train"), Context(1, 2, {{"data": {data!r}}}, RecordDict(), {TASK}))
-assert reply.content["metrics"]["num-examples"] == 36
+
+def answer(path, kind, said, **records):
+    message = Message(RecordDict({{DATA: ConfigRecord(said), **records}}), 2, kind)
+    return app(message, Context(1, 2, {{"data": path}}, RecordDict(), {{}})).content
+
+asked = {{"stamp": "", "census": True}}
+censuses = {{path: answer(path, "query", asked)[DATA]["census"] for path in sys.argv[1:]}}
+assert "torch" not in sys.modules
+from dtfl_flower.learning.models import build_model
+for path, census in censuses.items():
+    schema = agree({{"": Census.model_validate_json(census)}}, TaskSettings(), "mlp", "")
+    arrays = ArrayRecord(build_model("mlp", schema.input_shape, 2, 0).state_dict())
+    reply = answer(path, "train", {{"schema": schema.model_dump_json()}}, arrays=arrays)
+    assert reply["metrics"]["num-examples"] == 36
 assert "sympy" not in sys.modules
 """
-    subprocess.run([sys.executable, "-c", code], check=True)
+    paths = [data, *(tmp_path / name for name in ("own.csv", "own.parquet", "own"))]
+    subprocess.run([sys.executable, "-c", code, *paths], check=True)

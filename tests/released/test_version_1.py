@@ -3,6 +3,7 @@
 import pandas as pd
 import pytest
 import torch
+from nodes import InProcessNodes
 
 import dtfl_flower as dtfl
 
@@ -66,3 +67,28 @@ def test_a_sweep_keeps_its_cells_and_goes_on(released):
     assert set(table.status) == {"finished"}
     assert len(list(released.glob("sweep/cells/*"))) == len(cells) + 1
     assert all(path.read_bytes() == content for path, content in cells.items())
+
+
+def test_a_table_keeps_its_identifier_as_an_input_also_once_the_data_is_gone(released):
+    table, before = pd.read_csv(released / "patients.csv"), dtfl.Run(released / "table").data
+    x = before.prepare(table)
+    assert x.shape == (90, 3)
+    for rounds in (4, 5):
+        longer = {"num-server-rounds": rounds}
+        dtfl.run(None, longer, out=released / "table", resume=True, quiet=True, report=False)
+    (released / "patients.csv").unlink()
+    assert (dtfl.Run(released / "table").data.prepare(table) == x).all()
+
+
+def test_a_run_on_nodes_resumes_with_their_tables_as_it_read_them(released, monkeypatch):
+    nodes, folder = InProcessNodes(released, monkeypatch), released / "nodes"
+    for name in ("north", "south"):
+        nodes.add(name, data=str(released / f"{name}.csv"))
+    assert dtfl.Run(folder).data.prepare([[40, 5.5]]).tolist() == [[40, 5.5]]
+    keys = {"input-shape": "2", "classes": "well,ill", "learning-rate": 1e-3, "resume": str(folder)}
+    run = nodes.run(rounds=3, **keys)
+    assert run.rounds.completed.tolist() == [2, 2, 2]
+    assert (run.data.classes, run.data.prepare([[40, 5.5]]).tolist()) == (
+        ["well", "ill"],
+        [[40, 5.5]],
+    )
