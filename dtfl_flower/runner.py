@@ -10,6 +10,7 @@ from dtfl_flower.config import Config, require_files
 from dtfl_flower.engines import connect
 from dtfl_flower.evaluators import scorer_for
 from dtfl_flower.factories import build_strategy
+from dtfl_flower.learning.state import arrays_of
 from dtfl_flower.progress import closing_lines, opening_lines
 from dtfl_flower.records.checkpoint import Checkpoint
 from dtfl_flower.records.fingerprints import Fingerprints
@@ -57,7 +58,7 @@ def run_config(
         console.print(opening_lines(config))
         for note in experiment.data_notes:
             console.print(note)
-        model = model or to_record({n: t.numpy() for n, t in experiment.model.state_dict().items()})
+        model = model or to_record(arrays_of(experiment.model))
         try:
             model = run_rounds(strategy, grid, model, score, checkpoint, checkpoints, console)
         except KeyboardInterrupt:

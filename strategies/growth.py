@@ -90,4 +90,4 @@ def muted(layout: ModelLayout, arrays: Arrays, awake: Mask) -> Arrays:
             gain = input_gain(tensor.shape, awake.shapes[name], 0.5)
             factors = np.where(awake.kept[name][1], gain, MUTED).astype(tensor.dtype)
             changed[name] = arrays[name] * factors.reshape(-1, *[1] * (len(tensor.shape) - 2))
-    return changed
+    return layout.retied(changed)

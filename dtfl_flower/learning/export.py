@@ -9,8 +9,10 @@ from torch import nn
 
 from dtfl_flower.config import Config
 from dtfl_flower.experiment import Experiment
+from dtfl_flower.learning.calling import logits_of
 from dtfl_flower.learning.description import describe_model
 from dtfl_flower.learning.shrinking import BATCH_NORMS, shrink
+from dtfl_flower.learning.state import load_arrays
 from dtfl_flower.records.run_data import RunData
 from dtfl_flower.records.weights import read_weights
 from strategies.settings import PruningSettings
@@ -30,17 +32,16 @@ def export_model(
         raise InputError(f"width: must be above 0 and at most 1, not {width}")
     experiment = Experiment(config, data.schema)
     model = shrink(experiment.model, None)  # A copy: the user's factory may return one object.
-    state = {name: torch.from_numpy(values) for name, values in read_weights(weights).items()}
+    state = read_weights(weights)
     try:
-        model.load_state_dict(state)
+        load_arrays(model, state)
     except RuntimeError as error:
         raise InputError(f"{weights}: no weights for model {config.model!r} ({error})") from error
     if width == 1:
         return model.eval()
     pruning, layout = _pruning_of(config), describe_model(model, experiment.input_shape)
     policy = SubModelPolicy(layout, pruning, config.batch_size, config.seed)
-    record = to_record({name: state[name].numpy() for name in layout.tensors})
-    (cut,) = policy.cut(1, record, np.array([0]), np.array([width]))
+    (cut,) = policy.cut(1, to_record(state), np.array([0]), np.array([width]))
     small = shrink(model, cut.mask, policy.scaling(width, awake), baked=True).eval()
     if cut.mask:
         _measure_norms(small, data, config.seed)
@@ -74,6 +75,6 @@ def _measure_norms(model: nn.Module, data: RunData, seed: int) -> None:
         norm.train().momentum = None
     shape = CALIBRATION_BATCHES, CALIBRATION_BATCH_SIZE
     for rows in stream(seed, "export").integers(len(x), size=shape):
-        model(torch.from_numpy(x[rows]))
+        logits_of(model, torch.from_numpy(x[rows]))
     for norm, momentum in momenta.items():
         norm.eval().momentum = momentum

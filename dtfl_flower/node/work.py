@@ -11,15 +11,15 @@ from flwr.app import ArrayRecord, Context, Message
 from flwr.client import NumPyClient
 from flwr.clientapp import ClientApp
 from flwr.common import NDArrays, Scalar
-from torch import nn
 
 from dtfl_flower.config import Config, config_from_flower
+from dtfl_flower.learning.calling import scalable_weights
 from dtfl_flower.learning.clients import Clients, Invitation
 from dtfl_flower.learning.datasets import shared_dataset
 from dtfl_flower.learning.models import build_model
 from dtfl_flower.learning.partitions import WholeSet, partition
 from dtfl_flower.learning.schema import Schema
-from dtfl_flower.learning.shrinking import CONVOLUTIONS
+from dtfl_flower.learning.state import arrays_of
 from dtfl_flower.learning.validation import without_validation
 from dtfl_flower.node.holding import agreed_schema
 from dtfl_flower.node.identity import abilities_of, describe_node, name_of, partition_of
@@ -66,13 +66,7 @@ def _own_clients(context: Context) -> tuple[Clients, int]:
 
 
 def _padding(clients: Clients, instruction: Instruction) -> Padding:
-    scaled = [
-        f"{name}.weight".lstrip(".")
-        for name, layer in clients.model.named_modules()
-        if isinstance(layer, (nn.Linear, *CONVOLUTIONS))
-    ]
-    outline = Outline(clients.shapes, [], [name for name in scaled if name in clients.shapes])
-    return Padding(outline, instruction)
+    return Padding(Outline(clients.shapes, [], scalable_weights(clients.model)), instruction)
 
 
 def _train(context: Context, arrays: ArrayRecord, instruction: Instruction) -> Update:
@@ -112,7 +106,7 @@ class TwinClient(NumPyClient):
 
     def get_parameters(self, config: dict[str, Scalar]) -> NDArrays:
         clients, _ = _own_clients(self._node)
-        return [tensor.numpy() for tensor in clients.model.state_dict().values()]
+        return list(arrays_of(clients.model).values())
 
     def fit(
         self, parameters: NDArrays, config: dict[str, Scalar]

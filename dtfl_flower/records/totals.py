@@ -8,7 +8,7 @@ from typing import Any
 from dtfl_flower.records.rows import FORMAT_VERSION, ClientRow, RoundRow
 
 TARGET_WINDOW = 3
-PACKAGES = ("dtfl-flower", "flwr", "flwr-datasets", "numpy", "torch", "torch-pruning")
+PACKAGES = ("dtfl-flower", "flwr", "flwr-datasets", "numpy", "torch")
 
 
 def jain_index(counts: Sequence[int], population: int) -> float | None:

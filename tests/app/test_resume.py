@@ -171,7 +171,7 @@ def test_ten_kills_lose_and_double_nothing(tmp_path):
 
     # A server that has imported torch starts each victim in no time.
     processes, rng = multiprocessing.get_context("forkserver"), random.Random(0)
-    processes.set_forkserver_preload(["dtfl_flower.runner", "torch_pruning"])
+    processes.set_forkserver_preload(["dtfl_flower.runner"])
     table = tmp_path / "parts" / "rounds.csv"
     for kill in range(1, 11):
         victim = processes.Process(target=cli.run, args=(DEMO, keys, table.parent, True))
