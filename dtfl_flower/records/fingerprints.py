@@ -5,9 +5,11 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from dtfl_flower.config import is_path
+import torch
+
 from dtfl_flower.experiment import Experiment
 from dtfl_flower.learning.dataset_images import visible_files
+from dtfl_flower.learning.models import build_model
 from dtfl_flower.records.resuming import FIXED_CONTENTS
 from dtfl_flower.references import references_in
 from dtfl_flower.user_code import running_code_digest
@@ -23,15 +25,14 @@ class Fingerprints:
         self.contents = {
             key: _checksum(_bytes_under(Path(values[key])))
             for key in FILE_KEYS
-            if is_path(key, values[key]) or Path(values[key]).is_absolute()
+            if Path(values[key]).is_absolute()
         }
         """By config key, for the summary. The data set has a fingerprint of its own there."""
         for key, reference in references_in(values).items():
             if key != "dataset":
-                # A factory may take its sizes from a file.
-                shapes = experiment.layout.shapes if key == "model" else None
-                code = running_code_digest(key, reference)
-                self.contents[key] = _checksum([f"{code} {shapes}".encode()])
+                given = _given_to_model(experiment) if key == "model" else ()
+                code = running_code_digest(key, reference).encode()
+                self.contents[key] = _checksum([code, *given])
         if not experiment.config.nodes_hold_data and (owners := experiment.data.owners):
             self.contents["client-column"] = _checksum([owners.codes])
 
@@ -48,6 +49,16 @@ class Fingerprints:
             if key in self.contents:
                 found[what] = f"(checksum {self.contents[key]})"
         return found
+
+
+def _given_to_model(experiment: Experiment) -> Iterator[Any]:
+    """Yield what a factory may have read from files: sizes, and weights that no seed changes."""
+    yield repr(experiment.layout.shapes).encode()
+    config, classes = experiment.config, len(experiment.classes)
+    reseeded = build_model(config.model, experiment.input_shape, classes, config.seed + 1)
+    for own, other in zip(experiment.model.parameters(), reseeded.parameters(), strict=False):
+        if own is not other and torch.equal(own, other):
+            yield own.detach().cpu().flatten().view(torch.uint8).numpy()
 
 
 def _bytes_under(path: Path) -> Iterator[bytes]:

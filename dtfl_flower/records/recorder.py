@@ -59,7 +59,7 @@ class Recorder:
         config: Config,
         channel: Channel,
         layout: ModelLayout,
-        contents: Mapping[str, str] | None = None,
+        contents: Mapping[str, str],
     ) -> None:
         self.folder, self.config, self._channel = folder, config, channel
         self._rows = Tabulator(channel.name, layout, config.batch_size)
@@ -77,7 +77,7 @@ class Recorder:
         self.sizes: dict[str, int] = {}
         """The bytes of each table that the last checkpoint covers."""
         self.checksums: dict[str, int] = {}
-        self.contents = self._contents_now = dict(contents or {})
+        self.contents = self._contents_now = dict(contents)
 
     def open(self) -> None:
         """Begin the tables, or drop the rows that came after the checkpoint."""

@@ -4,6 +4,7 @@ import re
 import subprocess
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 from records import assert_same_model
@@ -77,6 +78,17 @@ def test_ray_and_the_batched_engine_agree(flower, tmp_path, monkeypatch, strateg
     pd.testing.assert_frame_equal(on_ray.clients, batched.clients, rtol=1e-4)
     pd.testing.assert_series_equal(on_ray.rounds.clock_s, batched.rounds.clock_s)
     assert_same_model(on_ray, batched, atol=1e-5 if one_by_one else 1e-4)
+
+
+def test_a_key_at_its_usual_default_wins_on_the_server_and_the_nodes(flower, tmp_path):
+    x = np.random.default_rng(0).normal(size=(60, 3))
+    np.savez(tmp_path / "sites.npz", x=x, y=x[:, 0] > 0, site=np.arange(60) < 10)
+    values = {"strategy": "twin-paper", "predictor.rule": True, "pruning.levels": 3}
+    values |= {"dataset": str(tmp_path / "sites.npz"), "client-column": "site", "partition": "iid"}
+    values |= {"num-clients": 2, "num-server-rounds": 1, "out-dir": str(tmp_path)}
+    on_ray = results_in(flower.run(ROOT, values, 2))
+    assert [on_ray.config[f"pruning.{key}"] for key in ("levels", "min-width")] == [3, 0.3]
+    assert_same_model(on_ray, dtfl.run(values, quiet=True, report=False), atol=1e-5)
 
 
 def test_a_wrong_value_fails_the_run_and_names_the_key(flower):

@@ -17,6 +17,12 @@ MODEL = """from torch import nn
 def net(input_shape, num_classes):
     return nn.Sequential(nn.Flatten(), nn.{}(), nn.Linear(64, num_classes))
 """
+PRETRAINED = """import numpy, torch
+def net():
+    layer = torch.nn.Linear(64, 10)
+    layer.weight.data = torch.from_numpy(numpy.load("weights.npy"))
+    return torch.nn.Sequential(torch.nn.Flatten(), layer)
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -52,7 +58,16 @@ def write_model(name, version):
     return {"model": f"{name}:net"}
 
 
-@pytest.mark.parametrize("write", [write_fleet, write_data, write_owners, write_model])
+def write_weights(name, version):
+    np.save("weights.npy", np.full((10, 64), version / 100, np.float32))
+    Path(f"{name}.py").write_text(PRETRAINED)
+    sys.modules.pop(name, None)
+    return {"model": f"{name}:net"}
+
+
+@pytest.mark.parametrize(
+    "write", [write_fleet, write_data, write_owners, write_model, write_weights]
+)
 def test_a_task_is_its_contents_whatever_they_are_called(write):
     first = run(**write("first", 0))
     renamed = run(**write("second", 0), seed=1)
