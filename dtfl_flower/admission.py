@@ -43,6 +43,7 @@ class AdmittingChannel(LiveChannel):
         super().__init__(grid, config.nodes, config.num_clients, config.uplink == "shared")
         self._config, self._decided = config, False
         self.schema: Schema | None = None
+        self._told: ConfigRecord | None = None
         self.notes: list[str] = []
         self._holdings: dict[int, _Holding] = {}
         self._admitted: set[int] = set()
@@ -52,20 +53,24 @@ class AdmittingChannel(LiveChannel):
     def agree(self) -> Schema | None:
         """Hear the nodes. Return their schema, or None if they take parts of the run's data set."""
         give_up_s, config = self.now_s() + self._settings.wait_s, self._config
-        self.available()
-        # A node that is still reading its data may hold classes that no other does.
-        while self._sent and self._holders() and self.now_s() < give_up_s:
+        if self._wants_census():
+            self.available()
+            if not self._holdings:
+                waited = f"{self._settings.wait_s:g} s (nodes.wait-s)"
+                raise InputError(f"no node answered within {waited}, so no data is known")
+        # A node that is still to be heard may hold classes that no other does.
+        while self._holders() and self._awaits_a_node() and self.now_s() < give_up_s:
             self._listen(self.now_s() + PULL_INTERVAL_S)
+            self._query_newcomers()
         holders = self._holders()
-        by_default = holders and 2 * len(holders) >= len(self._holdings) and self._wants_census()
-        if not (config.nodes_hold_data or by_default):
+        if not (config.nodes_hold_data or 0 < len(self._holdings) <= 2 * len(holders)):
             self.adopt(None)
             return None
         censuses = {name: own.census for name, own in holders.items() if own.census}
         if not censuses:
             faults = [f"{name}: {own.fault}" for name, own in sorted(holders.items())[:5]]
-            waited = f"none with `data` in its node config came within {self._settings.wait_s:g} s"
-            raise InputError(f"no node holds usable data: {'; '.join(faults) or waited}")
+            cause = "; ".join(faults) or "none has `data` in its node config"
+            raise InputError(f"no node holds usable data: {cause}")
         schema = agree(censuses, config, config.model, "the nodes' data")
         self.adopt(schema := schema.model_copy(update={"byte_images": True}))
         fitting = {name: each for name, each in sorted(censuses.items()) if not schema.misfit(each)}
@@ -79,6 +84,11 @@ class AdmittingChannel(LiveChannel):
         self._told = ConfigRecord({"schema": schema.model_dump_json()}) if schema else None
         for node in list(self._holdings):
             self._judge(node)
+
+    def _awaits_a_node(self) -> bool:
+        """A node whose name another has taken must speak again to get one of its own."""
+        heard = self._holdings.keys() & self._connected.keys()
+        return bool(self._sent) or any(self.device_of(node) is None for node in heard)
 
     def _holders(self) -> dict[str, _Holding]:
         devices = ((self.device_of(node), own) for node, own in self._holdings.items())

@@ -138,7 +138,9 @@ def _split(found: Examples, source: str) -> tuple[Examples, list[str], int]:
     found, unlabelled = labelled(found, source)
     if "x_test" not in found or (has_test_set and not len(found["y_test"])):
         if len(found["y_train"]) < HELD_OUT_EVERY:
-            raise InputError(f"{source}: needs {HELD_OUT_EVERY} examples or more, to test on one")
+            raise InputError(
+                f"{source}: needs {HELD_OUT_EVERY} examples with a label, to test on one"
+            )
         found["y_train"] = checked_labels(found["y_train"], f"{source}: y_train")
         found = hold_out(found, HELD_OUT_EVERY)
         count = len(found["y_test"])

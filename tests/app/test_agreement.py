@@ -137,6 +137,14 @@ def test_a_slow_reader_is_waited_for_with_its_classes(nodes):
     assert run.data.classes == ["cured", "ill", "well"]
 
 
+def test_nodes_on_one_host_all_have_their_say(nodes):
+    with_tables(nodes, a=SITES["a"].assign(label="cured"))
+    for config in nodes.configs.values():
+        config["name"] = "host"
+    run = nodes.run(rounds=1, **{"num-clients": 0})
+    assert (run.data.classes, run.rounds.completed.item()) == (["cured", "ill", "well"], 3)
+
+
 def test_rare_values_and_identifiers_stay_on_the_node(nodes):
     names = [f"Mr Secret {n}" for n in range(60)]
     c = spoilt("ward", 3, "secret wing").assign(doctor=names, sparse=[777.5] + [None] * 59)
