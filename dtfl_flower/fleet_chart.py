@@ -7,7 +7,8 @@ from matplotlib.patches import Patch
 
 from dtfl_flower.report.canvas import COLOURS, Chart, panels, paper_style, scale_x
 from simulation.fleets import TraceProcess
-from simulation.trace_file import FLAGS, RANGES, Trace
+from simulation.trace import Trace
+from simulation.trace_file import FLAGS, RANGES
 from twins.state import SENSORS
 
 MOST_DEVICES = 1000

@@ -10,9 +10,10 @@ from rich.console import Console
 from dtfl_flower.config import DEFAULT_NUM_CLIENTS, Config
 from dtfl_flower.records.folder import Run
 from dtfl_flower.records.tables import as_text
-from simulation.fleets import Fleet, TraceProcess, synthetic_fleet
+from simulation.fleets import Fleet, synthetic_fleet
 from simulation.table_cells import MAX_ROWS
 from simulation.trace_file import read_trace
+from simulation.trace_logs import log_name, some_of
 from twins.errors import InputError
 from twins.state import SENSORS, TELEMETRY_INTERVAL_S, Floats, Ints
 from twins.storage import replacing
@@ -79,24 +80,26 @@ def _write(tables: Iterable[pd.DataFrame], out: Path, console: Console) -> None:
 
 def check(config: Config, path: Path, console: Console, plot: Path | None = None) -> None:
     """Print and plot the values as a run will see them."""
-    plot = plot or Path(f"{path.name.removesuffix('.gz').removesuffix('.csv')}-check.png")
+    plot = plot or Path(f"{log_name(Path(path.absolute().name))}-check.png")
     if (file_format := plot.suffix[1:].lower()) not in ("png", "pdf", "svg"):
         raise InputError(f"{plot}: a plot's name ends in .png, .pdf or .svg")
     trace = read_trace(path, config.hardware, config.trace)
-    period_s = TraceProcess(trace).period_s
+    shortest_s, period_s = trace.periods_s.min(), trace.periods_s.max()
+    again = "the trace starts again after "
+    if shortest_s < period_s:
+        again = f"each log starts again when it ends, after {shortest_s:,.9g} to "
     table = pd.DataFrame(trace.sensors, columns=list(SENSORS))
     table["online"], table["gflops"] = trace.online.astype(float), trace.gflops
     console.print(
         f"{len(trace.names):,} device{'s' * (len(trace.names) > 1)}, {len(table):,} rows; "
-        f"the trace starts again after {period_s:,.9g} s."
+        f"{again}{period_s:,.9g} s."
     )
     origins = {
         each.name: each.title + (f", in {each.unit}" if each.scale != 1 else "")
         for each in trace.sources
     }
-    console.print(f"Devices, from {origins['device']}: {', '.join(trace.names[:5])}", end="")
-    console.print(", ..." if len(trace.names) > 5 else "")
-    if len(gaps_s := np.delete(np.diff(trace.time_s), trace.offsets[1:-1] - 1)):
+    console.print(f"Devices, from {origins.get('device', 'file names')}: {some_of(trace.names, 5)}")
+    if len(gaps_s := trace.gaps_s):
         console.print(
             f"Times, from {origins['time_s']}: a device's rows are {gaps_s.min():,.6g} to "
             f"{gaps_s.max():,.6g} s apart, with a median of {np.median(gaps_s):,.6g} s."

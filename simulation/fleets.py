@@ -6,9 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
+from simulation.client_devices import device_order
 from simulation.edges import EdgeProcess, Edges, Square
 from simulation.settings import TraceSettings
-from simulation.trace_file import Trace, read_trace
+from simulation.trace import Trace
+from simulation.trace_file import read_trace
 from twins.errors import InputError
 from twins.process import SyntheticProcess
 from twins.radio import Terrain, channel_to, link_mbps_at
@@ -28,7 +30,6 @@ from twins.state import (
 from twins.streams import uniform_field
 
 IDEAL_LINK_MBPS = 100.0
-CONSTANT_PERIOD_S = 3600.0
 
 
 @dataclass(frozen=True)
@@ -89,29 +90,40 @@ def _constant_fleet(gflops: Floats, readings: Mapping[int, Floats | float]) -> F
 
 
 def trace_fleet(
-    path: Path, count: int, hardware: HardwareSettings, settings: TraceSettings | None = None
+    path: Path,
+    count: int,
+    hardware: HardwareSettings,
+    settings: TraceSettings | None = None,
+    clients: Sequence[object] = (),
 ) -> Fleet:
-    """The first `count` devices of a fleet file; all of them if `count` is 0."""
+    """The first `count` devices of a fleet file or folder; all of them if `count` is 0.
+
+    Devices that are named as the data's `clients` come first, so that device i holds client i.
+    """
     trace = read_trace(path, hardware, settings)
+    if clients and (order := device_order(path, trace.names, clients)) is not None:
+        if 0 < count < len(clients):
+            raise InputError(
+                f"num-clients is {count}, but each of the {len(clients):,} clients has a device of "
+                f"its name in {path}; raise it, or leave it out"
+            )
+        trace = trace.reordered(order)
     if count > len(trace.names):
         raise InputError(f"num-clients is {count}, but {path} has {len(trace.names)} devices")
     return Fleet(trace.names[: count or None], TraceProcess(trace))
 
 
 class TraceProcess:
-    """A row holds until the device's next one, and the trace starts again when it ends.
+    """A row holds until the device's next one, and a file starts again when it ends.
 
-    A device's first row also covers any time before it. The file's last rows last as long as its
-    rows usually do.
+    A device's first row also covers any time before it.
     """
 
     def __init__(self, trace: Trace, start_s: float = 0.0) -> None:
         self.start_s, self._trace = start_s, trace
         self._counts = np.diff(trace.offsets)
-        owner = np.repeat(np.arange(len(self._counts)), self._counts)
-        gaps_s = np.diff(trace.time_s)[owner[1:] == owner[:-1]]
-        last_s = np.median(gaps_s) if len(gaps_s) else CONSTANT_PERIOD_S
-        self.period_s = float(trace.time_s.max() + last_s)
+        owner, self._periods_s = trace.owners, trace.periods_s
+        self.period_s = float(self._periods_s.max())
         self._time_s = trace.time_s.copy()
         self._time_s[trace.offsets[:-1]] = 0
         # Each device gets its own stretch of one axis, so that one search serves all of them.
@@ -140,11 +152,11 @@ class TraceProcess:
         return np.where(any_cycle >= first, ended_s, -np.inf)
 
     def _rows(self, devices: Ints, time_s: Floats | float) -> Ints:
-        keys = devices * self._stride_s + time_s % self.period_s
+        keys = devices * self._stride_s + time_s % self._periods_s[devices]
         return np.searchsorted(self._keys, keys, side="right") - 1
 
     def _start_of(self, devices: Ints, rows: Ints, time_s: float) -> Floats:
         """Return when rows begin, counting on into other cycles than the one at `time_s`."""
-        first = self._trace.offsets[devices]
+        first, period_s = self._trace.offsets[devices], self._periods_s[devices]
         cycles, row = np.divmod(rows - first, self._counts[devices])
-        return (time_s // self.period_s + cycles) * self.period_s + self._time_s[first + row]
+        return (time_s // period_s + cycles) * period_s + self._time_s[first + row]

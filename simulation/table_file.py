@@ -2,7 +2,6 @@
 
 import csv
 import difflib
-import logging
 import re
 import zlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -68,7 +67,8 @@ def read_table(
     """Return the `required` columns and those of the `optional` ones that the file has.
 
     `measured` columns seldom repeat a text, so no time is spent on looking for repeats. `keys` are
-    the config keys that choose each column, for messages.
+    the config keys that choose each column, for messages. Any other column comes under its own
+    title, as a measured one.
     """
     with _readable(path):
         text = read_text(path)
@@ -76,7 +76,10 @@ def read_table(
         positions = _locate_columns(path, header, [*required, *optional], keys or {})
         cells, rows = split_cells(path, text, start, header_row, delimiter, len(header))
     del text
-    return _table(path, header, delimiter, positions, cells, rows, measured)
+    others = {
+        title: at for at, title in enumerate(header) if title and at not in positions.values()
+    }
+    return _table(path, header, delimiter, positions | others, cells, rows, {*measured, *others})
 
 
 def read_every_column(
@@ -189,7 +192,6 @@ def _locate_columns(
 ) -> dict[str, int]:
     names, wanted = [column_name(title) for title in header], {column_name(k): k for k in known}
     absent = [name for name in wanted if name not in names]
-    ignored = []
     for title, name in zip(header, names, strict=True):
         if name in wanted and names.count(name) > 1:
             raise InputError(f"{path}: the column {name} appears more than once")
@@ -201,9 +203,6 @@ def _locate_columns(
                     f"{path}: unknown column {title!r}; did you mean {close[0]}, in that unit?"
                     + (f' To use it, set {key} = "{title}"' if key else "")
                 )
-            ignored.append(title)
-    if ignored:
-        logging.getLogger("dtfl").warning("%s: ignoring columns %s", path, ", ".join(ignored))
     return {each: names.index(name) for each in known if (name := column_name(each)) in names}
 
 

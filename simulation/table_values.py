@@ -16,6 +16,8 @@ NUMBER = "[+\N{MINUS SIGN}-]?([0-9]+([.,][0-9]*)?|[.,][0-9]+)([eE][+-]?[0-9]+)?"
 MAYBE_THOUSANDS = "[+\N{MINUS SIGN}-]?[1-9][0-9]{0,2}[.,][0-9]{3}"
 LARGEST_TIME_S = 1e11
 """Unix time stays below this for millennia; in milliseconds it passed it in 1973."""
+LONG_LOG = 1e6
+"""A -1 among times that are all above this is no time, but marks a missing one."""
 SERIAL_DAYS = (36_526, 73_051)
 """The years 2000 to 2099, as the day counts that spreadsheets keep behind their dates."""
 SERIAL_SPAN_DAYS = 100
@@ -34,6 +36,15 @@ DATE_READINGS = (
     {_SHORT_DATE: r"20\1-\2-\3"},
 )
 """Rewrites to year-month-day, for dates that start with the day, the month or the year."""
+_DATE = r"^(\d{1,4}[./_-]\d\d?[./_-]\d{1,4})(?:[_T-]|,? +)"
+PLAIN_SEPARATORS = {
+    _DATE + r"(\d\d?)[._-](\d\d)[._-](\d\d)": r"\1 \2:\3:\4",
+    _DATE + r"(\d\d?)[.:_-](\d\d)\b": r"\1 \2:\3",
+    r"^(\d{4})[./_](\d\d?)[./_](\d\d?)\b": r"\1-\2-\3",
+    # Wherever dates are written with dots, a year at the end means that the day comes first.
+    r"^(\d\d?)\.(\d\d?)\.(\d{4})\b": r"\3-\2-\1",
+}
+"""Rewrites for loggers that avoid spaces and colons, as in `2020.03.14_09.15.00`."""
 
 
 def decimal_mark(columns: list[Column], delimiter: str, advice: str = "") -> str:
@@ -87,11 +98,16 @@ def read_flags(column: Column, mark: str) -> Floats:
 
 def read_times_s(column: Column, mark: str, scale: float = 1.0, advice: str = "") -> Floats:
     """Return each cell's seconds since the column's earliest time. A number counts `scale` s."""
-    column.reject(_is_missing(column.texts), "is missing, but every row needs a time")
+    missing = "is missing, but every row needs a time"
+    column.reject(_is_missing(column.texts), missing)
     if not column.texts[:1].str.fullmatch(NUMBER).all():
         time_s = _parse_dates(column)
         return (time_s - time_s.min())[column.codes]
     times = _parse_numbers(column, column.texts, mark, "is not a number, as the first row's is")
+    column.reject(
+        (times == -1) & (times.max() > 0) & (times[times != -1].min(initial=np.inf) > LONG_LOG),
+        missing,
+    )
     # A count of seconds soon leaves the pattern, so it must fit every row.
     if scale >= 1 and np.ptp(times) and column.texts[:1].str.fullmatch(COMPACT_DATE).all():
         dated = column.texts.str.fullmatch(COMPACT_DATE)
@@ -145,12 +161,13 @@ def _cast(texts: pd.Series) -> Floats:
 
 def _parse_dates(column: Column) -> Floats:
     texts = column.texts
-    for zone in (None, "UTC"):  # ISO dates need none of the slow care below.
-        with suppress(pa.ArrowInvalid):
-            ticks = np.asarray(pa.array(texts).cast(pa.timestamp("us", zone)).cast(pa.int64()))
-            return np.asarray((ticks - ticks[0]) / 1e6, float)
-    # Wherever dates are written with dots, the day comes first.
-    texts = texts.str.replace(r"^(\d\d?)\.(\d\d?)\.(\d{4})\b", r"\3-\2-\1", regex=True)
+    # ISO dates need none of the slow care below.
+    if (iso_s := _iso_elapsed_s(texts)) is not None:
+        return iso_s
+    for pattern, plain in PLAIN_SEPARATORS.items():
+        texts = texts.str.replace(pattern, plain, regex=True)
+    if (iso_s := _iso_elapsed_s(texts)) is not None:
+        return iso_s
     rewritten = [texts]
     if texts.str.match(r"\d\d?[./-]\d\d?[./-]\d\d").any():
         rewritten = [texts.replace(rewrites, regex=True) for rewrites in DATE_READINGS]
@@ -166,6 +183,14 @@ def _parse_dates(column: Column) -> Floats:
     zoned = np.asarray(texts.str.contains(r":\d\d.*(?:Z|UTC|GMT|[+-]\d\d)"), bool)
     column.reject(zoned != zoned[0], "mixes times with and without a time zone")
     return best
+
+
+def _iso_elapsed_s(texts: pd.Series) -> Floats | None:
+    for zone in (None, "UTC"):
+        with suppress(pa.ArrowInvalid):
+            ticks = np.asarray(pa.array(texts).cast(pa.timestamp("us", zone)).cast(pa.int64()))
+            return np.asarray((ticks - ticks[0]) / 1e6, float)
+    return None
 
 
 def _elapsed_s(texts: pd.Series) -> Floats:

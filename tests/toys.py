@@ -3,7 +3,7 @@
 import numpy as np
 
 from simulation.fleets import Fleet, TraceProcess
-from simulation.trace_file import Trace
+from simulation.trace import Trace
 from twins.state import SENSORS, Telemetry
 from twins.store import TwinStore
 from twins.work import Work

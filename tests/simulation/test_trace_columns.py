@@ -74,7 +74,7 @@ def test_fractions_read_as_percent_are_reported(read, caplog):
         (HEADER + "a,0,1,155\n", {"cpu_load_unit": "percent"}, "'155' is outside 0 to 100"),
         (HEADER + "a,1706709900000,1,0\n", {}, "row 2.*trace.time-unit"),
         (HEADER + "a,0,1,0\n", {"battery_column": "Akku"}, "lacks Akku; set trace.battery-column"),
-        ("phone,time_s,link_mbps\na,0,1\n", {}, "lacks device; set trace.device-column"),
+        ("phone,time_s,link_mbps\na,0,1\nb,0,1\n", {}, "lacks device.*set trace.device-column"),
         ("device,time_s,snr_db,Battery (%)\na,0,1,5\n", {}, "set trace.battery-column"),
         ("device,time_s,up_kbps\na,0,1\n", {"link_column": "up_kbps"}, 'link-unit = "kbit/s"'),
         ("device,t (ms),snr_db\na,0,1\n", {"time_column": "t (ms)"}, 'time-unit = "ms"'),
