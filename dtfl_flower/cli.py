@@ -195,7 +195,7 @@ def export_fleet(
 
 @fleet_app.command("check")
 def check_fleet(
-    file: Annotated[Path, typer.Argument(help="A fleet file.")],
+    file: Annotated[Path, typer.Argument(help="A fleet file, or a folder of logs.")],
     config: ConfigFile = None,
     assignments: Assignments = None,
     plot: Annotated[Path | None, typer.Option(help="Default: NAME-check.png, here.")] = None,

@@ -67,8 +67,8 @@ class RunSettings(Settings):
     model_mbit: float = Field(0.0, ge=0)
     """The size at which the whole model is charged, to follow a paper; 0 is its true size."""
     fleet: str = "auto"
-    """`auto`, `synthetic`, `ideal`, `square`, `real`, or a fleet file. `auto` is `real` on
-    SuperNodes and `synthetic` elsewhere."""
+    """`auto`, `synthetic`, `ideal`, `square`, `real`, a fleet file or a folder of logs. `auto` is
+    `real` on SuperNodes and `synthetic` elsewhere."""
     uplink: Literal["auto", "shared", "independent"] = "auto"
     """Whether devices split one band. `auto` is `independent` on a real fleet, else `shared`."""
     num_clients: int = Field(0, ge=0, le=MAX_CLIENTS)

@@ -1,6 +1,6 @@
 """Reads a folder of images, whose subfolders name the classes and perhaps the clients."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -12,35 +12,13 @@ from dtfl_flower.learning.dataset_splits import choose_splits, split_of
 from dtfl_flower.learning.preprocessing import require_room
 from dtfl_flower.learning.settings import DataSettings
 from twins.errors import InputError
+from twins.folders import visible_files
 from twins.storage import Arrays
 
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm")
 GREY_MODES = ("L", "F", "I", "I;16", "I;16L", "I;16B", "I;16N")
 """Converting these to RGB would round or clip their values to 8 bits."""
 LUMA = np.array([0.299, 0.587, 0.114])
-
-
-def visible_files(folder: Path) -> list[Path]:
-    """Follow links, and leave out what file managers, archivers and notebooks add."""
-    try:
-        return sorted(_walk(folder, ()))
-    except OSError as error:
-        raise InputError(f"{error.filename}: cannot be read ({error.strerror})") from error
-
-
-def _walk(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
-    real = folder.resolve()
-    if any(each.is_relative_to(real) for each in above):  # A link back up would never end.
-        return
-    for path in folder.iterdir():
-        if path.name.startswith((".", "__MACOSX", "lost+found")):
-            continue
-        if path.is_file():
-            yield path
-        elif path.is_dir():
-            yield from _walk(path, (*above, real))
-        elif path.is_symlink():
-            raise InputError(f"{path}: is a link that leads nowhere")
 
 
 def is_image_folder(folder: Path) -> bool:

@@ -13,7 +13,6 @@ from dtfl_flower.learning.agreement import agree
 from dtfl_flower.learning.census import take_census
 from dtfl_flower.learning.data_notes import schema_notes
 from dtfl_flower.learning.dataset_columns import CLIENTS, NOTES, Examples
-from dtfl_flower.learning.dataset_images import visible_files
 from dtfl_flower.learning.dataset_sources import read_source
 from dtfl_flower.learning.input_columns import chosen_inputs
 from dtfl_flower.learning.model_inputs import prepared
@@ -32,6 +31,7 @@ from dtfl_flower.records.task import RULES, rules_of
 from dtfl_flower.references import is_reference, load_callable
 from simulation.table_errors import DataError
 from twins.errors import InputError
+from twins.folders import visible_files
 from twins.state import Ints
 
 HELD_OUT_EVERY = 5

@@ -10,13 +10,14 @@ from numpy.typing import NDArray
 
 from dtfl_flower.learning.dataset_columns import listed
 from dtfl_flower.learning.dataset_files import read_npy, read_npz
-from dtfl_flower.learning.dataset_images import IMAGE_SUFFIXES, pixels_like, visible_files
+from dtfl_flower.learning.dataset_images import IMAGE_SUFFIXES, pixels_like
 from dtfl_flower.learning.dataset_sources import part_of
 from dtfl_flower.learning.dataset_table import read_table
 from dtfl_flower.learning.schema import Schema
 from dtfl_flower.learning.settings import TABLE_SUFFIXES
 from dtfl_flower.learning.table import Table, TextCells
 from twins.errors import InputError
+from twins.folders import visible_files
 
 IMAGES_AT_ONCE = 256
 TITLES_TRIED = 3

@@ -10,6 +10,7 @@ from flwr.clientapp.typing import ClientAppCallable
 
 from dtfl_flower.references import is_reference
 from twins.errors import InputError
+from twins.folders import visible_files
 
 DATA = "dtfl-data"
 """The record. With work, it holds the run's `schema`. With a query, it holds the `stamp` of the
@@ -36,8 +37,6 @@ def agreed_schema(context: Context) -> str:
 
 def _stamp(source: str) -> str:
     """Return a text that changes when the data does. Of a callable's, nothing can be known."""
-    from dtfl_flower.learning.dataset_images import visible_files
-
     path = Path(source).expanduser()
     try:
         files = [] if is_reference(source) else visible_files(path) if path.is_dir() else [path]

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 
 from dtfl_flower.experiment import Experiment
-from dtfl_flower.learning.dataset_images import visible_files
 from dtfl_flower.learning.models import build_model
 from dtfl_flower.records.resuming import FIXED_CONTENTS
 from dtfl_flower.references import references_in
 from dtfl_flower.user_code import running_code_digest
+from simulation.trace_logs import log_files
+from twins.folders import visible_files
 
 FILE_KEYS = ("fleet", "predictor.file", "incentive.validation-data")
 
@@ -23,7 +24,7 @@ class Fingerprints:
     def __init__(self, experiment: Experiment) -> None:
         self._experiment, values = experiment, experiment.config.values()
         self.contents = {
-            key: _checksum(_bytes_under(Path(values[key])))
+            key: _checksum(_bytes_under(Path(values[key]), key))
             for key in FILE_KEYS
             if Path(values[key]).is_absolute()
         }
@@ -61,12 +62,12 @@ def _given_to_model(experiment: Experiment) -> Iterator[Any]:
             yield own.detach().cpu().flatten().view(torch.uint8).numpy()
 
 
-def _bytes_under(path: Path) -> Iterator[bytes]:
+def _bytes_under(path: Path, key: str) -> Iterator[bytes]:
     """A folder's own name does not count. Those in it do: they name devices or classes."""
     if not path.is_dir():
         yield path.read_bytes()
         return
-    for file in visible_files(path):
+    for file in log_files(path) if key == "fleet" else visible_files(path):
         yield ascii((file.relative_to(path).as_posix(), file.stat().st_size)).encode()
         yield file.read_bytes()
 

@@ -8,9 +8,9 @@ from functools import lru_cache
 from pathlib import Path
 
 from dtfl_flower.config import Values
-from dtfl_flower.learning.dataset_images import visible_files
 from dtfl_flower.references import references_in
 from dtfl_flower.user_code import code_digest
+from twins.folders import visible_files
 from twins.storage import replacing
 
 INPUT_KEYS = ("fleet", "dataset", "data-dir", "predictor.file", "incentive.validation-data")
