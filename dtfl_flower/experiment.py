@@ -120,10 +120,10 @@ class Experiment:
         return fleet.with_edges(self.config.hierarchy.edges) if self.config.has_edges else fleet
 
     def _devices(self) -> Fleet:
-        config, count = self.config, self.config.num_clients
-        if not count:
-            owners = self.data.owners if config.partition == "column" else None
-            count = len(owners.names) if owners else DEFAULT_NUM_CLIENTS
+        config = self.config
+        owners = self.data.owners if config.partition == "column" else None
+        clients = owners.names if owners else []
+        count = config.num_clients or len(clients) or DEFAULT_NUM_CLIENTS
         if config.fleet in ("auto", "synthetic"):
             return synthetic_fleet(count, config.seed, config.synthetic, config.hardware)
         if config.fleet == "ideal":
@@ -131,7 +131,9 @@ class Experiment:
         if config.fleet == "square":
             flops = self.layout.cost(None, 1).flops_per_sample
             return square_fleet(count, config.seed, config.square, config.hardware, flops)
-        return trace_fleet(Path(config.fleet), config.num_clients, config.hardware, config.trace)
+        return trace_fleet(
+            Path(config.fleet), config.num_clients, config.hardware, config.trace, clients
+        )
 
     @property
     def num_clients(self) -> int:
