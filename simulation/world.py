@@ -39,7 +39,9 @@ class Workload:
         samples, masks_sent = self.samples[devices], [each.mask for each in instructions]
         instructions = list(map(Instruction.within, instructions, abilities))
         full_batch = [bool(each.full_batch) for each in instructions]
-        batch_sizes = np.where(full_batch, samples, self.batch_size).clip(1)
+        asked_sizes = [each.batch_size or self.batch_size for each in instructions]
+        epochs = [each.local_epochs or self.local_epochs for each in instructions]
+        batch_sizes = np.where(full_batch, samples, asked_sizes).clip(1)
         kinds = [
             (sent, each.mask, each.pruning_ratio or 0.0, size)
             for sent, each, size in zip(masks_sent, instructions, batch_sizes.tolist(), strict=True)
@@ -51,7 +53,7 @@ class Workload:
         columns["upload_bytes"] *= trains
         epoch = steps_per_epoch(samples, batch_sizes)
         asked = np.array([each.local_steps for each in instructions], float)
-        steps = np.where(np.isnan(asked), epoch * np.where(trains, self.local_epochs, 1), asked)
+        steps = np.where(np.isnan(asked), epoch * np.where(trains, epochs, 1), asked)
         top_ghz = self.max_ghz
         return Work.of(
             **columns,

@@ -26,7 +26,7 @@ from dtfl_flower.node.identity import abilities_of, describe_node, name_of, part
 from dtfl_flower.node.own_data import load_own_data
 from dtfl_flower.node.stopping import stopping_rule
 from dtfl_flower.references import load_callable
-from dtfl_flower.replies import evaluation_content, invitation_of
+from dtfl_flower.replies import evaluation_content, instruction_of, invitation_of
 from strategies.contract import Instruction, Report, Update
 from strategies.flower_internals import is_fit_instruction, report_of
 from strategies.padding import Outline, Padding
@@ -111,7 +111,7 @@ class TwinClient(NumPyClient):
     def fit(
         self, parameters: NDArrays, config: dict[str, Scalar]
     ) -> tuple[NDArrays, int, dict[str, Any]]:
-        instruction = Instruction.from_scalars(config)
+        instruction = instruction_of(config)
         readings = _readings(self._node, instruction)
         arrays = to_record({str(position): values for position, values in enumerate(parameters)})
         update = _train(self._node, arrays, instruction)
