@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from dtfl_flower.console import messages_to, plain_console
+from dtfl_flower.opt_outs import opted_out_environment
 from twins.errors import InputError
 
 app = typer.Typer(
@@ -215,7 +216,7 @@ def _require_new(path: Path) -> None:
 
 
 def main() -> None:
-    os.environ.setdefault("FLWR_TELEMETRY_ENABLED", "0")
+    os.environ.update(opted_out_environment())
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     errors = plain_console(stderr=True)

@@ -1,3 +1,4 @@
+import re
 import runpy
 import sys
 import tomllib
@@ -112,3 +113,10 @@ def test_under_flower_a_key_set_to_its_usual_default_wins(key):
     assert through_flower({}) == DEFAULTS[key]
     assert through_flower(given) == PRESETS["twin-paper"].get(key, "column")
     assert through_flower(given | {key: DEFAULTS[key]}) == DEFAULTS[key]
+
+
+def test_a_node_needs_the_same_lowest_versions_as_are_tested():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    tested = {re.sub(r"\[.*\]", "", each) for each in project["dependencies"]}
+    lines = (ROOT / "deploy/node-requirements.txt").read_text().splitlines()
+    assert {line.partition("#")[0].strip() for line in lines} - {""} <= tested
