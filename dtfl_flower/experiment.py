@@ -131,8 +131,9 @@ class Experiment:
         if config.fleet == "square":
             flops = self.layout.cost(None, 1).flops_per_sample
             return square_fleet(count, config.seed, config.square, config.hardware, flops)
+        named = clients if rules_of(config) > 1 else []
         return trace_fleet(
-            Path(config.fleet), config.num_clients, config.hardware, config.trace, clients
+            Path(config.fleet), config.num_clients, config.hardware, config.trace, named
         )
 
     @property

@@ -76,6 +76,7 @@ def test_a_table_keeps_its_identifier_as_an_input_also_once_the_data_is_gone(rel
     for rounds in (4, 5):
         longer = {"num-server-rounds": rounds}
         dtfl.run(None, longer, out=released / "table", resume=True, quiet=True, report=False)
+    assert dtfl.Run(released / "table").clients.device.tolist() == list("CAB") * 5
     (released / "patients.csv").unlink()
     assert (dtfl.Run(released / "table").data.prepare(table) == x).all()
 
