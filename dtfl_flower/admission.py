@@ -15,11 +15,12 @@ from dtfl_flower.learning.census import Census
 from dtfl_flower.learning.data_notes import node_notes, schema_notes
 from dtfl_flower.learning.schema import Schema
 from dtfl_flower.node.holding import DATA
-from strategies.contract import INTRODUCE, printable
+from strategies.contract import INTRODUCE, LONGEST_NAME, printable
 from strategies.live import PULL_INTERVAL_S, LiveChannel, _Sent
 from twins.errors import InputError
 
 MAX_CENSUS_BYTES = 2**26
+MAX_CLASSES = 10_000
 LONGEST_CAUSE = 1000
 _LOG = logging.getLogger("dtfl")
 
@@ -141,6 +142,12 @@ class AdmittingChannel(LiveChannel):
             return _Holding(stamp, fault="its census is unsound")
         if census.examples > (limit := self._settings.max_samples):
             fault = f"it claims {census.examples} examples; nodes.max-samples is {limit}"
+            return _Holding(stamp, fault=fault)
+        if len(census.classes) > MAX_CLASSES and not self._config.classes:
+            return _Holding(stamp, fault=f"it has over {MAX_CLASSES:,} classes; set classes")
+        names = map(str, (census.label, *census.classes, *census.columns))
+        if not all(name.isprintable() and len(name) <= LONGEST_NAME for name in names):
+            fault = f"its columns and classes need printable names of up to {LONGEST_NAME} letters"
             return _Holding(stamp, fault=fault)
         return _Holding(stamp, census)
 

@@ -97,19 +97,21 @@ def _splits(name: str) -> dict[str, Any]:
         import datasets
     except ImportError:
         raise DataError(
-            f"dataset {name!r}: holds no images, and a Hugging Face data set needs the full install"
+            f"dataset {name!r}: a Hugging Face data set needs the full install"
         ) from None
     try:
         with quiet_datasets():
             if any(Path(name, mark).is_file() for mark in ("dataset_dict.json", "state.json")):
                 saved = datasets.load_from_disk(name)
                 return saved if isinstance(saved, dict) else {"train": saved}
+            if Path(name).is_file():
+                return {"train": datasets.Dataset.from_parquet(name)}
             return dict(datasets.load_dataset(path=name))
     except Exception as error:  # The hub, its HTTP client and each file format have their own.
         advice = ". Check the name and the connection, or set data-dir to a folder of its files"
         raise InputError(
             f"dataset: could not read {name!r} ({error.__cause__ or error})"
-            + ("" if Path(name).is_dir() else advice)
+            + ("" if Path(name).exists() else advice)
         ) from error
 
 

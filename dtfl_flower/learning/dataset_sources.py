@@ -52,8 +52,11 @@ def _read(settings: DataSettings, always_header: bool) -> Examples:
         client = settings.client_column.lower()
         return _named(read_npz(path, lambda n: bool(part_of(n)) or n.lower() == client), settings)
     if name.lower().endswith(TABLE_SUFFIXES):
-        from dtfl_flower.learning.dataset_table import read_labelled  # pandas is slow to import.
+        # pandas is slow to import.
+        from dtfl_flower.learning.dataset_table import needs_hub_reader, read_labelled
 
+        if needs_hub_reader(path):
+            return read_hub(str(path), settings)
         return read_labelled(path, settings, always_header)
     if is_reference(name):
         return _named(_call_loader(name), settings)

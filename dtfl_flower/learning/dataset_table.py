@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -74,6 +75,16 @@ def read_table(path: Path, one_of: Sequence[str], always_header: bool = False) -
     return Table.of(cells, len(columns[0].codes), str(path)), found.titles.count("")
 
 
+def needs_hub_reader(path: Path) -> bool:
+    """Say whether this is a Parquet file of Hugging Face's, with images or token ids."""
+    from pyarrow import parquet
+
+    with suppress(OSError, pa.ArrowException):
+        fields = parquet.read_schema(path) if path.name.lower().endswith(PARQUET_SUFFIXES) else ()
+        return any(pa.types.is_struct(each.type) or each.name == "input_ids" for each in fields)
+    return False
+
+
 def _read_parquet(path: Path) -> Table:
     """A column of lists of one length, such as an embedding, becomes that many columns."""
     from pyarrow import parquet
@@ -106,10 +117,7 @@ def _spread(column: Any, source: str) -> list[Any]:
     )
     lengths = compute.list_value_length(column).unique().to_pylist() if is_flat_list else []
     if len(lengths) != 1 or not lengths[0]:
-        raise DataError(
-            f"{source}: holds neither single values nor lists of one length; "
-            "for images, name the file's folder as the dataset"
-        )
+        raise DataError(f"{source}: holds neither single values nor lists of one length")
     return [compute.list_element(column, position) for position in range(lengths[0])]
 
 

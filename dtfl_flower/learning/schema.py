@@ -159,6 +159,8 @@ def label_place(column: str) -> str:
 
 def as_label(value: Any) -> Label:
     """Return one of `np.unique(labels).tolist()` as it is stored and shown."""
+    if isinstance(value, str):  # A folder's name need not be valid Unicode.
+        value = value.encode(errors="backslashreplace")
     if isinstance(value, bytes):
         return value.decode(errors="backslashreplace")
     return int(value) if isinstance(value, float) else value

@@ -69,8 +69,8 @@ class TextCells:
 
     @cached_property
     def is_flag(self) -> bool:
-        texts = self._present
-        return len(texts) <= FEW_VALUES and bool(texts.isin(FLAG_WORDS).any())
+        few = len(self.column.texts) <= FEW_VALUES + len(MISSING)
+        return few and bool(self._present.isin(FLAG_WORDS).any())
 
     @cached_property
     def numbers(self) -> NDArray[Any]:

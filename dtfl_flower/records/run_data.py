@@ -1,6 +1,5 @@
 """`Run.data`: how a run prepares examples, and the examples that it had."""
 
-from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -47,14 +46,17 @@ class RunData:
         return prepared(self._inputs(examples, source), self.schema, self._config.model, source)
 
     def _inputs(self, examples: Any, source: str) -> "np.ndarray | Table":
-        if self.schema.columns and isinstance(examples, Mapping | list | tuple | np.ndarray):
-            import pandas as pd
+        if not self.schema.columns or hasattr(examples, "is_numbered"):
+            return as_inputs(examples, source)
+        import pandas as pd
 
-            try:  # Rows may hold text, or be dictionaries.
-                examples = pd.DataFrame(examples) if len(examples) else examples
-            except (ValueError, TypeError) as error:
-                raise InputError(f"{source}: must be a batch of rows ({error})") from error
-        return as_inputs(examples, source)
+        from dtfl_flower.learning.table import Table
+
+        try:  # Rows may hold text, or be dictionaries.
+            frame = pd.DataFrame(examples)
+        except (ValueError, TypeError) as error:
+            raise InputError(f"{source}: must be a batch of rows ({error})") from error
+        return Table.from_frame(frame, source)
 
     @cached_property
     def _dataset(self) -> Dataset:

@@ -196,10 +196,12 @@ def test_a_run_stops_at_once_if_no_node_has_usable_data(nodes):
     [
         lambda census: "{",
         lambda census: json.dumps(census | {"examples": 10**9}),
+        lambda census: json.dumps(census | {"classes": ["ill", "\x1b[2J"]}),
+        lambda census: json.dumps(census | {"classes": [f"c{n}" for n in range(10_001)]}),
         lambda census: json.dumps(census | {"shape": [2]}),
         lambda census: json.dumps(census | {"columns": {"ratio": {"numbers": [9, 0, -1]}}}),
     ],
-    ids=range(4),
+    ids=range(6),
 )
 def test_an_unsound_census_costs_only_its_node(nodes, caplog, lie):
     def tamper(name, content):

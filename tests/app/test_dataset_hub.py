@@ -85,6 +85,16 @@ def test_text_and_gaps_in_a_hugging_face_table(tmp_path):
     assert load(tmp_path).x_test.tolist() == [[0, 1, 1], [0, 0, 3], [1, 0, 2]]
 
 
+def test_one_parquet_file_of_images(tmp_path):
+    from datasets import Dataset
+
+    images = [Image.new("L", (3, 2), 255 * (n % 2)) for n in range(10)]
+    Dataset.from_dict({"image": images, "label": [0, 1] * 5}).to_parquet(tmp_path / "own.parquet")
+    data = load(tmp_path / "own.parquet")
+    assert data.input_shape == (1, 2, 3)
+    assert data.x_train.mean((1, 2, 3)).tolist() == data.y_train.tolist()
+
+
 def test_a_local_folder_is_reported_to_nobody(monkeypatch, tmp_path):
     sent = []
     monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", False)

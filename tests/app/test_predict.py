@@ -110,6 +110,7 @@ def test_a_table_without_a_header_may_keep_or_lose_its_label(tmp_path):
     for first in (0, 1):
         table.iloc[:, first:].to_csv(path := tmp_path / f"{first}.csv", index=False, header=False)
         assert command(run, path).prediction.tolist() == [0, 1] * 20
+        assert run.predict(pd.read_csv(path, header=None)).prediction.tolist() == [0, 1] * 20
 
 
 def test_images_and_arrays_are_classified_alike(tmp_path):
