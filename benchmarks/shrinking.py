@@ -26,7 +26,7 @@ from dtfl_flower.learning.shrinking import shrink
 from strategies.layout import ModelLayout
 from strategies.masks import Mask
 
-FIXED_SIDES_PX = {"inception": 299, "vit": 224, "maxvit": 224}
+FIXED_SIDES_PX = {"inception": 299, "maxvit": 224}
 RANDOM_LAYERS = (nn.Dropout, torchvision.ops.StochasticDepth)
 TOLERANCE = 0.01
 """Of a layer's output. Rounding grows with depth, but one wrong column in a hundred gives 0.1."""
@@ -89,9 +89,12 @@ def give_up(*_: Any) -> None:
 
 def measure(name: str, side_px: int, limit_s: float, checks: bool) -> Row:
     torch.manual_seed(0)
+    family, arguments = name.split("_")[0], {}
+    side_px = FIXED_SIDES_PX.get(family, side_px)
+    if family == "vit":  # A side is a whole number of patches.
+        side_px = arguments["image_size"] = side_px - side_px % int(name.split("_")[-1])
     with warnings.catch_warnings(action="ignore"):
-        model = torchvision.models.get_model(name)
-    side_px = FIXED_SIDES_PX.get(name.split("_")[0], side_px)
+        model = torchvision.models.get_model(name, **arguments)
     row: Row = {"model": name, "side_px": side_px}
     started_s, started_cpu_s = time.perf_counter(), time.process_time()
     signal.setitimer(signal.ITIMER_PROF, limit_s)

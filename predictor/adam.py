@@ -17,7 +17,7 @@ class Adam:
         self._parameters: list[Tensor] = list(network.parameters())
         self.means = [torch.zeros_like(parameter) for parameter in self._parameters]
         self.squares = [torch.zeros_like(parameter) for parameter in self._parameters]
-        self.counts = [torch.zeros(()) for _ in self._parameters]
+        self.counts = [parameter.new_zeros(()) for parameter in self._parameters]
 
     @property
     def moments(self) -> list[np.ndarray]:

@@ -1,5 +1,6 @@
 """A trained predictor: asks the network, and saves and loads it."""
 
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -29,7 +30,10 @@ class Predictor:
     @classmethod
     def untrained(cls, feature_set: str, window: int, seed: int = 0) -> "Predictor":
         width = len(FEATURES[feature_set])
-        with torch.random.fork_rng(devices=[]):
+        with torch.random.fork_rng(devices=[]), ExitStack() as restore:
+            # A user may have chosen another default for their own model.
+            restore.callback(torch.set_default_dtype, torch.get_default_dtype())
+            torch.set_default_dtype(torch.float32)
             torch.manual_seed(seed)
             network = CompletionNetwork(width)
         empty = np.zeros((0, window, width), np.float32)

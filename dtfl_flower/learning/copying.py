@@ -43,12 +43,14 @@ def copy_model(model: nn.Module, values: Mapping[Tensor, Tensor] | None = None) 
         for holder in (vars(layer), *(vars(layer).get(hooks, {}) for hooks in MODULE_HOOKS)):
             functions = [key for key, value in holder.items() if type(value) is FunctionType]
             holder.update({key: _rebound(holder[key], attempt) for key in functions})
-    for old in model.parameters():
+    for old, new in zip(model.parameters(), copied.parameters(), strict=True):
+        if not new.is_leaf:  # TorchScript's copy would pass its gradients on to the original.
+            new.detach_().requires_grad_()
         before, after = gradient_hooks(old) if old.requires_grad else ([], [])
         for hook in before:
-            attempt[id(old)].register_hook(_rebound(hook, attempt))
+            new.register_hook(_rebound(hook, attempt))
         for hook in after:
-            attempt[id(old)].register_post_accumulate_grad_hook(_rebound(hook, attempt))
+            new.register_post_accumulate_grad_hook(_rebound(hook, attempt))
     return copied
 
 

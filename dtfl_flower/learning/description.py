@@ -77,13 +77,14 @@ def _classifier(model: nn.Module, counted: Operations, classes: int) -> set[Tens
 
 def _whole(model: nn.Module, counted: Operations, classifier: set[Tensor]) -> ModelLayout:
     arrays, scalable = arrays_of(model), set(scalable_weights(model))
+    parameters = set(model.parameters())
     first_names: dict[Tensor, str] = {}
     tensors = {}
     for name, tensor in tensors_of(model).items():
         tensors[name] = TensorLayout(arrays[name].shape, arrays[name].dtype, trainable=False)
         if first_names.setdefault(tensor, name) != name:
             tensors[name] = replace(tensors[name], tied_to=first_names[tensor])
-        elif isinstance(tensor, nn.Parameter):
+        elif tensor in parameters:
             tensors[name] = replace(
                 tensors[name],
                 trainable=tensor.requires_grad,

@@ -44,13 +44,17 @@ class Operations(KernelWatcher):
         self.effort = 0
         """The elements of all results, and `KERNEL_EFFORT` for each kernel."""
         self._batch_size = batch_size
-        self._weights: defaultdict[int, list[Tensor]] = defaultdict(list)
+        self._weights: defaultdict[int, dict[Tensor, Tensor]] = defaultdict(dict)
+        """By their memory: the weights, and copies of them, each with the weight that it is."""
         for parameter in model.parameters():
-            self._weights[parameter.untyped_storage().data_ptr()].append(parameter)
+            self._weights[parameter.untyped_storage().data_ptr()][parameter] = parameter
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         self.effort += KERNEL_EFFORT + sum(each.numel() for each in tensors_in(result))
+        if kernel_name(func) == "_to_copy":  # Autocast multiplies by copies of the weights.
+            for weight in list(self._weights_behind(args[0])):
+                self._weights[result.untyped_storage().data_ptr()][result] = weight
         for count, *factors in _products(kernel_name(func), args, result):
             weights = (weight for factor in factors for weight in self._weights_behind(factor))
             if (weight := next(weights, None)) is None:
@@ -62,8 +66,8 @@ class Operations(KernelWatcher):
 
     def _weights_behind(self, view: Tensor) -> Iterator[Tensor]:
         if not view.is_sparse and not view.is_sparse_csr:
-            for weight in self._weights.get(view.untyped_storage().data_ptr(), ()):
-                if 0 <= view.storage_offset() - weight.storage_offset() < weight.numel():
+            for held, weight in self._weights.get(view.untyped_storage().data_ptr(), {}).items():
+                if 0 <= view.storage_offset() - held.storage_offset() < held.numel():
                     yield weight
 
 

@@ -1,8 +1,9 @@
 """A copy of a model to experiment on, and a way to run it that is repeatable and quick."""
 
 import random
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -38,8 +39,14 @@ def probe_of(model: nn.Module, input_shape: tuple[int, ...]) -> tuple[nn.Module,
 @contextmanager
 def probing() -> Iterator[None]:
     # Under any mode, such as a device's, transformer layers leave their opaque fused kernels.
-    with same_draws(), torch.no_grad(), torch.device("cpu"), _Shortcuts():
+    with same_draws(), _uncompiled(), torch.no_grad(), torch.device("cpu"), _Shortcuts():
         yield
+
+
+def _uncompiled() -> AbstractContextManager[Any]:
+    """Asking for that imports the compiler, so ask only if someone else has done so."""
+    in_use = "torch._dynamo" in sys.modules
+    return torch.compiler.set_stance("force_eager") if in_use else nullcontext()
 
 
 @contextmanager

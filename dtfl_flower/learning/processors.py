@@ -20,6 +20,8 @@ Done = TypeVar("Done")
 
 
 def processor_named(name: str) -> torch.device:
+    if torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"):
+        raise InputError("model: use torch.autocast inside its forward, not around the whole run")
     if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
     if not torch.cuda.is_available():

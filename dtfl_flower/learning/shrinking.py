@@ -6,10 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dtfl_flower.learning.calling import CONVOLUTIONS as CONVOLUTIONS
-from dtfl_flower.learning.calling import scalable_weights
+from dtfl_flower.learning.calling import CONVOLUTIONS, scalable_weights
 from dtfl_flower.learning.copying import copy_model
-from dtfl_flower.learning.state import shapes_of as shapes_of
 from dtfl_flower.learning.state import tensors_of
 from strategies.masks import Mask, input_gain
 from twins.state import Bools

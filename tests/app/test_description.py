@@ -9,7 +9,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from dtfl_flower.learning.description import describe_model
 from dtfl_flower.learning.models import build_model
-from dtfl_flower.learning.shrinking import shapes_of, shrink
+from dtfl_flower.learning.shrinking import shrink
+from dtfl_flower.learning.state import shapes_of
 from strategies.magnitude import keep_largest
 from strategies.settings import PruningSettings
 from strategies.submodels import SubModelPolicy
