@@ -1,7 +1,8 @@
 """The incentive layer on MNIST. Each part resumes if stopped.
 
-`paper` is the paper's experiment, `audit` needs --fleet, `screening` trains on flipped labels, and
-`adaptation` lets participants copy the better paid.
+`paper` is the paper's experiment, `audit` needs --fleet, `screening` trains on flipped labels,
+`skew` counts the updates discarded under each partition, and `adaptation` lets participants copy
+the better paid.
 """
 
 import argparse
@@ -95,6 +96,17 @@ def screening(arguments: argparse.Namespace) -> None:
     print(f"With no flipped labels, screening costs {clean - screened_clean:.2f} points.")
 
 
+def skew(arguments: argparse.Namespace) -> None:
+    """Screening on the built-in digits, whose devices take only a step or two in a round."""
+    config = {"dataset": "digits", "strategy": "fedavg", "incentive.scheme": "ebflim"}
+    grid = {
+        "partition": ["iid", "dirichlet", "shards", "labels"],
+        "participants.mislabelling": [0.0, 0.3],
+    }
+    accepted = ledgers(swept(arguments, config, grid=grid), *grid).groupby([*grid, "behaviour"])
+    print("Discarded (%):", (100 - 100 * accepted.accepted.mean()).unstack().round(1), sep="\n")
+
+
 def adaptation(arguments: argparse.Namespace) -> None:
     config = {
         "strategy": "fedavg",
@@ -112,7 +124,7 @@ def adaptation(arguments: argparse.Namespace) -> None:
     print(shares[[1, 5, 10, 15, 20]].round(2))
 
 
-PARTS = {part.__name__: part for part in (paper, audit, screening, adaptation)}
+PARTS = {part.__name__: part for part in (paper, audit, screening, skew, adaptation)}
 
 
 def main() -> None:

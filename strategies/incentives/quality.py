@@ -7,12 +7,19 @@ import numpy as np
 from scipy.special import log_softmax
 
 from strategies.aggregation import Contribution, MaskedMean, Weighted
+from strategies.incentives.agreement import agreement
 from strategies.incentives.settings import IncentiveSettings
 from twins.state import Bools, Floats, Ints
 from twins.storage import Arrays
 
-IDLE_EFFECT = 0.1
-"""An update that moves the outputs by less than this share of what is usual did no training."""
+IDLE_EFFECT, WILD_EFFECT = 0.001, 10.0
+"""Times the usual move of the outputs. Honest training, even on little data, lies between."""
+DOUBTFUL, CONTRARY = -0.1, -0.5
+"""Agreements. That of a device with a single class may be near 0 although its labels are right."""
+LEEWAY_IF_POOR = 0.7
+"""Of how far an agreement may otherwise lag behind the median."""
+EFFECT, AGREEMENT = 3, 4
+"""Their places among an update's marks, after the three indicators."""
 NOISE_MARGIN, TOO_SMALL_TO_TELL, MOST_ROWS = 1.3, 0.25, 64
 
 
@@ -50,7 +57,7 @@ class Judge:
     settings: IncentiveSettings
 
     def examine(self, current: Arrays, updates: Weighted) -> dict[int, Floats]:
-        """Return each update's three indicators, and how far it moves the outputs.
+        """Return each update's three indicators, how far it moves the outputs, and its agreement.
 
         A pruned update is merged into the model first. Mere noise counts as moving nothing.
         """
@@ -58,24 +65,36 @@ class Judge:
         for device, (update, _) in updates.items():
             logits = self._logits(MaskedMean(current, [(update, 1.0)]).result())
             effect = 0.0 if is_noise(current, update) else (logits - before).std()
-            marks[device] = np.append(indicators(logits.argmax(1), self.labels), effect)
+            agrees = agreement(before, logits, self.labels)
+            marks[device] = np.append(indicators(logits.argmax(1), self.labels), [effect, agrees])
         return marks
 
     def quality(self, marks: Floats) -> Floats:
         """Weigh the indicators of [device, mark], each divided by the best device's."""
         settings = self.settings
         weights = [settings.accuracy_weight, settings.precision_weight, settings.recall_weight]
-        normalised = marks[:, :-1] / np.maximum(marks[:, :-1].max(0), 1e-12)
+        normalised = marks[:, :EFFECT] / np.maximum(marks[:, :EFFECT].max(0), 1e-12)
         return np.asarray(np.average(normalised, 1, weights if any(weights) else None))
 
     def passes(self, marks: Floats) -> Bools:
-        if not self.settings.threshold:
+        """Honest training on skewed data has a poor quality too, so that alone fails no update."""
+        if not (threshold := self.settings.threshold):
             return np.ones(len(marks), bool)
+        quality, effects, agrees = self.quality(marks), marks[:, EFFECT], marks[:, AGREEMENT]
         # The global model scores well, so a free rider who sends it back would be paid the most.
-        quality, effects = self.quality(marks), marks[:, -1]
         trained = effects > IDLE_EFFECT * np.quantile(effects, 0.75)
-        usual = np.median(quality[trained]) if trained.any() else 0.0
-        return np.asarray(trained & (quality >= self.settings.threshold * usual))
+
+        def usual(values: Floats) -> float:
+            known = values[trained & ~np.isnan(values)]
+            return float(np.median(known)) if len(known) else 0.0
+
+        poor = quality < threshold * usual(quality)
+        suspect = (agrees < DOUBTFUL) | (effects > WILD_EFFECT * usual(effects))
+        contradicts = (agrees < CONTRARY) & (quality <= usual(quality))
+        # A few steps on wrong labels hardly lower the quality, but their direction shows.
+        leeway = np.where(poor, LEEWAY_IF_POOR, 1) / threshold
+        dissents = agrees < np.minimum(usual(agrees) - leeway, usual(agrees) / 2)
+        return np.asarray(trained & ~((poor & suspect) | contradicts | dissents))
 
     def marginal_gains(self, current: Arrays, updates: Weighted) -> Floats:
         """Return how much the validation loss of the mean rises when each update is left out."""

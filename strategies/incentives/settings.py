@@ -18,8 +18,8 @@ class IncentiveSettings(Settings):
     validation_data: str = ""
     """Where nodes hold their own data: the server's examples, in any form that a node's take."""
     threshold: float = Field(0.8, ge=0, le=1)
-    """An update whose quality is below this share of the round's median is left out and unpaid;
-    0 turns screening off."""
+    """An update whose quality is below this share of the round's median is left out and unpaid
+    if it also goes against the validation labels. Lower is more lenient; 0 turns screening off."""
     accuracy_weight: float = Field(1.0, ge=0)
     """Weight of accuracy in an update's quality."""
     precision_weight: float = Field(1.0, ge=0)

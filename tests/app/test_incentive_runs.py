@@ -53,6 +53,18 @@ def test_each_misbehaviour_meets_its_answer(tmp_path, noise):
     np.testing.assert_array_equal(run.clients.outcome == "discarded", run.payments.accepted == 0)
 
 
+@pytest.mark.parametrize(
+    "partition",
+    ["dirichlet", *(pytest.param(p, marks=pytest.mark.slow) for p in ("shards", "labels"))],
+)
+def test_screening_tells_skewed_data_from_flipped_labels(tmp_path, partition):
+    values = {"strategy": "fedavg", "incentive.scheme": "ebflim", "partition": partition}
+    ledger = recorded(tmp_path, {**values, "participants.mislabelling": 0.3}).payments
+    discarded = 1 - ledger.groupby("behaviour").accepted.mean()
+    assert discarded.honest < 0.02
+    assert discarded.mislabelling > 0.5
+
+
 def test_expelled_devices_are_not_invited_again(tmp_path):
     values = {**SMALL, "participants.mislabelling": 0.2, "incentive.expel-after": 2}
     rounds = recorded(tmp_path, values).rounds

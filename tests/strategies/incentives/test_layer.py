@@ -6,6 +6,7 @@ from sklearn.metrics import accuracy_score, precision_score, recall_score
 
 from strategies.aggregation import Contribution
 from strategies.contract import Report
+from strategies.incentives.agreement import agreement
 from strategies.incentives.layer import Incentives
 from strategies.incentives.payment import ebflim
 from strategies.incentives.quality import Judge, indicators
@@ -136,3 +137,31 @@ def test_a_pruned_update_is_judged_merged_into_the_global_model():
     marks = judge.examine(current, {0: (pruned, 1), 1: (Contribution(model_with(0)), 1)})
     quality = judge.quality(np.array(list(marks.values())))
     assert quality == pytest.approx([0.75, 1])
+
+
+def test_agreement_sees_labels_and_ignores_skew():
+    """Worked by hand: raising class 0 by 1 on its own third is 2/3 over a deviation of root 2/3."""
+    nothing, skew = np.zeros((12, 3)), np.array([5.0, 0, 0])
+    right, wrong = (np.outer(np.equal(LABELS, each), [1, 0, 0]) for each in (0, 1))
+    for offset in (0, skew):
+        assert agreement(nothing, right + offset, LABELS) == pytest.approx(2**0.5)
+        assert agreement(nothing, wrong + offset, LABELS) == pytest.approx(-(0.5**0.5))
+    assert np.isnan(agreement(nothing, right, LABELS.clip(1))), "class 0 cannot be judged"
+
+
+def accepted_beside_four_good_updates(logits):
+    updates = dict.fromkeys(range(4), (Contribution(model_with(0)), 1))
+    judge = layer()._judge
+    marks = judge.examine(NOTHING, {**updates, 4: (Contribution({"logits": logits}), 1)})
+    *good, accepted = judge.passes(np.array(list(marks.values())))
+    assert all(good)
+    return accepted
+
+
+def test_a_poor_quality_fails_only_with_wrong_labels_or_a_wild_step():
+    right, wrong, skew = model_with(0)["logits"], model_with(12)["logits"], np.float32([2, 0, 0])
+    assert accepted_beside_four_good_updates(right + skew)
+    assert accepted_beside_four_good_updates((right + skew) / 100)
+    assert not accepted_beside_four_good_updates(wrong + skew)
+    assert not accepted_beside_four_good_updates((right + skew) * 100)
+    assert not accepted_beside_four_good_updates(right * 1e-6)
