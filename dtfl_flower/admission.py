@@ -1,6 +1,7 @@
 """Has real nodes agree on what their data means, and leaves out those whose data does not fit."""
 
 import logging
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -53,12 +54,9 @@ class AdmittingChannel(LiveChannel):
 
     def agree(self) -> Schema | None:
         """Hear the nodes. Return their schema, or None if they take parts of the run's data set."""
-        give_up_s, config = self.now_s() + self._settings.wait_s, self._config
         if self._wants_census():
-            self.available()
-            if not self._holdings:
-                waited = f"{self._settings.wait_s:g} s (nodes.wait-s)"
-                raise InputError(f"no node answered within {waited}, so no data is known")
+            self.await_devices(math.inf)
+        give_up_s, config = self.now_s() + self._settings.wait_s, self._config
         # A node that is still to be heard may hold classes that no other does.
         while self._holders() and self._awaits_a_node() and self.now_s() < give_up_s:
             self._listen(self.now_s() + PULL_INTERVAL_S)
@@ -159,6 +157,7 @@ class AdmittingChannel(LiveChannel):
         if cause:
             self._causes[name] = cause
             self._answering.discard(node)  # So it is asked again, from time to time.
+            self._unfit.add(node)
         else:
             self._admitted.add(node)
         self._expected_nodes = self._config.num_clients - len(self._causes)

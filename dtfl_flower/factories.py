@@ -11,6 +11,7 @@ import flwr.serverapp.strategy as flower
 from dtfl_flower.cache import cache_dir
 from dtfl_flower.evaluators import judge_for
 from dtfl_flower.experiment import Experiment
+from dtfl_flower.learning.state import arrays_of
 from dtfl_flower.references import load_callable
 from dtfl_flower.registry import FLOWER_STRATEGIES, flower_arguments
 from dtfl_flower.replies import invitation_of
@@ -62,6 +63,7 @@ def _twin(run: Experiment) -> TwinStrategy:
         hardware=config.hardware,
         server=config.server,
         cache_dir=cache_dir(),
+        new_weights=arrays_of(run.model),
     )
 
 

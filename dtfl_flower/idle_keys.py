@@ -39,6 +39,8 @@ def _why_idle(key: str, config: Config) -> str | None:
         "the fleet is not square": topic == "square" and fleet != "square",
         "the fleet is not a file": topic == "trace" and fleet in NAMED_FLEETS,
         "the fleet is real": topic == "participants" and fleet == "real",
+        "the paper's allocation has no scouts": key in ("twin.scouts", "twin.fair-cohort")
+        and config.twin.allocation == "least-pruning",
         "incentive.scheme is none": paying and config.incentive.scheme == "none",
         f"strategy is {strategy}": (others and strategy not in USERS_OF.get(topic, [strategy]))
         or (config.has_edges and key in ("cohort-size", "local-epochs"))

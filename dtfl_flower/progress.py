@@ -1,19 +1,23 @@
 """A run's progress: a live bar on a terminal, and plain lines when piped."""
 
 import time
+from collections.abc import Iterator, Mapping, Sequence
 from types import TracebackType
-from typing import Self
+from typing import Any, Self
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from dtfl_flower.config import DEFAULTS, Config
 from dtfl_flower.idle_keys import idle_keys
+from dtfl_flower.records.coverage import Coverage
 from dtfl_flower.records.folder import Run
 from dtfl_flower.records.rows import RoundRow
+from strategies.contract import printable
 
 PIPED_LINES = 10
 PIPED_SILENCE_S = 15.0
+NAMES_SHOWN = 10
 
 
 class RunProgress:
@@ -23,7 +27,7 @@ class RunProgress:
             TextColumn("{task.description}", markup=False),
             BarColumn(),
             MofNCompleteColumn(),
-            TextColumn("{task.fields[status]}"),
+            TextColumn("{task.fields[status]}", markup=False),
             TimeRemainingColumn(),
             console=console,
             transient=True,
@@ -41,11 +45,12 @@ class RunProgress:
         if self._console.is_terminal:
             self._bar.stop()
 
-    def show(self, row: RoundRow) -> None:
+    def show(self, row: RoundRow, coverage: Coverage) -> None:
         if row.note:
             self._console.print(f"Round {row.round}: {row.note}")
         if row.accuracy is not None:
             self._accuracy = f"  accuracy {row.accuracy:.1%}"
+            self._accuracy += f" on {_basis(coverage.evaluation)}" if coverage.evaluation else ""
         status = (
             f"clock {row.clock_s:,.1f} s  updates {row.completed}/{row.selected}{self._accuracy}"
         )
@@ -87,5 +92,28 @@ def closing_lines(run: Run) -> str:
         verdict = "missed" if summary["time_to_target_s"] is None else "reached"
         lines.append(f"The target of {target:.1%} was {verdict}.")
     if (width := summary.get("model_width", 1)) < 1:
-        lines.append(f"So far {width:.0%} of the model's width is in use; more rounds widen it.")
-    return "\n".join([*lines, f"Results: {run.folder}"])
+        lines.append(f"The run ended with {width:.0%} of the model's width in use.")
+    return "\n".join([*lines, *_omissions(summary), f"Results: {run.folder}"])
+
+
+def _omissions(summary: Mapping[str, Any]) -> Iterator[str]:
+    if evaluation := summary.get("evaluation"):
+        number, left_out = evaluation["round"], evaluation["left_out"]
+        when = "" if number == summary["rounds"] else f", in round {number}"
+        yield f"The accuracy is on {_basis(evaluation)}{when}."
+        if left_out:
+            yield f"It leaves out {_listed(left_out)}."
+    if count := summary["never_heard_count"]:
+        yield f"Never heard from in training: {_listed(summary['never_heard'], count)}."
+    if weak := [f"{name} ({share:.0%})" for name, share in summary["weak_classes"].items()]:
+        yield f"Classes near zero: {_listed(weak)}."
+
+
+def _basis(evaluation: Mapping[str, Any]) -> str:
+    return f"{evaluation['examples']:,} examples of {_listed(evaluation['nodes'])}"
+
+
+def _listed(names: Sequence[str], count: int = 0) -> str:
+    rest = max(count, len(names)) - NAMES_SHOWN
+    shown = ", ".join(map(printable, names[:NAMES_SHOWN]))
+    return f"{shown} and {rest:,} more" if rest > 0 else shown

@@ -19,7 +19,7 @@ from dtfl_flower.records.recorder import Recorder
 from dtfl_flower.records.resuming import require_same_run
 from dtfl_flower.records.task import TASK
 from dtfl_flower.registry import require_strategy
-from dtfl_flower.rounds import run_rounds
+from dtfl_flower.rounds import Rounds
 from strategies.twin import TwinStrategy
 from strategies.wire import to_record
 
@@ -59,8 +59,9 @@ def run_config(
         for note in experiment.data_notes:
             console.print(note)
         model = model or to_record(arrays_of(experiment.model))
+        rounds = Rounds(strategy, score, checkpoint, checkpoints, experiment.classes)
         try:
-            model = run_rounds(strategy, grid, model, score, checkpoint, checkpoints, console)
+            model = rounds.run(grid, model, console)
         except KeyboardInterrupt:
             again = f"dtfl run --resume --out {shlex.quote(str(folder))}"
             if flower_grid:

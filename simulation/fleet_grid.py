@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import compress
+from typing import Any
 
 import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Error, Message, MessageType, RecordDict
@@ -13,10 +14,12 @@ from flwr.serverapp import Grid
 
 from simulation.batch_grid import FIRST_NODE_ID, BatchGrid, LocalGrid
 from simulation.conduct import BEHAVIOURS
+from simulation.errands import Errand
 from simulation.flights import Flight, Settlement, settle, true_costs_s
 from simulation.participants import Participants
+from simulation.returns import next_online_s
 from simulation.world import Workload, World
-from strategies.channel import EXPIRY_GRACE_S, Reply
+from strategies.channel import EXPIRY_GRACE_S, NobodyLeftError, Reply
 from strategies.contract import REPORT, Instruction, Introduction, Report
 from strategies.flower_internals import config_key, config_of, report_of, with_content
 from strategies.padding import Outline, Padding
@@ -31,6 +34,10 @@ POLL_S = 0.2
 def _with_arrays(content: RecordDict, change: Callable[[ArrayRecord], ArrayRecord]) -> RecordDict:
     changed = {key: change(record) for key, record in content.array_records.items()}
     return RecordDict({**content, **changed})
+
+
+def _without(devices: Ints, others: Iterable[int]) -> Ints:
+    return devices[~np.isin(devices, list(others))]
 
 
 def _as_reply(answer: Message | None, message: Message) -> Message:
@@ -48,7 +55,7 @@ class FleetGrid(LocalGrid):
     `inner_ids` gives the inner grid's node for each device. It is also the strategies' `Channel`.
     """
 
-    STATE = ("clock_s", "world", "participants")
+    STATE = ("clock_s", "world", "participants", "errands")
 
     def __init__(
         self,
@@ -68,6 +75,16 @@ class FleetGrid(LocalGrid):
         self._landed: list[Flight] = []
         self._answers: dict[str, Message] = {}
         self._settlements: list[Settlement] = []
+        self._errands: list[Errand] = []
+        self._seen: tuple[float, Ints] | None = None  # Who was online, and when.
+
+    @property
+    def errands(self) -> Sequence[Sequence[Any]]:
+        return self._errands
+
+    @errands.setter
+    def errands(self, saved: Sequence[Sequence[Any]]) -> None:
+        self._errands = [Errand(*fields) for fields in saved]
 
     def now_s(self) -> float:
         return self.clock_s
@@ -82,9 +99,26 @@ class FleetGrid(LocalGrid):
     def population(self) -> int:
         return int(np.count_nonzero(self.workload.samples))
 
+    def roster(self) -> Ints:
+        return np.flatnonzero(self.workload.samples)
+
     def available(self) -> Ints:
-        online = self._online()
-        return online[~np.isin(online, [*self.barred, *(f.device for f in self._flights)])]
+        return _without(self.connected(), [*self.detached(), *(f.device for f in self._flights)])
+
+    def connected(self) -> Ints:
+        return _without(self._online(), self.barred)
+
+    def await_devices(self, until_s: float) -> None:
+        while self.clock_s < until_s and not len(_without(self.connected(), self.detached())):
+            holders = _without(self.roster(), self.barred)
+            back_s = next_online_s(self.world, _without(holders, self.connected()), self.clock_s)
+            free_s = min([back_s, *(e.ends_s for e in self._errands if e.ends_s > self.clock_s)])
+            if free_s == math.inf:
+                why = "is online, and none ever will be" if len(holders) else "is left to invite"
+                raise NobodyLeftError(
+                    f"fleet: at {self.clock_s:,.1f} s, no device that holds data {why}"
+                )
+            self.clock_s = min(free_s, until_s)
 
     def poll(self, devices: Ints, window: int) -> Telemetry:
         self._settle()
@@ -100,6 +134,29 @@ class FleetGrid(LocalGrid):
 
     def push(self, messages: Sequence[Message]) -> None:
         self.push_messages(messages)
+
+    def detach(self, devices: Collection[int]) -> None:
+        flights = self._take_flights(devices)
+        if answered := [flight for flight in flights if flight.arrival_s < math.inf]:
+            self._run_clients(answered)
+        self._errands += map(Errand.of, flights)
+
+    def detached(self) -> set[int]:
+        return {errand.device for errand in self._errands if errand.ends_s > self.clock_s}
+
+    def await_answers(self, devices: Collection[int], until_s: float) -> None:
+        ends_s = (errand.ends_s for errand in self._errands if errand.device in devices)
+        self.clock_s = max(self.clock_s, min(until_s, max(ends_s, default=0.0)))
+
+    def take_answers(self) -> list[Reply]:
+        ended = self._end_errands(lambda errand: errand.ends_s <= self.clock_s)
+        return [Reply(f.device, f.reply, f.arrival_s - f.sent_s) for f in ended if f.reply]
+
+    def _end_errands(self, ends: Callable[[Errand], bool]) -> list[Flight]:
+        ended = [e.as_flight(self.node_id(e.device)) for e in self._errands if ends(e)]
+        self._errands = [errand for errand in self._errands if not ends(errand)]
+        self._landed += ended
+        return ended
 
     def announce(self, payments: Mapping[int, float]) -> None:
         self._settle()
@@ -125,10 +182,16 @@ class FleetGrid(LocalGrid):
         return Reply(flight.device, flight.reply, flight.arrival_s - flight.sent_s)
 
     def abandon(self, devices: Collection[int] | None = None) -> None:
-        self._landed += [f for f in self._flights if devices is None or f.device in devices]
+        self._landed += self._take_flights(devices)
+        if devices:
+            self._end_errands(lambda errand: errand.device in devices)
+        self._settle()
+
+    def _take_flights(self, devices: Collection[int] | None) -> list[Flight]:
+        taken = [f for f in self._flights if devices is None or f.device in devices]
         kept = (f for f in self._flights if devices is not None and f.device not in devices)
         self._flights = sorted(kept)
-        self._settle()
+        return taken
 
     def take_settlements(self) -> list[Settlement]:
         """Return what became of the work that has ended since the last call."""
@@ -142,8 +205,10 @@ class FleetGrid(LocalGrid):
     def _online(self) -> Ints:
         """Leave out devices with no data, so that they waste no strategy's places."""
         self._settle()
-        online = self.world.online(self.clock_s)
-        return online[self.workload.samples[online] > 0]
+        if self._seen is None or self._seen[0] != self.clock_s:
+            online = self.world.online(self.clock_s)
+            self._seen = self.clock_s, online[self.workload.samples[online] > 0]
+        return self._seen[1]
 
     def push_messages(self, messages: Iterable[Message]) -> list[str]:
         messages = list(messages)
@@ -315,4 +380,4 @@ class FleetGrid(LocalGrid):
     def _settle(self) -> None:
         if self._landed:
             self._settlements += settle(self._landed, self.world, self.clock_s)
-            self._landed = []
+            self._landed, self._seen = [], None

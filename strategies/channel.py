@@ -9,10 +9,15 @@ from typing import Protocol, runtime_checkable
 
 from flwr.app import Message
 
+from twins.errors import InputError
 from twins.state import Ints, Telemetry
 
 EXPIRY_GRACE_S = 15.0
 """How long after its deadline a message is still delivered."""
+
+
+class NobodyLeftError(InputError):
+    """No device can take part, and waiting will not help. It is raised between rounds."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +60,28 @@ class Channel(FleetView, Protocol):
     def population(self) -> int:
         """How many devices could have taken part."""
 
+    def roster(self) -> Ints:
+        """Return those devices."""
+
+    def connected(self) -> Ints:
+        """Return the devices that are online, whether idle or busy."""
+
+    def await_devices(self, until_s: float) -> None:
+        """Let time pass until a device can take work. Raise NobodyLeftError if none will."""
+
     def push(self, messages: Sequence[Message]) -> None: ...
+
+    def detach(self, devices: Collection[int]) -> None:
+        """Let the questions just pushed to these devices outlast the round."""
+
+    def detached(self) -> set[int]:
+        """Return the devices whose detached questions are still open."""
+
+    def await_answers(self, devices: Collection[int], until_s: float) -> None:
+        """Wait until these devices' detached questions have all ended, or until `until_s`."""
+
+    def take_answers(self) -> list[Reply]:
+        """Return the replies to detached questions that have come since the last call."""
 
     def announce(self, payments: Mapping[int, float]) -> None:
         """Make a round's payments known. Simulated participants may change their ways."""
@@ -70,4 +96,4 @@ class Channel(FleetView, Protocol):
         """
 
     def abandon(self, devices: Collection[int] | None = None) -> None:
-        """Give up on these devices' work, or on all. Its replies never come out of `next_reply`."""
+        """Give up on these devices' work, or on all that is not detached, and on its replies."""

@@ -13,11 +13,12 @@ from flwr.server.client_proxy import ClientProxy
 from flwr.server.strategy import Strategy as FitStrategy
 from flwr.serverapp import Grid
 
-from strategies.channel import EXPIRY_GRACE_S, FleetView
+from strategies.channel import FleetView
 from strategies.contract import HELD_CLASSES, KEPT_WEIGHTS, Report, UnusableReplyError, Update
 from strategies.directory import NodeDirectory
 from strategies.flower_internals import fit_ins_content, fit_res_of, node_proxy
 from strategies.loop import RoundStrategy
+from strategies.plan import Horizon
 from strategies.planned import PlannedStrategy
 from strategies.settings import NodeSettings
 from strategies.wire import NUMPY_STYPE
@@ -142,6 +143,9 @@ class FitLoop(RoundStrategy):
     def __init__(self, strategy: FitFace) -> None:
         self.strategy, self.incentives = strategy, strategy.incentives
 
+    def see_horizon(self, horizon: Horizon) -> None:
+        self.strategy.see_horizon(horizon)
+
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> list[Message]:
@@ -149,10 +153,10 @@ class FitLoop(RoundStrategy):
         clients = _FleetClients(self.channel(grid), grid)
         pairs = self.strategy.configure_fit(server_round, to_parameters(arrays), clients)
         self.state = self.strategy.state
-        ttl_s = self.state.plan.deadline_s + EXPIRY_GRACE_S
+        contents = {int(proxy.cid): fit_ins_content(fit_ins) for proxy, fit_ins in pairs}
         return [
-            Message(fit_ins_content(fit_ins), int(proxy.cid), MessageType.TRAIN, ttl=ttl_s)
-            for proxy, fit_ins in pairs
+            Message(content, node_id, MessageType.TRAIN, ttl=self.strategy.ttl_s[node_id])
+            for node_id, content in contents.items()
         ]
 
     def aggregate_train(

@@ -20,26 +20,45 @@ STALLED = 0.85
 STAGE_SHARE = 0.6
 """A width is kept until it has had this share of all the time so far."""
 MUTED = 0.1  # Not zero, so that no unit can be left without a gradient.
-FRESH_SPREAD = 2.0
+PACED_FROM, WHOLE_FROM = 1 / 3, 2 / 3
+"""Between these shares of a run's rounds, the model widens whether or not learning has slowed."""
 
 
 class Growth:
     """`width` is the share of each layer's units that are awake. No device trains the others."""
 
-    STATE = ("width", "losses", "spent_s", "widened_s")
+    STATE = ("width", "losses", "spent_s", "widened_s", "partly_trained")
 
     def __init__(self, width: float) -> None:
-        self.width = width
+        self.width = self._first_width = width
+        self.new_weights: Arrays | None = None
+        """If given, any other starting weights are somebody's own, and stay whole."""
         self.losses: list[float] = []
         """The median that devices reported, in each round that delivered."""
-        self.spent_s = self.widened_s = 0.0
+        self.spent_s = self.widened_s = self._progress = 0.0
+        self.partly_trained = False
+        """In the last round, devices were sent sub-models and none trained the whole model."""
 
     def inspect(self, policy: SubModelPolicy, model: ArrayRecord) -> None:
         """Settle the first width. A model that has been trained before needs all its units."""
         while self._is_new and self.width * min(policy.layout.group_sizes) < FEWEST_UNITS:
             self.widen()
-        if self._is_new and not looks_untrained(policy.layout, from_record(model)):
-            self.width = 1.0
+        if self._is_new and (new := self.new_weights):
+            given = from_record(model)
+            if not all(np.array_equal(given.get(name, ()), new[name]) for name in new):
+                self.width = 1.0
+
+    def keep_up(self, progress: float) -> None:
+        """Widen in time to train all of the model. `progress` is the share of the rounds begun."""
+        self._progress = progress
+        left = np.clip((WHOLE_FROM - progress) / (WHOLE_FROM - PACED_FROM), 0, 1)
+        while self.width < self._first_width**left:
+            self.widen()
+
+    @property
+    def owes_whole(self) -> bool:
+        """Late in a run, sub-models must not keep leaving the same units out."""
+        return self.partly_trained and self._progress >= WHOLE_FROM
 
     def prepared(self, policy: SubModelPolicy, model: ArrayRecord) -> ArrayRecord:
         if self._is_new and (awake := policy.core(model, self.width).mask):
@@ -58,6 +77,8 @@ class Growth:
         self.width, self.widened_s = self.next_width, self.spent_s
 
     def learn(self, state: RoundState) -> None:
+        pruned = {device for device, cost in state.costs.items() if cost.pruning_ratio}
+        self.partly_trained = bool(pruned) and state.finished.keys() <= pruned
         if self.width == 1 or not state.finished:
             return
         self.spent_s += state.waited_s
@@ -67,18 +88,6 @@ class Growth:
             _, earlier, later = np.split(self.losses, [rounds // 4, rounds // 2])
             if later.mean() >= STALLED * earlier.mean():
                 self.widen()
-
-
-def looks_untrained(layout: ModelLayout, arrays: Arrays) -> bool:
-    """Random weights give every unit about the same norm. Training spreads the norms out."""
-    spread = units = 0.0
-    for name, tensor in layout.tensors.items():
-        if tensor.uses and len(tensor.shape) > 1:
-            squares = np.square(arrays[name], dtype=float).reshape(tensor.shape[0], -1)
-            by_chance = squares.shape[1] * squares.var()
-            spread += len(squares) * squares.sum(1).var() / by_chance if by_chance else np.inf
-            units += len(squares)
-    return bool(spread < FRESH_SPREAD * units)
 
 
 def muted(layout: ModelLayout, arrays: Arrays, awake: Mask) -> Arrays:

@@ -6,10 +6,11 @@ from collections import deque
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 from flwr.app import ConfigRecord, Message, MessageType, RecordDict
 from flwr.serverapp import Grid
 
-from strategies.channel import Reply
+from strategies.channel import NobodyLeftError, Reply
 from strategies.contract import INTRODUCE, UnusableReplyError, printable
 from strategies.directory import Heard, NodeDirectory
 from strategies.flower_internals import claimed_examples, config_of, connected_nodes, report_of
@@ -34,6 +35,9 @@ class _Sent:
     expires_s: float
     awaited: bool
     """Whether the round in progress wants the reply."""
+    detached: bool = False
+    overtaken: bool = False
+    """The node has answered a later message, so this one is probably lost."""
 
 
 class LiveChannel(NodeDirectory):
@@ -61,10 +65,13 @@ class LiveChannel(NodeDirectory):
         self._connected: dict[int, str] = {}
         self._sent: dict[str, _Sent] = {}
         self._answering: set[int] = set()
+        self._unfit: set[int] = set()
+        """Nodes whose last answer to a query did not let them take part."""
         self._queried_s: dict[int, float] = {}
         self._complaints: dict[int, str] = {}
         self._arrived: deque[Reply] = deque()
         self._late: deque[Reply] = deque(maxlen=BACKLOG)
+        self._answers: deque[Reply] = deque(maxlen=BACKLOG)
         self._heard: deque[Heard] = deque(maxlen=BACKLOG)
         self._started = False
         self.barred: set[int] = set()
@@ -89,9 +96,30 @@ class LiveChannel(NodeDirectory):
                 or (len(ready) and (self._started or gathered))
                 or waited_s > self._settings.wait_s
             ):
-                self._started = True
+                self._started |= bool(len(ready))
                 return ready
             self._listen(self.now_s() + PULL_INTERVAL_S)
+
+    def roster(self) -> Ints:
+        return np.arange(len(self.names))
+
+    def connected(self) -> Ints:
+        self._query_newcomers()
+        return self._unbarred(self._connected.keys() - self._unfit)
+
+    def await_devices(self, until_s: float) -> None:
+        began_s, settings, said = self.now_s(), self._settings, False
+        while not (len(self.available()) or self._working_devices()) and self.now_s() < until_s:
+            fit = self._connected.keys() - self._unfit
+            hopeless = self._connected and all(self.device_of(node) in self.barred for node in fit)
+            if self.now_s() - began_s >= (settings.wait_s if hopeless else settings.absence_s):
+                raise NobodyLeftError(
+                    f"no node could take part for {self.now_s() - began_s:,.0f} s, with "
+                    f"{len(self._connected)} connected (nodes.wait-s sets how long to wait)"
+                )
+            if not said:
+                said = True
+                logging.getLogger("dtfl").warning("No node can take part yet, so the run waits.")
 
     def push(self, messages: Sequence[Message]) -> None:
         if self._shared_uplink:
@@ -100,6 +128,27 @@ class LiveChannel(NodeDirectory):
         self._send(messages, awaited=True)
         idle = self._ready_devices().tolist()
         self._query(self.node_id(d) for d in idle if self.age_s(d) > self._settings.stale_s)
+        # A node that restarts loses its question, and must not count as busy until that expires.
+        stale_s = self.now_s() - self._settings.stale_s
+        slow = (s for s in self._sent.values() if s.detached and s.node_id in self._connected)
+        self._query(
+            {s.node_id for s in slow if max(s.sent_s, self._queried_s[s.node_id]) < stale_s}
+        )
+
+    def detach(self, devices: Collection[int]) -> None:
+        for sent in self._sent.values():
+            if sent.awaited and sent.device in devices:
+                sent.awaited, sent.detached = False, True
+
+    def detached(self) -> set[int]:
+        return {s.device for s in self._sent.values() if s.detached and s.device is not None}
+
+    def await_answers(self, devices: Collection[int], until_s: float) -> None:
+        while not self.detached().isdisjoint(devices) and self.now_s() < until_s:
+            self._listen(until_s)
+
+    def take_answers(self) -> list[Reply]:
+        return [self._answers.popleft() for _ in range(len(self._answers))]
 
     def announce(self, payments: Mapping[int, float]) -> None:
         """Do nothing: paying real participants, from the ledger, is up to the organiser."""
@@ -119,6 +168,7 @@ class LiveChannel(NodeDirectory):
         self._arrived = deque(reply for reply in self._arrived if not dropped(reply.device))
         for sent in self._sent.values():
             sent.awaited &= not dropped(sent.device)
+            sent.detached &= devices is None or sent.device not in devices
 
     def put_back(self, replies: Sequence[Reply]) -> None:
         self._arrived.extendleft(reversed(replies))
@@ -131,8 +181,10 @@ class LiveChannel(NodeDirectory):
         return [self._heard.popleft() for _ in range(len(self._heard))]
 
     def _ready_devices(self) -> Ints:
-        ready = self._answering & self._idle_nodes()
-        return self.devices_of(node for node in ready if self.device_of(node) not in self.barred)
+        return self._unbarred(self._answering & self._idle_nodes())
+
+    def _unbarred(self, node_ids: Iterable[int]) -> Ints:
+        return self.devices_of(node for node in node_ids if self.device_of(node) not in self.barred)
 
     def _working_devices(self) -> set[int | None]:
         """Return the devices whose reply the round still wants, or has yet to read."""
@@ -141,7 +193,8 @@ class LiveChannel(NodeDirectory):
 
     def _idle_nodes(self) -> set[int]:
         """Return the nodes with no message outstanding, and no reply waiting to be read."""
-        busy, working = {sent.node_id for sent in self._sent.values()}, self._working_devices()
+        busy = {sent.node_id for sent in self._sent.values() if not sent.overtaken}
+        working = self._working_devices()
         return {n for n in self._connected if n not in busy and self.device_of(n) not in working}
 
     def _query_newcomers(self) -> None:
@@ -187,8 +240,19 @@ class LiveChannel(NodeDirectory):
                 # An error made by the SuperLink does not come from the node, so match on the id.
                 if sent := self._sent.pop(message.metadata.reply_to_message_id, None):
                     self._receive(sent, message)
+                    self._note_life(sent)
         for key in [key for key, sent in self._sent.items() if sent.expires_s <= self.now_s()]:
             self._answering.discard(self._sent.pop(key).node_id)
+
+    def _note_life(self, answered: _Sent) -> None:
+        if answered.kind != MessageType.QUERY:
+            return
+        node = answered.node_id
+        (self._unfit.discard if node in self._answering else self._unfit.add)(node)
+        for sent in self._sent.values():
+            sent.overtaken |= (
+                sent.node_id == node and sent.detached and sent.sent_s < answered.sent_s
+            )
 
     def _receive(self, sent: _Sent, message: Message) -> None:
         node, elapsed_s, rejection = sent.node_id, self.now_s() - sent.sent_s, None
@@ -210,6 +274,8 @@ class LiveChannel(NodeDirectory):
         reply = Reply(sent.device, message, elapsed_s, rejection)
         if sent.awaited:
             self._arrived.append(reply)
+        elif sent.detached:
+            self._answers.append(reply)
         elif sent.kind == MessageType.TRAIN and node in self._answering:
             self._late.append(reply)
 

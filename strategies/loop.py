@@ -1,5 +1,6 @@
 """The round loop of every synchronous strategy. It emits events and knows nothing of files."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -15,8 +16,8 @@ from strategies.contract import UnusableReplyError, Update, printable
 from strategies.incentives.layer import Incentives
 from strategies.layout import ModelLayout
 from strategies.live import LiveChannel
-from strategies.plan import Finished, RoundState
-from strategies.scoring import score_of
+from strategies.patience import looks_s
+from strategies.plan import Finished, Horizon, RoundState
 from strategies.submodels import SubModel
 from twins.errors import InputError
 from twins.state import TELEMETRY_INTERVAL_S
@@ -70,6 +71,9 @@ class RoundStrategy(Strategy):
     def aggregate_evaluate(self, *args: Any, **kwargs: Any) -> Any:
         return None
 
+    def see_horizon(self, horizon: Horizon) -> None:
+        """Take note of how long the run is."""
+
     def summary(self) -> None:
         """Log nothing: a run's folder holds its settings."""
 
@@ -85,16 +89,22 @@ class RoundStrategy(Strategy):
         *,
         on_round: Listener | None = None,
         first_round: int = 1,
+        until_s: float = math.inf,
     ) -> Result:
-        """Run rounds as `Strategy.start` does, each to its own deadline or at most `timeout`."""
+        """Run rounds as `Strategy.start` does, each to its own deadline or at most `timeout`.
+
+        Waiting for devices between rounds uses up no rounds, and stops when the clock is `until_s`.
+        """
         if evaluate_config:
             raise InputError("evaluate_config: only TwinFedAvg runs an app's federated evaluation")
         channel, result = self.channel(grid), Result(arrays=initial_arrays)
+        self.see_horizon(Horizon(num_rounds, until_s))
         if first_round == 1 and evaluate_fn and (metrics := evaluate_fn(0, initial_arrays)):
             result.evaluate_metrics_serverapp[0] = metrics
         for server_round in range(first_round, num_rounds + 1):
             if self.incentives:
                 channel.barred = self.incentives.expelled
+            channel.await_devices(until_s)
             config = ConfigRecord(dict(train_config or {}))
             messages = self.configure_train(server_round, result.arrays, config, grid)
             replies = self.exchange(channel, messages, timeout)
@@ -131,20 +141,28 @@ class RoundStrategy(Strategy):
         if not messages:
             self.idle(channel, wait_s)
             return []
-        until_s, unanswered = channel.now_s() + wait_s, len(messages)
+        began_s, waits_s = channel.now_s(), plan.waits_s
+        unanswered = {device: began_s + min(each, timeout_s) for device, each in waits_s.items()}
         channel.push([*messages, *self.state.scouting])
-        scouts = set() if plan.scouts is None else set(plan.scouts.tolist())
+        if plan.scouts is not None:
+            channel.detach(plan.scouts.tolist())
         replies: list[Message] = []
-        while wanted := min(unanswered, (plan.quorum or len(messages)) - len(replies)):
-            if (reply := channel.next_reply(until_s, wanted + len(scouts))) is None:
-                break
-            if reply.device in scouts:
-                if (score := score_of(reply)) and score.num_examples:
-                    self.state.scouted[reply.device] = score.loss
-                continue
-            unanswered -= 1
+
+        def take(reply: Reply) -> None:
+            unanswered.pop(reply.device, None)
             if self.note_reply(reply):
                 replies.append(reply.message)
+
+        while wanted := min(len(unanswered), (plan.quorum or len(messages)) - len(replies)):
+            if (reply := channel.next_reply(began_s + wait_s, wanted)) is None:
+                break
+            take(reply)
+        if overtime := {device for device in unanswered if waits_s[device] > plan.deadline_s}:
+            channel.abandon(unanswered.keys() - overtime)
+            unanswered = {device: unanswered[device] for device in overtime}
+            for look_s in looks_s(channel, unanswered):
+                while unanswered and (reply := channel.next_reply(look_s)):
+                    take(reply)
         channel.abandon()
         return replies
 

@@ -15,6 +15,9 @@ TIME_SHARE = 0.8
 class PaperPlanner(TwinPlanner):
     """The paper's rule: invite all who are eligible, and prune as little as time allows."""
 
+    def _inclusion(self) -> None:
+        """The paper has no scouts."""
+
     def _places(self, outlook: Outlook) -> int:
         return len(outlook.devices)
 
@@ -25,7 +28,12 @@ class PaperPlanner(TwinPlanner):
         )
 
     def _choose(
-        self, server_round: int, lightest: Forecast, probability: Floats, eligible: Bools
+        self,
+        server_round: int,
+        lightest: Forecast,
+        probability: Floats,
+        eligible: Bools,
+        seats: Choice,
     ) -> tuple[Choice, Bools]:
         rows = np.flatnonzero(eligible)
         steps, explored = lightest.work.steps[rows], np.zeros(len(rows), bool)

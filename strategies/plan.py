@@ -1,5 +1,6 @@
 """What a planner decides for a round, and what it is told afterwards."""
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
@@ -15,6 +16,14 @@ from twins.state import Bools, Floats, Ints
 
 if TYPE_CHECKING:
     from predictor.evidence import Evidence
+
+
+@dataclass(frozen=True)
+class Horizon:
+    """How far a run goes, unless it reaches a target first."""
+
+    rounds: float = math.inf
+    until_s: float = math.inf
 
 
 @dataclass(frozen=True)
@@ -59,7 +68,11 @@ class RoundPlan:
     broadcast_mbps: float | None = None
     full_batch: bool = False
     scouts: Ints | None = None
-    """Devices that are not invited, but asked for the model's loss while the round lasts."""
+    """Devices that are not invited, but asked to score the model. They may answer rounds later."""
+    patience_s: Floats | None = None
+    """Where it is beyond the deadline, how long the round waits for a device that stays online."""
+    fixed_weights: Floats | None = None
+    """Where it is not 0, the share of the mean that a device's update makes up."""
     model_width: float = 1.0
     """The share of the model that is awake. No device gets more, and scouts score that part."""
 
@@ -87,6 +100,13 @@ class RoundPlan:
                 object.__setattr__(self, name, values)
         if self.shares is not None and self.shares.sum() > 1 + 1e-9:
             raise InputError(f"strategy: a plan's shares sum to {self.shares.sum():.4g}, above 1")
+
+    @property
+    def waits_s(self) -> dict[int, float]:
+        """How long the round may wait for each device."""
+        patience_s = np.zeros(len(self.devices)) if self.patience_s is None else self.patience_s
+        waits_s = np.maximum(patience_s, self.deadline_s)
+        return dict(zip(self.devices.tolist(), waits_s.tolist(), strict=True))
 
     @classmethod
     def skip(
@@ -149,8 +169,8 @@ class RoundState:
     """For a round of several exchanges, each of them."""
     tiers: Tiers | None = None
     scouting: list[Message] = field(default_factory=list)
-    scouted: dict[int, float] = field(default_factory=dict)
-    """The messages to the scouts, and the losses that came back."""
+    scored: set[int] = field(default_factory=set)
+    """The messages to this round's scouts, and whose scores came, whenever they were asked."""
     screened_out: set[int] = field(default_factory=set)
     """Devices that finished, but whose updates were too poor to use."""
     expelled: set[int] = field(default_factory=set)
@@ -181,6 +201,10 @@ class Planner(ABC):
 
     @abstractmethod
     def plan(self, server_round: int, fleet: FleetView) -> RoundPlan: ...
+
+    def see_horizon(self, horizon: Horizon) -> None:
+        """Take note of how long the run is, before its first round and on resuming."""
+        return
 
     def see_model(self, arrays: ArrayRecord) -> None:
         """Take note of the global model, just before `plan`."""

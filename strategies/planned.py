@@ -12,9 +12,9 @@ from strategies.aggregation import MaskedMean, Weighted
 from strategies.channel import EXPIRY_GRACE_S, Channel, FleetView
 from strategies.contract import ARRAYS, CONFIG, Instruction, Update
 from strategies.loop import RoundStrategy, training_metrics
-from strategies.plan import Planner, RoundPlan, RoundState
+from strategies.plan import Horizon, Planner, RoundPlan, RoundState
 from strategies.records import entries, filled
-from strategies.scoring import questions, scoring_content
+from strategies.scoring import SCOUTING_BATCHES, questions, scoring_content
 from strategies.server_optimiser import ServerOptimiser
 from strategies.settings import ServerSettings
 from strategies.submodels import SubModel, SubModelPolicy
@@ -22,11 +22,23 @@ from strategies.wire import from_record, to_record
 from twins.errors import InputError
 from twins.state import Floats
 
-SCOUTING_BATCHES = 1
+LEAST_FREE_SHARE = 0.05
+QUESTION_TTL_S = 86_400.0
+"""A scout's answer counts however late it comes, but Flower needs a limit."""
 
 
 def _entry(values: Floats | None, row: int) -> float | None:
     return None if values is None else float(values[row])
+
+
+def _reweighted(updates: Weighted, plan: RoundPlan) -> Weighted:
+    if plan.fixed_weights is None:
+        return updates
+    shares = dict(zip(plan.devices.tolist(), plan.fixed_weights.tolist(), strict=True))
+    fixed = {device: shares[device] for device in updates if shares[device] and updates[device][1]}
+    others = sum(weight for device, (_, weight) in updates.items() if device not in fixed)
+    scale = max(1 - sum(fixed.values()), LEAST_FREE_SHARE) / (others or 1)
+    return {d: (update, fixed.get(d, scale * weight)) for d, (update, weight) in updates.items()}
 
 
 class PlannedStrategy(RoundStrategy):
@@ -40,6 +52,9 @@ class PlannedStrategy(RoundStrategy):
         self.planner, self.policy = planner, policy
         self.optimiser = ServerOptimiser(policy.layout, server)
 
+    def see_horizon(self, horizon: Horizon) -> None:
+        self.planner.see_horizon(horizon)
+
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> list[Message]:
@@ -51,7 +66,7 @@ class PlannedStrategy(RoundStrategy):
                 ),
                 node_id,
                 MessageType.TRAIN,
-                ttl=self.state.plan.deadline_s + EXPIRY_GRACE_S,
+                ttl=self.ttl_s[node_id],
                 group_id=str(server_round),
             )
             for node_id, sent, scalars in self.open_round(server_round, arrays, self.channel(grid))
@@ -84,17 +99,20 @@ class PlannedStrategy(RoundStrategy):
         submodels = self.policy.cut(server_round, arrays, plan.devices, widths)
         self.state = RoundState(plan, fleet.now_s())
         self._fleet, self._arrays = fleet, arrays
-        if plan.scouts is not None and isinstance(fleet, Channel):
+        if plan.scouts is not None and len(plan.scouts) and isinstance(fleet, Channel):
             awake = self.policy.core(arrays, plan.model_width)
             asked = scoring_content(
                 awake.arrays, Instruction(server_round, SCOUTING_BATCHES, awake.packed_mask)
             )
-            self.state.scouting = questions(fleet, plan.scouts, asked, plan.deadline_s)
+            self.state.scouting = questions(fleet, plan.scouts, asked, QUESTION_TTL_S)
+        waits_s = plan.waits_s
+        self.ttl_s = {fleet.node_id(d): wait_s + EXPIRY_GRACE_S for d, wait_s in waits_s.items()}
         self._invited: dict[int, tuple[int, SubModel]] = {}
         invitations = []
         for row, (device, submodel) in enumerate(
             zip(plan.devices.tolist(), submodels, strict=True)
         ):
+            stops = plan.stop_in_time and waits_s[device] == plan.deadline_s
             instruction = Instruction(
                 server_round,
                 local_steps=None if plan.steps is None else int(plan.steps[row]),
@@ -104,7 +122,7 @@ class PlannedStrategy(RoundStrategy):
                 ),
                 pruning_ratio=submodel.ratio_after_training or None,
                 bandwidth_share=_entry(plan.shares, row),
-                time_budget_s=float(plan.deadline_s) if plan.stop_in_time else None,
+                time_budget_s=float(plan.deadline_s) if stops else None,
                 lead_s=_entry(plan.leads_s, row),
                 upload_s=_entry(plan.uploads_s, row),
                 edge=plan.edge,
@@ -140,6 +158,6 @@ class PlannedStrategy(RoundStrategy):
 
         if not any(weight for _, weight in updates.values()):
             return None, None
-        mean = MaskedMean(current, updates.values())
+        mean = MaskedMean(current, _reweighted(updates, state.plan).values())
         moved = self.optimiser.step(current, mean.result(), mean.held)
         return to_record(moved), training_metrics(state)

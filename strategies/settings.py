@@ -7,6 +7,8 @@ from pydantic import Field
 from twins.settings import Settings
 
 DEFAULT_DEADLINE_S = 60.0
+NODE_WAIT_S = 120.0
+LONGEST_ABSENCE_S = 12 * 3600.0
 
 
 class RoundSettings(Settings):
@@ -27,12 +29,18 @@ class RoundSettings(Settings):
 
 
 class NodeSettings(Settings):
-    wait_s: float = Field(120.0, gt=0)
-    """The longest wait for nodes to connect, or for one to be free."""
+    wait_s: float = Field(NODE_WAIT_S, gt=0)
+    """The longest wait for nodes to connect, or for one to be free. Left at its default, a run
+    waits up to 12 hours while all of its nodes are away."""
     stale_s: float = Field(60.0, gt=0)
     """An idle node is queried when its readings are older than this."""
     max_samples: int = Field(1_000_000, ge=1)
     """A real node that claims more examples than this is rejected."""
+
+    @property
+    def absence_s(self) -> float:
+        """How long a run outlasts the absence of all its nodes."""
+        return LONGEST_ABSENCE_S if self.wait_s == NODE_WAIT_S else self.wait_s
 
 
 class ServerSettings(Settings):
@@ -78,14 +86,15 @@ class TwinSettings(Settings):
     exploration: float = Field(0.01, ge=0, le=1)
     """Share of the places that go to devices below the threshold."""
     scouts: int = Field(4, ge=0)
-    """Devices left out that are asked for the model's loss each round. If it is far above that of
-    the invited, rounds lengthen until the slow take part. 0 always favours the fast."""
+    """The fewest devices asked in a round to score the model, when so many are due. Rounds
+    wait for slow devices that prove to hold what it has not learnt. 0 always favours the fast."""
     fair_cohort: float = Field(5.0, ge=1)
-    """The multiple of `cohort-size` that is invited once the slow take part. Where devices' data
-    differ that much, a small cohort makes accuracy swing. 1 keeps `cohort-size` a strict limit."""
+    """The multiple of `cohort-size` that may be invited once the slow take part. Where devices'
+    data differ that much, a small cohort makes accuracy swing. 1 keeps `cohort-size` a strict
+    limit."""
     start_width: float = Field(0.25, ge=0.05, le=1)
-    """A new model is first trained at this share of its width, and widens as learning slows.
-    Sub-models are cut from what is awake. 1 trains all of it from the start."""
+    """A model with newly drawn weights is first trained at this share of its width, and is whole
+    after two thirds of the rounds at the latest. 1 trains all of it from the start."""
     shares: bool = True
     """Choose each device's bandwidth share; `false` splits the band equally."""
     steps: bool = True

@@ -18,6 +18,7 @@ from strategies.submodels import SubModelPolicy
 from strategies.twin_planner import TwinPlanner
 from twins.radio import Uplink
 from twins.settings import HardwareSettings
+from twins.storage import Arrays
 
 
 class TwinStrategy(FitFace):
@@ -38,6 +39,9 @@ class TwinStrategy(FitFace):
         The config keys of those topics; each has defaults.
     cache_dir
         Where the pre-trained predictor is kept. With None it is trained for every run.
+    new_weights
+        Growth mutes most of a model, so it needs a `twin` that was given a `start_width`. With
+        this, it also needs the run to start from exactly these weights.
     """
 
     def __init__(
@@ -54,8 +58,11 @@ class TwinStrategy(FitFace):
         hardware: HardwareSettings | None = None,
         server: ServerSettings | None = None,
         cache_dir: Path | None = None,
+        new_weights: Arrays | None = None,
     ) -> None:
         rounds, twin = rounds or RoundSettings(), twin or TwinSettings()
+        if "start_width" not in twin.model_fields_set:
+            twin = twin.model_copy(update={"start_width": 1.0})
         predictor = predictor or PredictorSettings()
         policy = SubModelPolicy(layout, pruning or PruningSettings(), batch_size, rounds.seed)
         estimator = Estimator(
@@ -63,5 +70,8 @@ class TwinStrategy(FitFace):
         )
         self.twins = estimator.twins
         self.foresight = Foresight(estimator, predictor, hardware or HardwareSettings(), cache_dir)
-        planner = PaperPlanner if twin.allocation == "least-pruning" else TwinPlanner
-        super().__init__(planner(self.foresight, rounds, twin), policy, server)
+        kind = PaperPlanner if twin.allocation == "least-pruning" else TwinPlanner
+        planner = kind(self.foresight, rounds, twin)
+        planner.growth.new_weights = new_weights
+        self._inclusion = planner.inclusion
+        super().__init__(planner, policy, server)

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,6 @@ from strategies.scoring import ask
 from strategies.settings import (
     DEFAULT_DEADLINE_S,
     NodeSettings,
-    TwinSettings,
 )
 from strategies.twin import TwinStrategy
 from twins.errors import InputError
@@ -76,12 +75,9 @@ class TwinFedAvg(TwinStrategy):
             raise InputError(f"TwinFedAvg does not take {' or '.join(found)}")
         if not (0 <= fraction_evaluate <= 1 and 0 < evaluate_wait_s < math.inf):
             raise InputError("fraction_evaluate is 0 to 1, and evaluate_wait_s is positive")
-        twin = settings.pop("twin", None) or TwinSettings()
-        # The app's own evaluation need not score the examples that it trains on, and only the app
-        # knows that its weights are new.
-        start_width = twin.start_width if "start_width" in twin.model_fields_set else 1.0
-        twin = twin.model_copy(update={"scouts": 0, "start_width": start_width})
-        super().__init__(layout, twin=twin, **settings)
+        super().__init__(layout, **settings)
+        if self._inclusion:  # The app's own evaluation takes the place of scouts.
+            self._inclusion.sends_scouts = False
         self._fraction_evaluate, self._evaluate_wait_s = fraction_evaluate, evaluate_wait_s
         self._expected_nodes, self._nodes = min_available_nodes, nodes
         self._outline = Outline.of(layout).to_text()
@@ -121,19 +117,30 @@ class TwinFedAvg(TwinStrategy):
         *,
         on_round: Listener | None = None,
         first_round: int = 1,
+        until_s: float = math.inf,
     ) -> Result:
         evaluations: dict[int, MetricRecord] = {}
+        channel, heard = self.channel(grid), set[int]()
+
+        def names_of(devices: Iterable[int]) -> str:
+            return ", ".join(sorted(map(channel.name, devices)))
 
         def after_round(event: RoundEnded) -> bool | None:
             number, done, invited = event.server_round, event.state.finished, event.outcomes
             _LOG.info("Round %d: %d of %d invited nodes finished", number, len(done), len(invited))
             for note in event.notes:
                 _LOG.warning("%s", note)
+            final = number == num_rounds
             config = ConfigRecord({**(evaluate_config or {}), "server-round": number})
             content = RecordDict({ARRAYS: event.arrays, CONFIG: config})
-            replies = self._evaluate(self.channel(grid), number, content, timeout)
-            if metrics := _mean_metrics(replies):
+            replies = self._evaluate(channel, number, content, timeout, final)
+            if metrics := _mean_metrics(replies.values()):
                 evaluations[number] = metrics
+                examples, names = sum(map(_examples_in, replies.values())), names_of(replies)
+                _LOG.info("Round %d was evaluated on %d examples of %s", number, examples, names)
+            if self._inclusion:
+                self._inclusion.hear_losses(number, _losses_in(replies))
+            heard.update(done)
             return on_round(event) if on_round else None
 
         result = super().start(
@@ -145,28 +152,39 @@ class TwinFedAvg(TwinStrategy):
             evaluate_fn=evaluate_fn,
             on_round=after_round,
             first_round=first_round,
+            until_s=until_s,
         )
         result.evaluate_metrics_clientapp = evaluations
         _LOG.info("%s", result)
+        if unheard := set(channel.roster().tolist()) - heard:
+            _LOG.warning("No update ever came from %s", names_of(unheard))
         return result
 
     def _evaluate(
-        self, channel: Channel, server_round: int, content: RecordDict, timeout_s: float
-    ) -> list[Message]:
+        self,
+        channel: Channel,
+        server_round: int,
+        content: RecordDict,
+        timeout_s: float,
+        final: bool,
+    ) -> dict[int, Message]:
         if not self._fraction_evaluate:
-            return []
-        idle, rng = channel.available(), stream(self.policy.seed, "evaluation", server_round)
-        devices = uniform_sample(idle, math.ceil(self._fraction_evaluate * len(idle)), rng)
-        wait_s = min(self._evaluate_wait_s, timeout_s)
-        problems, replies = dict.fromkeys(devices.tolist(), f"no reply within {wait_s:g} s"), []
-        for reply in ask(channel, devices, content, wait_s):
+            return {}
+        nodes, wait_s = channel.available(), self._evaluate_wait_s
+        if final:
+            nodes = np.union1d(nodes, channel.connected())
+            wait_s += self.state.plan.deadline_s  # A node may still be at its last work.
+        rng, wait_s = stream(self.policy.seed, "evaluation", server_round), min(wait_s, timeout_s)
+        devices = uniform_sample(nodes, math.ceil(self._fraction_evaluate * len(nodes)), rng)
+        problems, replies = dict.fromkeys(devices.tolist(), f"no reply within {wait_s:g} s"), {}
+        for reply in ask(channel, devices, content, wait_s, watch=final):
             if reply.rejection or reply.message.has_error():
                 problems[reply.device] = reply.rejection or reply.message.error.reason or "an error"
             elif not _examples_in(reply.message):
                 problems[reply.device] = f"its {METRICS!r} give no positive num-examples"
             else:
                 del problems[reply.device]
-                replies.append(reply.message)
+                replies[reply.device] = reply.message
         for device, problem in problems.items():
             _LOG.warning("No evaluation from %s: %s", channel.name(device), printable(problem))
         return replies
@@ -175,6 +193,17 @@ class TwinFedAvg(TwinStrategy):
 def _examples_in(reply: Message) -> float:
     count = reply.content.metric_records.get(METRICS, MetricRecord()).get("num-examples")
     return count if isinstance(count, int | float) and 0 < count < LARGEST_REPORT else 0
+
+
+def _losses_in(replies: Mapping[int, Message]) -> dict[int, float]:
+    """Return the losses of the nodes that give exactly one metric whose name ends in "loss"."""
+    losses = {}
+    for device, reply in sorted(replies.items()):
+        metrics = reply.content.metric_records[METRICS]
+        match [value for key, value in metrics.items() if key.lower().endswith("loss")]:
+            case [int(loss) | float(loss)] if 0 <= loss < LARGEST_REPORT:
+                losses[device] = float(loss)
+    return losses
 
 
 def _mean_metrics(replies: Iterable[Message]) -> MetricRecord | None:

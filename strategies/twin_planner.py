@@ -11,13 +11,16 @@ from strategies.allocation import LEFT_OUT, solve_knapsack
 from strategies.channel import FleetView
 from strategies.foresight import Foresight
 from strategies.growth import Growth
+from strategies.inclusion import Inclusion
 from strategies.neglect import Neglect
 from strategies.pace import Pace, haste_in
-from strategies.plan import Candidates, Planner, RoundPlan, RoundState
+from strategies.patience import patience_s
+from strategies.plan import Candidates, Horizon, Planner, RoundPlan, RoundState
 from strategies.ranking import Ranking
 from strategies.sampling import weighted_sample
+from strategies.scouting import Scouting
 from strategies.settings import DEFAULT_DEADLINE_S, RoundSettings, TwinSettings
-from twins.forecast import Forecast, Outlook
+from twins.forecast import Forecast, Outlook, outlook_of
 from twins.state import Bools, Floats, Ints
 from twins.streams import stream
 from twins.work import reserve_s
@@ -38,7 +41,8 @@ HARDLY_LONGER = 1.15
 CAUTION = 4
 """A plan is worth its value times this power of its chance: a lost update also makes the round
 wait for its deadline."""
-ROUNDS_BETWEEN_SCOUTING = 4
+SEAT_SLACK = 1.25
+FEWEST_UNSEATED = 4
 IDLE_ROUNDS_BEFORE_EXPLORING = 2
 LONGEST_CHOSEN_S = 900.0
 LARGEST_BACK_OFF = 64.0
@@ -66,6 +70,7 @@ class TwinPlanner(Planner):
         "foresight",
         "ranking",
         "neglect",
+        "inclusion",
         "growth",
         "fixed_deadline_s",
         "back_off",
@@ -76,7 +81,8 @@ class TwinPlanner(Planner):
         self.foresight, self.estimator = foresight, foresight.estimator
         self.rounds, self.settings = rounds, settings
         self.ranking = Ranking()
-        self.neglect = Neglect()
+        self.neglect, self.horizon = Neglect(), Horizon()
+        self.inclusion = self._inclusion()
         # The seven features are learnt for one deadline and one size of model.
         grows = self.estimator.policy.can_grow and not foresight.needs_fixed_deadline
         self.growth = Growth(settings.start_width if grows else 1.0)
@@ -85,6 +91,15 @@ class TwinPlanner(Planner):
         self.idle_rounds = 0
         self._sent: Forecast | None = None
 
+    def _inclusion(self) -> Inclusion | None:
+        if not self.settings.scouts:
+            return None
+        scouting = Scouting(self.estimator, self.rounds, self.settings.scouts)
+        return Inclusion(self.estimator, scouting, self.neglect)
+
+    def see_horizon(self, horizon: Horizon) -> None:
+        self.horizon = horizon
+
     def see_model(self, arrays: ArrayRecord) -> None:
         self.growth.inspect(self.estimator.policy, arrays)
 
@@ -92,12 +107,28 @@ class TwinPlanner(Planner):
         return self.growth.prepared(self.estimator.policy, arrays)
 
     def plan(self, server_round: int, fleet: FleetView) -> RoundPlan:
-        plan = self._plan(server_round, fleet)
-        return replace(plan, model_width=self.growth.width)
+        self.growth.keep_up(server_round / self.horizon.rounds)
+        self._seated = np.zeros(0, np.int64)
+        if self.inclusion:
+            self._seated = self.inclusion.prepare(server_round, fleet, self.horizon)
+        plan = replace(self._plan(server_round, fleet), model_width=self.growth.width)
+        return self.inclusion.amend(server_round, plan) if self.inclusion else plan
+
+    def _poll(self, server_round: int, fleet: FleetView) -> Outlook:
+        """Poll a sample of the fleet, and the seated whether or not they are in it."""
+        outlook = self.estimator.poll(server_round, fleet, self.settings.candidates)
+        if not len(missing := np.setdiff1d(self._seated, outlook.devices)):
+            return outlook
+        self.estimator.refresh(fleet, missing)
+        others = np.setdiff1d(outlook.devices, self._seated)
+        room = max(1, self.settings.candidates - len(self._seated))
+        return outlook_of(
+            self.estimator.twins, np.union1d(others[:room], self._seated), fleet.now_s()
+        )
 
     def _plan(self, server_round: int, fleet: FleetView) -> RoundPlan:
         self._sent = None
-        outlook = self.estimator.poll(server_round, fleet, self.settings.candidates)
+        outlook = self._poll(server_round, fleet)
         if not len(outlook.devices):
             wait_s = self.fixed_deadline_s or DEFAULT_DEADLINE_S
             return RoundPlan.skip("no device that holds data is online", wait_s)
@@ -106,7 +137,12 @@ class TwinPlanner(Planner):
         haste = haste_in(server_round, hasty_rounds)
         self._pace = Pace.of(self.settings, haste, self.neglect.level)
         self._offer_widths(outlook)
+        seats = self._seats(server_round, outlook)
         deadline_s = self._deadline_s(outlook)
+        if len(seats.rows) and not self.fixed_deadline_s:
+            job = self._forecast(outlook, seats, np.inf)
+            needed_s = job.before_computing_s + job.compute_s + reserve_s(job.step_s, job.upload_s)
+            deadline_s = max(deadline_s, SEAT_SLACK * float(needed_s.max()))
         lightest = self._lightest(outlook, deadline_s)
         evidence = self._evidence = Evidence()
         probability = self.foresight.probability(lightest, evidence)[:, 0]
@@ -115,7 +151,7 @@ class TwinPlanner(Planner):
             outlook.devices, outlook.sensors[:, -1], probability, eligible, evidence
         )
 
-        choice, explored = self._choose(server_round, lightest, probability, eligible)
+        choice, explored = self._choose(server_round, lightest, probability, eligible, seats)
         if not len(choice.rows):
             reason = (
                 f"none of the {len(eligible)} polled devices is likely to finish within "
@@ -128,6 +164,8 @@ class TwinPlanner(Planner):
 
         self._sent = self._forecast(outlook, choice, deadline_s)
         probability[choice.rows] = self.foresight.probability(self._sent, evidence)[:, 0]
+        seated = np.isin(choice.rows, seats.rows)
+        explored |= seated & (probability[choice.rows] <= self.settings.threshold)
         return RoundPlan(
             outlook.devices[choice.rows],
             deadline_s,
@@ -140,7 +178,7 @@ class TwinPlanner(Planner):
             probability=probability[choice.rows],
             explored=explored,
             candidates=candidates,
-            scouts=self._scouts(server_round, np.delete(outlook.devices, choice.rows)),
+            patience_s=seated * patience_s(self._sent) * (not self.fixed_deadline_s),
         )
 
     def learn(self, server_round: int, state: RoundState) -> None:
@@ -148,18 +186,46 @@ class TwinPlanner(Planner):
         if self._sent is not None:
             self.foresight.learn(server_round, self._sent, state)
             self.ranking.learn(server_round, state)
-            self.neglect.learn(state)
             self.growth.learn(state)
+        if self.inclusion:
+            self.inclusion.learn(server_round, state)
         if state.plan.candidates is not None:
             factor = 0.7 if state.finished or state.errors or state.rejected else 2.0
             self.back_off = float(np.clip(self.back_off * factor, 1, LARGEST_BACK_OFF))
 
-    def _scouts(self, server_round: int, left_out: Ints) -> Ints:
-        count = self.settings.scouts if self.neglect.level < 1 else 0
-        rested = left_out[(left_out + server_round) % ROUNDS_BETWEEN_SCOUTING == 0]
-        absence = np.minimum(self.ranking.absence(server_round, rested), server_round)
-        rng = stream(self.rounds.seed, "scouts", server_round)
-        return weighted_sample(rested, absence**2, count, rng)
+    @property
+    def _most_invited(self) -> int:
+        return round(self.rounds.cohort_size * self.settings.fair_cohort)
+
+    def _seats(self, server_round: int, outlook: Outlook) -> Choice:
+        """The seated train all that is awake, for as many steps as anybody. They are the slowest,
+        so they share half of the band. With too many, they take turns."""
+        rows = np.flatnonzero(np.isin(outlook.devices, self._seated))
+        rows = np.sort(
+            np.roll(rows, server_round)[: max(self._most_invited // 2, server_round % 2)]
+        )
+        steps = self.estimator.nominal_steps(outlook.devices[rows])[:, 0]
+        if self.settings.steps:
+            steps = np.full(len(rows), self._average_steps(outlook, self._pace.max_work))
+        share = max(0.5 / max(1, len(rows)), 1 / (self._places(outlook) + len(rows)))
+        widest = np.full(len(rows), len(self.estimator.widths) - 1)
+        seats = Choice(rows, widest, steps, np.full(len(rows), share))
+        return self._in_time(outlook, seats) if len(rows) and self.fixed_deadline_s else seats
+
+    def _in_time(self, outlook: Outlook, choice: Choice) -> Choice:
+        """Narrow each plan until it is likely to meet the deadline given, or else drop it."""
+        levels = np.arange(len(self.estimator.widths))
+        options = self.estimator.forecast(
+            outlook[choice.rows],
+            levels,
+            choice.steps[:, None],
+            choice.shares[:, None],
+            self.fixed_deadline_s,
+            self.settings.stop_in_time,
+        )
+        likely = self.foresight.probability(options) > self.settings.threshold
+        narrowed = replace(choice, levels=(likely * levels).max(1))
+        return Choice(*(column[likely.any(1)] for column in vars(narrowed).values()))
 
     def _places(self, outlook: Outlook) -> int:
         return min(round(self.rounds.cohort_size * self._pace.cohort_factor), len(outlook.devices))
@@ -190,6 +256,11 @@ class TwinPlanner(Planner):
             growth.width
         ):
             growth.widen()
+        if growth.owes_whole and estimator.policy.settings.mode == "structured":
+            estimator.offer(np.ones(1))
+            lightest = self._lightest(outlook, self._deadline_s(outlook))
+            if (self.foresight.probability(lightest) > self.settings.threshold).any():
+                return
         estimator.offer(growth.width * estimator.policy.widths)
 
     def _deadline_s(self, outlook: Outlook) -> float:
@@ -234,30 +305,38 @@ class TwinPlanner(Planner):
         )
 
     def _choose(
-        self, server_round: int, lightest: Forecast, probability: Floats, eligible: Bools
+        self,
+        server_round: int,
+        lightest: Forecast,
+        probability: Floats,
+        eligible: Bools,
+        seats: Choice,
     ) -> tuple[Choice, Bools]:
         outlook, places = lightest.outlook, self._places(lightest.outlook)
         rng = stream(self.rounds.seed, "selection", server_round)
-        explorers = self._explorers(probability, eligible, places, rng)
+        # Seats come out of the cohort, unless that would leave too few to stand for the rest.
+        fewest = min(places, max(FEWEST_UNSEATED, places // 2))
+        places = min(max(places - len(seats.rows), fewest), self._most_invited - len(seats.rows))
+        explorers = np.setdiff1d(self._explorers(probability, eligible, places, rng), seats.rows)
         order = self.ranking.order(
             server_round,
             outlook.devices,
             lightest.turnaround_s[:, 0] ** -self._pace.speed_priority,
             rng,
         )
-        rows = np.sort(order[eligible[order]][: places - len(explorers)])
+        order = order[eligible[order] & ~np.isin(order, seats.rows)]
+        rows = np.sort(order[: places - len(explorers)])
         self._evidence.placed = outlook.devices[rows]
         trial = Choice(
             explorers,
             np.zeros(len(explorers), np.int64),
             lightest.work.steps[explorers, 0],
-            np.full(len(explorers), 1 / max(1, len(rows) + len(explorers))),
+            np.full(len(explorers), (1 - seats.shares.sum()) / max(1, len(rows) + len(explorers))),
         )
-        if not len(rows):
-            return trial, np.ones(len(explorers), bool)
-        choice = self._allocate(lightest, rows, band=1 - trial.shares.sum())
-        explored = np.arange(len(choice.rows) + len(explorers)) >= len(choice.rows)
-        return choice.joined(trial), explored
+        choice = seats.joined(trial)
+        if len(rows):
+            choice = self._allocate(lightest, rows, band=1 - choice.shares.sum()).joined(choice)
+        return choice, np.isin(choice.rows, explorers)
 
     def _explorers(
         self, probability: Floats, eligible: Bools, places: int, rng: np.random.Generator

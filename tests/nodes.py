@@ -3,6 +3,7 @@
 from collections import Counter
 
 from flwr.app import Context, Error, Message, RecordDict
+from pulling import InstantPuller
 
 from dtfl_flower.client_app import app
 from dtfl_flower.config import FLOWER_DEFAULTS, config_from_flower
@@ -11,19 +12,6 @@ from dtfl_flower.node.holding import DATA
 from dtfl_flower.runner import run_config
 from simulation.batch_grid import LocalGrid
 from strategies import live
-
-
-class InstantPuller:
-    def __init__(self, grid):
-        self.grid, self.pulled = grid, None
-
-    def ask(self, message_ids):
-        self.pulled = self.grid.pull_messages(list(message_ids))
-
-    def collect(self, timeout_s):
-        pulled, self.pulled = self.pulled or None, None
-        self.grid.time_s += 0 if pulled else max(timeout_s, 1e-6)
-        return pulled
 
 
 class InProcessNodes(LocalGrid):

@@ -53,8 +53,8 @@ class Operations(KernelWatcher):
         result = func(*args, **(kwargs or {}))
         self.effort += KERNEL_EFFORT + sum(each.numel() for each in tensors_in(result))
         if kernel_name(func) == "_to_copy":  # Autocast multiplies by copies of the weights.
-            for weight in list(self._weights_behind(args[0])):
-                self._weights[result.untyped_storage().data_ptr()][result] = weight
+            for original in list(self._weights_behind(args[0])):
+                self._weights[result.untyped_storage().data_ptr()][result] = original
         for count, *factors in _products(kernel_name(func), args, result):
             weights = (weight for factor in factors for weight in self._weights_behind(factor))
             if (weight := next(weights, None)) is None:

@@ -132,6 +132,11 @@ class Run:
         return self._table("telemetry.csv")
 
     @cached_property
+    def evaluations(self) -> "pd.DataFrame":
+        """Each node's part in each round's accuracy, where the nodes hold the data."""
+        return self._table("evaluations.csv")
+
+    @cached_property
     def hierarchy(self) -> "pd.DataFrame":
         """Each device's edge, frequency and queue, under a strategy that has edges."""
         return self._table("hierarchy.csv")

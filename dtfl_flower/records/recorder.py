@@ -20,6 +20,7 @@ from dtfl_flower.records.rows import (
     CandidateRow,
     ClientRow,
     EdgeRow,
+    EvaluationRow,
     HierarchyRow,
     PaymentRow,
     RoundRow,
@@ -67,6 +68,8 @@ class Recorder:
         rows = dict(TABLES)
         if config.fleet == "real":
             rows["telemetry.csv"] = TelemetryRow
+        if config.nodes_hold_data:
+            rows["evaluations.csv"] = EvaluationRow
         if config.has_edges:
             rows["hierarchy.csv"] = HierarchyRow
         if config.incentive.scheme != "none":
@@ -150,6 +153,7 @@ class Recorder:
         self._append("candidates.csv", self._rows.candidates(event))
         if isinstance(self._channel, LiveChannel):
             self._append("telemetry.csv", self._rows.telemetry(event, self._channel))
+        self.record_evaluation(row.round, scores)
         if event.state.tiers:
             rows = hierarchy_rows(event, clients, self._channel.name, self._edges)
             self._append("hierarchy.csv", rows)
@@ -159,6 +163,10 @@ class Recorder:
         self._append("rounds.csv", [row])
         self.totals.add(row, clients)
         return row
+
+    def record_evaluation(self, server_round: int, scores: Mapping[str, Any]) -> None:
+        if "devices" in scores:
+            self._append("evaluations.csv", self._rows.evaluations(server_round, scores))
 
     def write_twins(self, twins: TwinStore) -> None:
         known = np.flatnonzero(~np.isnan(twins.table["time_s"][:, -1]))

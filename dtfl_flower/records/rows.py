@@ -79,6 +79,18 @@ class TelemetryRow(NamedTuple):
     measured_gflops: float | None = None
 
 
+class EvaluationRow(NamedTuple):
+    """A row of evaluations.csv: one node's part in a round's accuracy."""
+
+    round: int
+    device: str
+    examples: int
+    accuracy: float
+    loss: float
+    final: int
+    """Whether the figure waited for every node, and not just for those that were free."""
+
+
 class TwinRow(NamedTuple):
     """A row of twins.csv: what a twin believed when the run ended."""
 

@@ -1,11 +1,13 @@
 """Turns what happened in a round into rows."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from dtfl_flower.records.rows import (
     ClientRow,
+    EvaluationRow,
     PaymentRow,
     TelemetryRow,
 )
@@ -72,6 +74,12 @@ class Tabulator:
                 behaviours.get(each.device),
                 costs_s.get(each.device),
             )
+
+    def evaluations(self, server_round: int, scores: Mapping[str, Any]) -> Iterator[EvaluationRow]:
+        keys = "devices", "device_examples", "device_accuracy", "device_loss"
+        for device, examples, accuracy, loss in zip(*(scores[key] for key in keys), strict=True):
+            name = self._name_of(device)
+            yield EvaluationRow(server_round, name, examples, accuracy, loss, scores["final"])
 
     def telemetry(self, event: RoundEnded, channel: LiveChannel) -> Iterator[TelemetryRow]:
         state = event.state

@@ -1,10 +1,11 @@
 """The running totals that a run's summary is made from."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
+from dtfl_flower.records.coverage import Coverage
 from dtfl_flower.records.rows import FORMAT_VERSION, ClientRow, RoundRow
 
 TARGET_WINDOW = 3
@@ -32,6 +33,7 @@ class Totals:
     worst_class_accuracy: float | None = None
     time_to_target_s: float | None = None
     model_width: float = 1.0
+    coverage: Coverage = field(default_factory=Coverage)
 
     STATE = tuple(__annotations__)
 
@@ -52,12 +54,21 @@ class Totals:
             self.worst_class_accuracy = row.worst_class_accuracy
             self.add_accuracy(row.accuracy, row.clock_s)
 
-    def add_accuracy(self, accuracy: float, clock_s: float) -> None:
-        recent = self.recent_accuracies = [*self.recent_accuracies, accuracy][-TARGET_WINDOW:]
+    def reaches_target(self, accuracy: float) -> bool:
+        """Say whether the target would be reached with this as the next evaluation."""
+        recent = [*self.recent_accuracies, accuracy][-TARGET_WINDOW:]
         mean = round(sum(recent) / TARGET_WINDOW, 12)
-        reached = 0 < self.target_accuracy <= mean and len(recent) == TARGET_WINDOW
-        if reached and self.time_to_target_s is None:
+        return 0 < self.target_accuracy <= mean and len(recent) == TARGET_WINDOW
+
+    def add_accuracy(self, accuracy: float, clock_s: float) -> None:
+        if self.time_to_target_s is None and self.reaches_target(accuracy):
             self.time_to_target_s = clock_s
+        self.recent_accuracies = [*self.recent_accuracies, accuracy][-TARGET_WINDOW:]
+
+    def correct(self, scores: Mapping[str, Any]) -> None:
+        """Put a fuller evaluation in the place of the last one."""
+        self.recent_accuracies[-1:] = [scores["accuracy"]]
+        self.worst_class_accuracy = scores.get("worst_class_accuracy")
 
     def retarget(self, target_accuracy: float, evaluations: Iterable[tuple[float, float]]) -> None:
         """Judge the (accuracy, clock) pairs so far against another target."""
@@ -83,6 +94,7 @@ class Totals:
             "bytes_up": self.bytes_up,
             "bytes_down": self.bytes_down,
             "outcomes": dict(sorted(self.outcomes.items())),
+            **self.coverage.summary(),
             "versions": dict(_versions()),
         }
 

@@ -16,6 +16,7 @@ from flwr.clientapp.mod import LocalDpMod, fixedclipping_mod
 from torch import nn
 
 import dtfl_flower as dtfl
+from dtfl_flower.learning.calling import study
 from dtfl_flower.learning.shrinking import shrink
 from dtfl_flower.superlink import PrivateFlower
 from simulation.batch_grid import BatchGrid
@@ -139,6 +140,7 @@ def test_a_padded_model_trains_as_the_shrunken_one_does(scaling, steps):
         dtfl.describe_model(model, (1, 4, 4)),
     )
     mask = layout.mask(0.5, [np.arange(size)[::-1] for size in layout.group_sizes])
+    study(model, x)
     small = shrink(model, mask, scaling)
 
     def train(message, context):

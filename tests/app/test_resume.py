@@ -88,9 +88,15 @@ def test_a_run_stopped_before_its_first_checkpoint_starts_again(tmp_path, monkey
 
 
 def test_a_finished_run_can_be_extended_through_the_config_key(tmp_path):
-    run(tmp_path / "parts", {"num-server-rounds": 3})
-    extended = run(None, {"resume": str(tmp_path / "parts")})
-    assert_same_records(extended, run(tmp_path / "whole"))
+    """`twin` paces itself by the rounds planned, so it may differ from a run planned that long."""
+    before = run(tmp_path / "twin", {"num-server-rounds": 3}).rounds
+    after = run(None, {"resume": str(tmp_path / "twin")}).rounds
+    assert after[:3].equals(before)
+    assert after["round"].tolist() == list(range(1, 8))
+
+    run(tmp_path / "parts", {"num-server-rounds": 3, "strategy": "oort"})
+    extended = run(None, {"resume": str(tmp_path / "parts"), "strategy": "oort"})
+    assert_same_records(extended, run(tmp_path / "whole", {"strategy": "oort"}))
 
 
 @pytest.mark.parametrize(

@@ -71,13 +71,16 @@ def test_jain_index_by_hand():
     ("strategy", "message"),
     [("twin", "is likely to finish within"), ("fedavg", "None of the 10 invited devices")],
 )
-def test_a_hopeless_deadline_is_explained_and_the_run_goes_on(tmp_path, capsys, strategy, message):
+def test_a_hopeless_deadline_is_explained_and_the_run_fails(tmp_path, capsys, strategy, message):
     values = {"strategy": strategy, "deadline-s": 0.001, "num-server-rounds": 4}
-    result = dtfl.run(DEMO, values, out=tmp_path / "run")
+    with pytest.raises(dtfl.InputError, match="no usable update came in 4 rounds"):
+        dtfl.run(DEMO, values, out=tmp_path / "run")
+    result = dtfl.Run(tmp_path / "run")
     assert message in capsys.readouterr().out
     assert message in result.rounds.note[0]
     assert result.rounds.completed.tolist() == [0] * 4
     assert (result.rounds.clock_s.diff().dropna() > 0).all()
+    assert not (result.folder / "summary.json").exists()
 
 
 def test_device_names_stay_text(run, tmp_path):

@@ -40,13 +40,13 @@ def test_proximal_mu_reaches_the_client():
     np.testing.assert_allclose(pull, -0.1 * 2.0 * change("FedAvg", 1), atol=1e-6)
 
 
-def test_stragglers_are_lost_and_the_clock_moves_with_nobody_online(tmp_path):
+def test_stragglers_are_lost_and_the_clock_moves_until_somebody_is_online(tmp_path):
     fleet = timed_fleet(tmp_path, [1, 50], leaves_s={0: 5, 1: 5})
     first, second = Bench({**fleet, "strategy": "FedAdam", "deadline-s": 10.0}).run(2)
-    assert (first.outcomes, second.outcomes) == ({0: "completed", 1: "late"}, {})
-    assert (first.clock_s, second.clock_s) == (10, 20)
+    assert first.outcomes == second.outcomes == {0: "completed", 1: "late"}
+    # The trace starts again 1e6 s after its last row.
+    assert (first.clock_s, second.clock_s) == pytest.approx((10, 3e6 + 10), abs=1e-3)
     assert flat(second.arrays).dtype == np.float32
-    np.testing.assert_array_equal(flat(first.arrays), flat(second.arrays))
 
 
 def test_updates_that_make_no_model_are_not_recorded_as_completed():

@@ -9,14 +9,22 @@ import dtfl_flower as dtfl
 from dtfl_flower.learning.description import describe_model
 from dtfl_flower.learning.models import build_model
 from dtfl_flower.learning.shrinking import shrink
+from dtfl_flower.records.recorder import Recorder
 from strategies import growth
 from strategies.contract import Instruction
-from strategies.growth import Growth, looks_untrained, muted
+from strategies.growth import Growth, muted
 from strategies.masks import Mask, input_gain
 
 
 def arrays_of(model):
     return {name: tensor.numpy() for name, tensor in model.state_dict().items()}
+
+
+def first_round(bench):
+    """Of a run that is long enough to start narrow."""
+    events = []
+    bench.strategy.start(bench.grid, bench.start, 30, on_round=lambda e: not events.append(e))
+    return events[0]
 
 
 def widths(losses):
@@ -41,7 +49,6 @@ def test_a_model_that_is_still_learning_stays_narrow():
 def test_the_muted_model_computes_nearly_what_its_awake_part_does(name):
     model = build_model(name, (1, 28, 28), 10, seed=0)
     layout = describe_model(model, (1, 28, 28))
-    assert looks_untrained(layout, arrays_of(model))
     awake, x = layout.mask(0.25), torch.rand(16, 1, 28, 28, generator=torch.manual_seed(0))
 
     def gap():
@@ -55,7 +62,7 @@ def test_the_muted_model_computes_nearly_what_its_awake_part_does(name):
 
 def test_devices_train_only_what_is_awake_and_scale_by_their_share_of_that():
     bench = Bench({"pruning.units": "prefix"})
-    (event,) = bench.run(1)
+    event = first_round(bench)
     shapes = bench.strategy.policy.layout.shapes
     assert event.state.plan.model_width == 0.25
     for message in bench.sent:
@@ -71,13 +78,26 @@ def test_devices_train_only_what_is_awake_and_scale_by_their_share_of_that():
     assert not np.array_equal(before[:16], after[:16])
 
 
-def test_a_trained_model_keeps_its_whole_width_and_its_weights(tmp_path):
-    trained = recorded(tmp_path, {"strategy": "fedavg", "fleet": "ideal", "local-epochs": 5})
+@pytest.mark.parametrize("direct", [False, True])
+def test_weights_that_the_user_supplies_are_never_altered(direct):
     bench = Bench({"learning-rate": 1e-9})
-    bench.start = ArrayRecord(trained.model().state_dict())
-    (event,) = bench.run(1)
+    if direct:
+        layout = bench.strategy.policy.layout
+        bench.strategy = dtfl.TwinStrategy(layout, cache_dir=dtfl.cache_dir())
+    # Nothing in these tells them from new ones.
+    bench.start = ArrayRecord(build_model("mlp", (1, 8, 8), 10, seed=7).state_dict())
+    event = first_round(bench)
     assert event.state.plan.model_width == 1
     np.testing.assert_allclose(flat(event.arrays), flat(bench.start), atol=1e-6)
+
+
+@pytest.mark.parametrize("rounds", [1, 9])
+def test_a_run_that_ends_by_its_rounds_has_trained_every_unit(rounds):
+    bench = Bench({"target-accuracy": 0.99})
+    last = bench.run(rounds)[-1]
+    before, after = (record["1.weight"].numpy() for record in (bench.start, last.arrays))
+    assert last.state.plan.model_width == 1
+    assert (before != after).any(1).all()
 
 
 def fresh():
@@ -100,11 +120,11 @@ def frozen():
 @pytest.mark.parametrize(("factory", "width"), [(fresh, 0.25), (loaded, 1), (frozen, 1)])
 def test_only_a_model_known_to_be_new_starts_narrow(factory, width, monkeypatch):
     monkeypatch.setattr(nn, "factory", factory, raising=False)
-    assert Bench({"model": "torch.nn:factory"}).run(1)[0].state.plan.model_width == width
+    assert first_round(Bench({"model": "torch.nn:factory"})).state.plan.model_width == width
 
 
 def test_every_layer_starts_with_four_units_or_more():
-    assert Bench({"model": "lenet"}).run(1)[0].state.plan.model_width == 0.7  # Of 6 channels.
+    assert first_round(Bench({"model": "lenet"})).state.plan.model_width == 0.7  # Of 6 channels.
 
 
 @pytest.mark.parametrize(
@@ -118,7 +138,7 @@ def test_every_layer_starts_with_four_units_or_more():
     ],
 )
 def test_the_model_starts_whole_where_a_narrow_one_cannot_help(values):
-    assert Bench(values).run(1)[0].state.plan.model_width == 1
+    assert first_round(Bench(values)).state.plan.model_width == 1
 
 
 def test_a_norm_over_all_units_rules_out_silencing_some():
@@ -134,16 +154,21 @@ def test_a_run_resumes_across_a_widening(tmp_path, monkeypatch):
     monkeypatch.setattr(growth, "FEWEST_ROUNDS", 4)
     monkeypatch.setattr(growth, "STALLED", 0.0)
     options = {"quiet": True, "report": False}
-    whole = dtfl.run({"num-server-rounds": 7}, out=tmp_path / "whole", **options)
-    dtfl.run({"num-server-rounds": 5}, out=tmp_path / "parts", **options)
-    parts = dtfl.run({"num-server-rounds": 7}, out=tmp_path / "parts", resume=True, **options)
+    values = {"num-server-rounds": 15, "checkpoint-every-s": 0.0}
+    whole, record = dtfl.run(values, out=tmp_path / "whole", **options), Recorder.record
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(
+            Recorder, "record", lambda r, e: record(r, e) if e.server_round < 6 else 1 / 0
+        )
+        dtfl.run(values, out=tmp_path / "parts", **options)
+    parts = dtfl.run(values, out=tmp_path / "parts", resume=True, **options)
     assert parts.clients.equals(whole.clients)
     least = whole.clients.groupby("round").pruning_ratio.min()
     assert least[5] < least[4] == least[1]
 
 
 def test_the_awake_part_exports_as_the_model_that_was_scored(tmp_path):
-    run = recorded(tmp_path, {"num-server-rounds": 12})
+    run = recorded(tmp_path, {"target-accuracy": 0.5, "num-server-rounds": 300})
     x = torch.from_numpy(run.data.x_test)
     whole, narrow = run.model()(x), run.model(width=0.25)(x)
     assert run.summary["model_width"] == run.rounds.model_width.max() == 0.25

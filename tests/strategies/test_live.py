@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from flwr.app import ConfigRecord, Message, RecordDict
 from flwr.serverapp.strategy import FedAvg, QFedAvg
+from pulling import InstantPuller
 from torch import nn
 
 import dtfl_flower as dtfl
@@ -71,19 +72,6 @@ class Nodes(LocalGrid):
 
     def send_and_receive(self, messages, *, timeout=None):
         raise AssertionError("it polls every 3 s, which would overshoot deadlines")
-
-
-class InstantPuller:
-    def __init__(self, grid):
-        self.grid, self.pulled = grid, None
-
-    def ask(self, message_ids):
-        self.pulled = self.grid.pull_messages(list(message_ids))
-
-    def collect(self, timeout_s):
-        pulled, self.pulled = self.pulled or None, None
-        self.grid.time_s += 0 if pulled else max(timeout_s, 1e-6)
-        return pulled
 
 
 @pytest.fixture

@@ -3,17 +3,14 @@ import pytest
 from bench import Bench, recorded, timed_fleet
 from sklearn.datasets import load_digits
 
-from strategies.contract import Report
 from strategies.neglect import Neglect
-from strategies.plan import Finished, RoundPlan, RoundState
 
 
-def levels(scout_losses, rounds=12):
-    neglect, found = Neglect(), []
+def levels(scout_losses, invited=0.5, neglect=None, rounds=12):
+    neglect, found = neglect or Neglect(), []
     for _ in range(rounds):
-        state = RoundState(RoundPlan(np.arange(3), 1.0), 0.0, scouted=dict(enumerate(scout_losses)))
-        state.finished = dict.fromkeys(range(3), Finished(1.0, 10, Report(first_loss=0.5)))
-        neglect.learn(state)
+        neglect.hear([(loss, invited) for loss in scout_losses])
+        neglect.end_round()
         found.append(neglect.level)
     return found
 
@@ -23,6 +20,20 @@ def test_the_level_rises_only_on_a_large_gap_and_enough_scores():
     assert max(levels([0.75] * 4)) == max(levels([])) == 0
     assert max(levels([1e11, *[0.5] * 7])) == 0
     assert max(levels([1e11, *[0.7] * 3])) == 0
+    assert max(levels([0.15] * 4, invited=0.03)) == 0  # A model that fits both groups well.
+
+
+def test_the_level_falls_once_the_gap_has_closed():
+    neglect = Neglect()
+    assert levels([2.0] * 4, neglect=neglect)[-1] == 1
+    assert levels([0.5] * 4, neglect=neglect, rounds=70)[-1] == 0
+
+
+@pytest.mark.slow
+def test_a_long_run_on_alike_devices_never_slows_and_ends_whole(tmp_path):
+    run = recorded(tmp_path, {"num-server-rounds": 300, "evaluate-every": 100})
+    assert run.rounds.selected.max() <= 20
+    assert run.summary["model_width"] == 1
 
 
 def test_nobody_waits_for_a_scout_and_it_takes_none_of_the_band(tmp_path):

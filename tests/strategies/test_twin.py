@@ -171,11 +171,6 @@ def test_with_nobody_eligible_rounds_are_skipped_with_a_reason(tmp_path):
     assert not any(event.outcomes for event in events)
 
 
-def test_with_nobody_online_rounds_are_skipped_with_a_reason(tmp_path):
-    setup = on_trace(tmp_path, "a,0,10,1,0")
-    assert_idle_but_alive(setup, setup.run(3), "is online")
-
-
 def test_with_nobody_finishing_the_run_goes_on_and_the_twins_take_note(tmp_path):
     values = {"deadline-s": 10.0, "twin.threshold": 0.0}
     setup = on_trace(tmp_path, "a,0,50,1e-6,1", "b,0,50,1e-6,1", **values)

@@ -82,7 +82,7 @@ def test_a_mask_for_another_model_is_refused():
 def test_an_instruction_sends_what_is_set_and_ignores_keys_it_does_not_know():
     instruction = Instruction(3, local_steps=0, mask=b"\x01")
     assert instruction.to_scalars() == {"server-round": 3, "local-steps": 0, "mask": b"\x01"}
-    assert Instruction.from_scalars({**instruction.to_scalars(), "lr": 0.1}) == instruction
+    assert Instruction.from_scalars({**instruction.to_scalars(), "colour": 0.1}) == instruction
 
 
 def test_a_local_record_shares_memory_and_is_an_ordinary_one_to_flower():
