@@ -109,8 +109,9 @@ def _splits(name: str) -> dict[str, Any]:
             return dict(datasets.load_dataset(path=name))
     except Exception as error:  # The hub, its HTTP client and each file format have their own.
         advice = ". Check the name and the connection, or set data-dir to a folder of its files"
+        cause = error.__cause__ or error
         raise InputError(
-            f"dataset: could not read {name!r} ({error.__cause__ or error})"
+            f"dataset: could not read {name!r} ({str(cause) or 'a file is empty or damaged'})"
             + ("" if Path(name).exists() else advice)
         ) from error
 

@@ -46,7 +46,7 @@ def read_leaf(splits: dict[str, list[Path]], settings: DataSettings) -> Examples
 
 def _users(path: Path) -> list[tuple[str, NDArray[Any], list[Any]]]:
     try:
-        users = json.loads(path.read_bytes())["user_data"].items()
+        users = sorted(json.loads(path.read_bytes())["user_data"].items())
         pairs = [(user, own["x"], own["y"]) for user, own in users if len(own["y"])]
     except (OSError, ValueError, RecursionError) as error:
         raise InputError(f"{path}: not a readable JSON file ({error})") from error

@@ -27,7 +27,7 @@ LARGEST = float(np.finfo(np.float32).max)
 FEW_VALUES = 12
 DRESSED_NUMBER = (
     "[<>~$£€(+\N{MINUS SIGN}-]* ?[0-9]+([,.' \N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}][0-9]{3})*"
-    "([.,][0-9]*)? ?[%$£€°)a-zA-Z]{0,3}"
+    "([.,][0-9]*)? ?[%$£€°)a-zA-Z-]{0,3}"
 )
 """A measurement with a unit or thousands separators, which must not pass for a category."""
 
