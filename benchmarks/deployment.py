@@ -20,8 +20,8 @@ import psutil
 import tomli_w
 
 import dtfl_flower as dtfl
-from dtfl_flower.config import FLOWER_DEFAULTS
-from dtfl_flower.local_federation import CONNECTION, LocalFederation
+from dtfl_flower.config.schema import FLOWER_DEFAULTS
+from dtfl_flower.launch.local_federation import CONNECTION, LocalFederation
 
 ROOT = Path(__file__).resolve().parents[1]
 NODES = 4

@@ -18,12 +18,12 @@ from models import CLASSES, SHAPE, Handwritten, Noisy, Recurrent, normalised
 from timing import Figures, compared, in_turns, show
 from torch import nn
 
-from dtfl_flower.learning.description import describe_model
-from dtfl_flower.learning.jobs import Job, batches_of
-from dtfl_flower.learning.models import build_model
-from dtfl_flower.learning.settings import TrainingSettings
-from dtfl_flower.learning.training import Trainer
-from dtfl_flower.memory import steady_memory
+from dtfl_flower.config.learning import TrainingSettings
+from dtfl_flower.running.memory import steady_memory
+from dtfl_flower.tasks.models.built_in import build_model
+from dtfl_flower.tasks.models.description import describe_model
+from dtfl_flower.training.jobs import Job, batches_of
+from dtfl_flower.training.trainer import Trainer
 
 X = np.random.default_rng(0).random((60_000, *SHAPE), np.float32)
 Y = np.random.default_rng(0).integers(CLASSES, size=len(X))

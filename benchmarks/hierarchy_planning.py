@@ -8,8 +8,8 @@ import numpy as np
 from hierarchy_cases import random_problem
 
 import dtfl_flower as dtfl
-from dtfl_flower.engines import batched_grid
-from dtfl_flower.factories import build_strategy
+from dtfl_flower.running.engines import batched_grid
+from dtfl_flower.running.factories import build_strategy
 from strategies.hierarchy.problem import DETACHED
 from strategies.hierarchy.search import search
 

@@ -16,7 +16,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 
-from simulation.fleets import trace_fleet
+from simulation.fleets.fleet import trace_fleet
 from twins.settings import HardwareSettings
 
 ROWS_PER_DEVICE = 1000

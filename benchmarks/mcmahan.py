@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 import dtfl_flower as dtfl
-from twins.storage import replacing
+from twins.base.storage import replacing
 
 TARGET = 0.97
 PUBLISHED = {  # (partition, local epochs, batch size): rounds

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from dtfl_flower.learning.models import build_model
+from dtfl_flower.tasks.models.built_in import build_model
 
 SHAPE, CLASSES = (1, 28, 28), 10
 

@@ -19,8 +19,8 @@ import sys
 from flwr.app import Context, Message, RecordDict
 from safetensors.numpy import load_file
 from dtfl_flower.client_app import app
-from strategies.flower_internals import allow_messages_outside_a_run
-from strategies.wire import to_record
+from strategies.protocol.flower_internals import allow_messages_outside_a_run
+from strategies.protocol.wire import to_record
 
 kind, folder = sys.argv[1:]
 allow_messages_outside_a_run()

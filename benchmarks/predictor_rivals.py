@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from predictor.features import FEATURES, WITH_HISTORY, Floats32
 from predictor.network import CompletionNetwork
-from twins.state import Floats
+from twins.base.arrays import Floats
 
 Examples = tuple[Floats32, Floats32]
 """Sequences [example, L, feature], and whether each finished."""

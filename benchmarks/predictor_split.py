@@ -4,9 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from simulation.fleets import Fleet
-from twins.state import Bools, Floats, Ints, StateProcess, States
-from twins.streams import stream
+from simulation.fleets.fleet import Fleet
+from twins.base.arrays import Bools, Floats, Ints
+from twins.base.streams import stream
+from twins.state import StateProcess, States
 
 SYNTHETIC_PERIOD_S = 3600.0
 GUARD_S = 300.0

@@ -14,16 +14,17 @@ import torch
 from predictor_split import Part, halves
 
 import dtfl_flower as dtfl
-from dtfl_flower.learning.models import build_model
+from dtfl_flower.tasks.models.built_in import build_model
 from predictor.evaluation import score
 from predictor.model import Predictor
 from predictor.network import CompletionNetwork
 from predictor.online import OnlineLearner
 from predictor.pretraining import PEAK_RATE, RECIPE, WORLDS, Task, examples_of, fit
-from strategies.submodels import SubModelPolicy
+from strategies.submodels.policy import SubModelPolicy
+from twins.base.arrays import Arrays
+from twins.base.storage import cached_arrays
+from twins.base.streams import stream
 from twins.rollouts import PlanSampler, Trial, any_plans, play_rounds, rollouts
-from twins.storage import Arrays, cached_arrays
-from twins.streams import stream
 
 STUDY = 1  # Part of every stored result's key: raise it when the method or a rival changes.
 DEFAULTS = dtfl.load_config()

@@ -19,9 +19,9 @@ from models import CLASSES, SHAPE
 from timing import Figures, compared, figures_of, in_turns, show, timed_run
 
 import dtfl_flower as dtfl
-from dtfl_flower.learning.description import describe_model
-from dtfl_flower.learning.models import build_model
-from dtfl_flower.superlink import PrivateFlower
+from dtfl_flower.launch.superlink import PrivateFlower
+from dtfl_flower.tasks.models.built_in import build_model
+from dtfl_flower.tasks.models.description import describe_model
 
 WORKLOADS = {
     "mlp": ("mlp", 50, 512, 50, 12),

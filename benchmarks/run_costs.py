@@ -14,8 +14,8 @@ import pandas as pd
 from timing import DTFL, Figures, compared, in_turns, show, timed, timed_run
 
 import dtfl_flower as dtfl
-from dtfl_flower import runner
-from dtfl_flower.learning.training import Trainer
+from dtfl_flower.running import runner
+from dtfl_flower.training.trainer import Trainer
 
 FIRST_ROUND = """
 import os, sys

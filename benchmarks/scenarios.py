@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from dtfl_flower.learning.dataset_files import read_idx
+from dtfl_flower.data.sources.files import read_idx
 
 SLOW_DEVICES, DEVICES, SLOW_CLASSES, DIRICHLET_ALPHA = 30, 100, 3, 0.5
 

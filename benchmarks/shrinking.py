@@ -21,10 +21,10 @@ import torch
 import torchvision
 from torch import Tensor, nn
 
-from dtfl_flower.learning.description import describe_model
-from dtfl_flower.learning.shrinking import shrink
-from strategies.layout import ModelLayout
-from strategies.masks import Mask
+from dtfl_flower.tasks.models.description import describe_model
+from dtfl_flower.tasks.models.shrinking import shrink
+from strategies.submodels.layout import ModelLayout
+from strategies.submodels.masks import Mask
 
 FIXED_SIDES_PX = {"inception": 299, "maxvit": 224}
 RANDOM_LAYERS = (nn.Dropout, torchvision.ops.StochasticDepth)

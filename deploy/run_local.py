@@ -7,8 +7,8 @@ import sys
 from pathlib import Path
 
 from dtfl_flower import InputError, load_config
-from dtfl_flower.config import parse_assignments
-from dtfl_flower.local_federation import CONNECTION, LocalFederation
+from dtfl_flower.config.schema import parse_assignments
+from dtfl_flower.launch.local_federation import CONNECTION, LocalFederation
 
 DEPLOY = Path(__file__).resolve().parent
 

@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from dtfl_flower.config import Config, flatten, make_config, read_values, require_files
+from dtfl_flower.config.registry import require_strategy
+from dtfl_flower.config.schema import Config, flatten, make_config, read_values, require_files
 from dtfl_flower.console import messages_to, plain_console
 from dtfl_flower.records.folder import Run, require_unused
 from dtfl_flower.records.resuming import saved_values
-from dtfl_flower.registry import require_strategy
-from twins.errors import InputError
+from twins.base.errors import InputError
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | None
 
@@ -51,7 +51,7 @@ def run(
         config = config.model_copy(update={"resume": str(folder.resolve())})
     if folder and not config.resume:
         require_unused(folder)
-    from dtfl_flower.runner import run_config
+    from dtfl_flower.running.runner import run_config
 
     console = plain_console(quiet=quiet)
     with messages_to(console):

@@ -8,9 +8,9 @@ from typing import Annotated
 
 import typer
 
+from dtfl_flower.config.opt_outs import opted_out_environment
 from dtfl_flower.console import messages_to, plain_console
-from dtfl_flower.opt_outs import opted_out_environment
-from twins.errors import InputError
+from twins.base.errors import InputError
 
 app = typer.Typer(
     help="Twin-guided federated learning on slow, unreliable devices.",
@@ -31,7 +31,7 @@ Assignments = Annotated[
 
 
 def _overrides(assignments: list[str] | None) -> dict[str, object]:
-    from dtfl_flower.config import parse_assignments
+    from dtfl_flower.config.schema import parse_assignments
 
     return parse_assignments(assignments or [])
 
@@ -92,8 +92,8 @@ def predict(
     for path in (run_folder, examples):
         if not path.exists():
             raise InputError(f"{path} does not exist")
-    from dtfl_flower.prediction import write_predictions
     from dtfl_flower.records.folder import Run
+    from dtfl_flower.records.prediction import write_predictions
 
     write_predictions(table := Run(run_folder).predict(examples), out)
     plain_console().print(f"Wrote {len(table):,} predictions to {out.resolve()}")
@@ -146,7 +146,7 @@ def train_predictor(
 
     settings = load_config(config, _overrides(assignments))
     _require_new(out)
-    from dtfl_flower.predictor_tools import train
+    from dtfl_flower.commands.predictor import train
 
     train(settings, out, plain_console())
 
@@ -160,7 +160,7 @@ def evaluate_predictor(config: ConfigFile = None, assignments: Assignments = Non
     from dtfl_flower.api import load_config
 
     settings = load_config(config, _overrides(assignments))
-    from dtfl_flower.predictor_tools import evaluate
+    from dtfl_flower.commands.predictor import evaluate
 
     evaluate(settings, plain_console())
 
@@ -177,7 +177,7 @@ def generate_fleet(
 
     settings = load_config(config, _overrides(assignments))
     _require_new(out)
-    from dtfl_flower.fleet_tools import generate
+    from dtfl_flower.commands.fleet import generate
 
     generate(settings, duration_s, out, plain_console())
 
@@ -189,7 +189,7 @@ def export_fleet(
 ) -> None:
     """Write a deployment's telemetry as a fleet file, to replay it in simulation."""
     _require_new(out)
-    from dtfl_flower.fleet_tools import export
+    from dtfl_flower.commands.fleet import export
 
     export(run_folder, out, plain_console())
 
@@ -205,7 +205,7 @@ def check_fleet(
     from dtfl_flower.api import load_config
 
     settings = load_config(config, _overrides(assignments))
-    from dtfl_flower.fleet_tools import check
+    from dtfl_flower.commands.fleet import check
 
     check(settings, file, plain_console(), plot)
 

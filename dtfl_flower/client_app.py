@@ -5,7 +5,7 @@ from flwr.clientapp import ClientApp
 
 from dtfl_flower.node.holding import holding_mod
 from dtfl_flower.node.identity import describe_node, partition_of
-from strategies.contract import REPORT
+from strategies.protocol.contract import REPORT
 
 app = ClientApp(mods=[holding_mod])
 

@@ -8,22 +8,22 @@ from typing import Any
 
 from torch import nn
 
-from dtfl_flower.admission import AdmittingChannel
-from dtfl_flower.config import DEFAULT_NUM_CLIENTS, Config
-from dtfl_flower.learning.clients import Clients
-from dtfl_flower.learning.datasets import Dataset, shared_dataset
-from dtfl_flower.learning.description import describe_model
-from dtfl_flower.learning.model_inputs import declared_schema
-from dtfl_flower.learning.models import build_model, starts_at_random
-from dtfl_flower.learning.partitions import partition
-from dtfl_flower.learning.schema import Schema
-from dtfl_flower.learning.validation import without_validation
-from dtfl_flower.records.task import StoredTask, rules_of
-from simulation.fleets import Fleet, ideal_fleet, square_fleet, synthetic_fleet, trace_fleet
-from strategies.estimator import Estimator
-from strategies.layout import ModelLayout
+from dtfl_flower.config.schema import DEFAULT_NUM_CLIENTS, Config
+from dtfl_flower.data.datasets import Dataset, shared_dataset
+from dtfl_flower.data.model_inputs import declared_schema
+from dtfl_flower.data.partitions import partition
+from dtfl_flower.data.schema import Schema
+from dtfl_flower.data.stored_task import StoredTask, rules_of
+from dtfl_flower.data.validation import without_validation
+from dtfl_flower.node.admission import AdmittingChannel
+from dtfl_flower.tasks.models.built_in import build_model, starts_at_random
+from dtfl_flower.tasks.models.description import describe_model
+from dtfl_flower.training.clients import Clients
+from simulation.fleets.fleet import Fleet, ideal_fleet, square_fleet, synthetic_fleet, trace_fleet
+from strategies.planning.estimator import Estimator
 from strategies.settings import PruningSettings, TwinSettings
-from strategies.submodels import SubModelPolicy
+from strategies.submodels.layout import ModelLayout
+from strategies.submodels.policy import SubModelPolicy
 from twins.radio import Uplink
 
 

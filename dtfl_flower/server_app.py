@@ -3,16 +3,16 @@
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
-from dtfl_flower.config import config_from_flower
+from dtfl_flower.config.schema import config_from_flower
 from dtfl_flower.console import messages_to, plain_console
-from twins.errors import InputError
+from twins.base.errors import InputError
 
 app = ServerApp()
 
 
 @app.main()
 def main(grid: Grid, context: Context) -> None:
-    from dtfl_flower.runner import run_config
+    from dtfl_flower.running.runner import run_config
 
     console = plain_console()
     try:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from twins.state import Floats, Ints
+from twins.base.arrays import Floats, Ints
 
 CALIBRATION_BINS = 10
 

@@ -8,7 +8,7 @@ import torch
 from predictor.bins import calibration_bins
 from predictor.features import FEATURES, Floats32
 from predictor.model import Predictor
-from twins.state import Bools, Floats
+from twins.base.arrays import Bools, Floats
 
 
 @dataclass(frozen=True)

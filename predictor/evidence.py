@@ -8,9 +8,8 @@ import torch
 from predictor.features import WITH_HISTORY, Floats32, Inputs, with_history
 from predictor.model import Predictor
 from predictor.network import CompletionNetwork
+from twins.base.arrays import Arrays, Ints
 from twins.forecast import Forecast
-from twins.state import Ints
-from twins.storage import Arrays
 
 
 @dataclass(frozen=True)

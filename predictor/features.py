@@ -5,9 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from twins.base.arrays import Floats
 from twins.forecast import OUTAGE_MBPS, Forecast
 from twins.settings import HardwareSettings
-from twins.state import BATTERY, CHARGING, CPU_LOAD, DISTANCE, LINK, MEMORY_LOAD, SNR, Floats
+from twins.state import BATTERY, CHARGING, CPU_LOAD, DISTANCE, LINK, MEMORY_LOAD, SNR
 
 MEASURED = ("bandwidth", "network", "distance", "cpu_load", "memory_load", "battery")
 SEVEN = (*MEASURED, "pruning_ratio", *(f"{name}_missing" for name in MEASURED))

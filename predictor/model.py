@@ -10,9 +10,9 @@ from torch import Tensor
 
 from predictor.features import FEATURES, Floats32, Inputs
 from predictor.network import CompletionNetwork
-from twins.errors import InputError
-from twins.state import Floats
-from twins.storage import Arrays, read_arrays, write_arrays
+from twins.base.arrays import Arrays, Floats
+from twins.base.errors import InputError
+from twins.base.storage import read_arrays, write_arrays
 
 FORMAT_VERSION = 1
 PLANS_AT_ONCE = 4096  # Keeps the intermediate tensors in the processor's cache.

@@ -5,8 +5,8 @@ import numpy as np
 from predictor.adam import Adam
 from predictor.features import Floats32
 from predictor.model import Predictor
-from twins.state import Bools
-from twins.streams import stream
+from twins.base.arrays import Bools
+from twins.base.streams import stream
 
 CAPACITY = 4096
 STEPS_PER_ROUND = 2

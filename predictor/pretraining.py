@@ -12,13 +12,13 @@ from predictor.adam import Adam
 from predictor.features import Floats32, encode
 from predictor.model import Predictor
 from predictor.settings import PredictorSettings
-from twins.errors import InputError
+from twins.base.errors import InputError
+from twins.base.storage import cached_arrays
+from twins.base.streams import stream
 from twins.forecast import Forecast, Outlook
 from twins.radio import Uplink
 from twins.rollouts import Trial, any_plans, log_uniform, rollouts
 from twins.settings import HardwareSettings
-from twins.storage import cached_arrays
-from twins.streams import stream
 from twins.work import Work
 
 RECIPE = 3  # Part of the cache key: raise it when rollouts, features or training change.

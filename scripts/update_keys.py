@@ -4,7 +4,7 @@ import json
 import typing
 from pathlib import Path
 
-from dtfl_flower.config import FIELDS, FLOWER_DEFAULTS
+from dtfl_flower.config.schema import FIELDS, FLOWER_DEFAULTS
 
 ROOT = Path(__file__).resolve().parents[1]
 

@@ -4,15 +4,15 @@ from dataclasses import fields
 
 import numpy as np
 
-from simulation.fleet_grid import FleetGrid
-from strategies.channel import FleetView
-from strategies.foresight import Foresight
-from strategies.plan import RoundPlan, RoundState
-from strategies.twin_planner import TwinPlanner
-from twins.errors import InputError
+from simulation.grids.fleet_grid import FleetGrid
+from strategies.channels.channel import FleetView
+from strategies.planning.foresight import Foresight
+from strategies.planning.plan import RoundPlan, RoundState
+from strategies.twin.planner import TwinPlanner
+from twins.base.arrays import Floats
+from twins.base.errors import InputError
 from twins.forecast import Forecast
 from twins.integrator import Fate
-from twins.state import Floats
 from twins.work import Work
 
 

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from simulation.conduct import BEHAVIOURS, ParticipantSettings
-from strategies.contract import Abilities
+from strategies.protocol.contract import Abilities
+from twins.base.arrays import Floats, Ints
+from twins.base.streams import stream
 from twins.integrator import Execution
 from twins.radio import Uplink
-from twins.state import Floats, Ints
-from twins.streams import stream
 from twins.work import Work, transfer_s
 
 HONEST, INFLATING, STALLING, FREE_RIDING, MISLABELLING = range(len(BEHAVIOURS))

@@ -5,15 +5,16 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from simulation.edges import EdgeProcess
-from simulation.fleets import Fleet
-from strategies.contract import Abilities, Instruction
-from strategies.layout import Cost, ModelLayout
-from strategies.masks import Mask
+from simulation.fleets.edges import EdgeProcess
+from simulation.fleets.fleet import Fleet
+from strategies.protocol.contract import Abilities, Instruction
+from strategies.submodels.layout import Cost, ModelLayout
+from strategies.submodels.masks import Mask
+from twins.base.arrays import Floats, Ints
 from twins.integrator import Execution, Fate, execute
 from twins.radio import Uplink
 from twins.settings import HardwareSettings
-from twins.state import BATTERY, TELEMETRY_INTERVAL_S, Floats, Ints, Telemetry, recent_sensors
+from twins.state import BATTERY, TELEMETRY_INTERVAL_S, Telemetry, recent_sensors
 from twins.work import TRAINING_PASSES, Work, steps_per_epoch
 
 

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import ndtr
 
+from twins.base.arrays import Floats
 from twins.forecast import Forecast
-from twins.state import Floats
 from twins.store import TwinStore
 
 SPEED_NOISE = 0.3**2

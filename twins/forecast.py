@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from twins.base.arrays import Bools, Floats, Ints
 from twins.radio import Uplink
-from twins.state import CPU_LOAD, LINK, Bools, Floats, Ints
+from twins.state import CPU_LOAD, LINK
 from twins.store import TwinStore
 from twins.work import Work, free_share, reserve_s, transfer_s
 

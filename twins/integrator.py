@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from twins.base.arrays import Floats, Ints
 from twins.radio import Uplink
 from twins.settings import HardwareSettings
-from twins.state import BATTERY, CHARGING, CPU_LOAD, LINK, MEMORY_LOAD, Floats, Ints, StateProcess
+from twins.state import BATTERY, CHARGING, CPU_LOAD, LINK, MEMORY_LOAD, StateProcess
 from twins.work import Work, free_share, should_stop, transfer_s
 
 FIRST_SEGMENTS = 8

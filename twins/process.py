@@ -8,10 +8,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from twins.base.arrays import Bools, Floats, Ints
+from twins.base.streams import normal_field, uniform_field
 from twins.radio import SHADOWING_DB, Places, channel_to, link_mbps_at
 from twins.settings import HardwareSettings, SyntheticSettings
-from twins.state import TELEMETRY_INTERVAL_S, Bools, Floats, Ints, States
-from twins.streams import normal_field, uniform_field
+from twins.state import TELEMETRY_INTERVAL_S, States
 
 MOVING_SHARE = 0.6
 SHADOWING_DISTANCE_M = 50.0

@@ -6,8 +6,8 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from twins.base.arrays import Floats, Ints
 from twins.settings import HardwareSettings
-from twins.state import Floats, Ints
 
 TRANSMIT_DBM = 20.0
 NOISE_DBM_PER_HZ = -174.0

@@ -9,15 +9,16 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from twins.base.arrays import Bools, Floats
+from twins.base.streams import stream
 from twins.calibration import Measurements, calibrate
 from twins.forecast import Forecast, Outlook, outlook_of
 from twins.integrator import Fate, execute
 from twins.process import SyntheticProcess
 from twins.radio import Uplink
 from twins.settings import HardwareSettings, SyntheticSettings
-from twins.state import SENSORS, Bools, Floats, StateProcess, Telemetry, recent_sensors
+from twins.state import SENSORS, StateProcess, Telemetry, recent_sensors
 from twins.store import TwinStore
-from twins.streams import stream
 from twins.work import Work
 
 # Seeds of runs are smaller, so no run's synthetic fleet is a world of pre-training.

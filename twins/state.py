@@ -4,11 +4,8 @@ from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
-from numpy.typing import NDArray
 
-Floats = NDArray[np.float64]
-Ints = NDArray[np.int64]
-Bools = NDArray[np.bool_]
+from twins.base.arrays import Bools, Floats, Ints
 
 TELEMETRY_INTERVAL_S = 5.0
 SENSORS = ("link_mbps", "snr_db", "distance_m", "cpu_load", "memory_load", "battery", "charging")

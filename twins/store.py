@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from twins.state import ABILITIES, CAPACITIES, SENSORS, Floats, Ints, Telemetry
-from twins.storage import Arrays
+from twins.base.arrays import Arrays, Floats, Ints
+from twins.state import ABILITIES, CAPACITIES, SENSORS, Telemetry
 
 UNKNOWN_GFLOPS = 0.5
 UNKNOWN_SPEED_VARIANCE = 0.8**2

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from twins.state import Bools, Floats, Ints
+from twins.base.arrays import Bools, Floats, Ints
 
 TRAINING_PASSES = 3  # A backward pass costs about two forward passes.
 IDLE_FLOOR = 0.05

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import TYPE_CHECKING
 
-from dtfl_flower.config import Config
+from dtfl_flower.config.schema import Config
 from dtfl_flower.records.rows import CandidateRow, ClientRow, RoundRow
 
 if TYPE_CHECKING:

@@ -8,12 +8,12 @@ from typing import TypeVar
 
 import pandas as pd
 
-from dtfl_flower.config import Config, make_config
+from dtfl_flower.config.schema import Config, make_config
 from dtfl_flower.explaining.explanation import Reason, Reasoning
 from dtfl_flower.explaining.words import Explanation
 from dtfl_flower.records.folder import Run
 from dtfl_flower.records.rows import CandidateRow, ClientRow, RoundRow
-from twins.errors import InputError
+from twins.base.errors import InputError
 
 Row = TypeVar("Row", RoundRow, ClientRow, CandidateRow)
 TOLERANCE = 1e-4

@@ -8,9 +8,9 @@ from typing import Any
 from flwr.app import ConfigRecord, Context, Message
 from flwr.clientapp.typing import ClientAppCallable
 
-from dtfl_flower.references import is_reference
-from twins.errors import InputError
-from twins.folders import visible_files
+from dtfl_flower.config.references import is_reference
+from twins.base.errors import InputError
+from twins.base.folders import visible_files
 
 DATA = "dtfl-data"
 """The record. With work, it holds the run's `schema`. With a query, it holds the `stamp` of the
@@ -47,7 +47,7 @@ def _stamp(source: str) -> str:
 
 
 def _census(source: str, context: Context) -> dict[str, str]:
-    from dtfl_flower.config import config_from_flower
+    from dtfl_flower.config.schema import config_from_flower
     from dtfl_flower.node.own_data import census_of
 
     config = config_from_flower(context.run_config)

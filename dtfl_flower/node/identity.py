@@ -7,9 +7,9 @@ from typing import Any
 
 from flwr.app import ConfigRecord, Context
 
-from dtfl_flower.references import load_callable
-from strategies.contract import NODE_LIMITS, Abilities, Introduction, UnusableReplyError
-from twins.errors import InputError
+from dtfl_flower.config.references import load_callable
+from strategies.protocol.contract import NODE_LIMITS, Abilities, Introduction, UnusableReplyError
+from twins.base.errors import InputError
 from twins.probes import read_sensors
 from twins.state import ABILITIES
 

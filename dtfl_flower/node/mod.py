@@ -8,7 +8,7 @@ from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MessageType, R
 from flwr.clientapp.typing import ClientAppCallable
 
 from dtfl_flower.node.identity import abilities_of, introduce
-from strategies.contract import (
+from strategies.protocol.contract import (
     ARRAYS,
     CONFIG,
     INTRODUCE,
@@ -18,11 +18,11 @@ from strategies.contract import (
     Instruction,
     Report,
 )
-from strategies.flower_internals import config_of, report_of
-from strategies.magnitude import keep_largest
-from strategies.padding import Outline, Padding
-from strategies.wire import from_record, to_record
-from twins.errors import InputError
+from strategies.protocol.flower_internals import config_of, report_of
+from strategies.protocol.magnitude import keep_largest
+from strategies.protocol.wire import from_record, to_record
+from strategies.submodels.padding import Outline, Padding
+from twins.base.errors import InputError
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dtfl_flower.learning.census import Census, Label, take_census
-from dtfl_flower.learning.dataset_columns import LABEL, Examples
-from dtfl_flower.learning.dataset_sources import read_source
-from dtfl_flower.learning.datasets import Dataset, labelled
-from dtfl_flower.learning.input_columns import chosen_inputs
-from dtfl_flower.learning.model_inputs import declared_schema, prepared
-from dtfl_flower.learning.preprocessing import checked_inputs, checked_labels, hold_out
-from dtfl_flower.learning.schema import (
+from dtfl_flower.config.learning import DataSettings, TaskSettings
+from dtfl_flower.config.references import is_reference
+from dtfl_flower.data.census import Census, Label, take_census
+from dtfl_flower.data.datasets import Dataset, labelled
+from dtfl_flower.data.input_columns import chosen_inputs
+from dtfl_flower.data.model_inputs import declared_schema, prepared
+from dtfl_flower.data.preprocessing import checked_inputs, checked_labels, hold_out
+from dtfl_flower.data.schema import (
     Schema,
     as_label,
     class_numbers,
@@ -25,11 +25,11 @@ from dtfl_flower.learning.schema import (
     label_place,
     unit_images,
 )
-from dtfl_flower.learning.settings import DataSettings, TaskSettings
-from dtfl_flower.records.task import RULES
-from dtfl_flower.references import is_reference
-from simulation.table_errors import DataError
-from twins.errors import InputError
+from dtfl_flower.data.sources.columns import LABEL, Examples
+from dtfl_flower.data.sources.reading import read_source
+from dtfl_flower.data.stored_task import RULES
+from simulation.tables.errors import DataError
+from twins.base.errors import InputError
 
 HELD_OUT_EVERY = 10
 FEWEST_ROWS = 3

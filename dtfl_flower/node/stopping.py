@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from strategies.contract import Instruction
+from strategies.protocol.contract import Instruction
 from twins.work import should_stop
 
 

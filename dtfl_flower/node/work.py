@@ -12,26 +12,26 @@ from flwr.client import NumPyClient
 from flwr.clientapp import ClientApp
 from flwr.common import NDArrays, Scalar
 
-from dtfl_flower.config import Config, config_from_flower
-from dtfl_flower.learning.calling import scalable_weights
-from dtfl_flower.learning.clients import Clients, Invitation
-from dtfl_flower.learning.datasets import shared_dataset
-from dtfl_flower.learning.models import build_model
-from dtfl_flower.learning.partitions import WholeSet, partition
-from dtfl_flower.learning.schema import Schema
-from dtfl_flower.learning.state import arrays_of
-from dtfl_flower.learning.validation import without_validation
+from dtfl_flower.config.references import load_callable
+from dtfl_flower.config.schema import Config, config_from_flower
+from dtfl_flower.data.datasets import shared_dataset
+from dtfl_flower.data.partitions import WholeSet, partition
+from dtfl_flower.data.schema import Schema
+from dtfl_flower.data.validation import without_validation
 from dtfl_flower.node.holding import agreed_schema
 from dtfl_flower.node.identity import abilities_of, describe_node, name_of, partition_of
 from dtfl_flower.node.own_data import load_own_data
+from dtfl_flower.node.replies import evaluation_content, instruction_of, invitation_of
 from dtfl_flower.node.stopping import stopping_rule
-from dtfl_flower.references import load_callable
-from dtfl_flower.replies import evaluation_content, instruction_of, invitation_of
-from strategies.contract import Instruction, Report, Update
-from strategies.flower_internals import is_fit_instruction, report_of
-from strategies.padding import Outline, Padding
-from strategies.wire import from_record, to_record
-from twins.errors import InputError
+from dtfl_flower.tasks.models.built_in import build_model
+from dtfl_flower.tasks.models.calling import scalable_weights
+from dtfl_flower.tasks.models.state import arrays_of
+from dtfl_flower.training.clients import Clients, Invitation
+from strategies.protocol.contract import Instruction, Report, Update
+from strategies.protocol.flower_internals import is_fit_instruction, report_of
+from strategies.protocol.wire import from_record, to_record
+from strategies.submodels.padding import Outline, Padding
+from twins.base.errors import InputError
 
 
 @lru_cache(maxsize=1)

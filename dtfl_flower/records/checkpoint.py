@@ -10,12 +10,13 @@ from flwr.app import ArrayRecord
 
 from dtfl_flower.records.recorder import Recorder
 from dtfl_flower.records.resuming import CHECKPOINT, require_same_settings
-from strategies.channel import Channel
-from strategies.loop import RoundStrategy
-from strategies.wire import from_record, to_record
-from twins.errors import InputError
-from twins.snapshot import UnsavableError, capture, restore
-from twins.storage import Arrays, read_arrays, write_arrays
+from strategies.channels.channel import Channel
+from strategies.protocol.wire import from_record, to_record
+from strategies.rounds.loop import RoundStrategy
+from twins.base.arrays import Arrays
+from twins.base.errors import InputError
+from twins.base.snapshot import UnsavableError, capture, restore
+from twins.base.storage import read_arrays, write_arrays
 
 FORMAT_VERSION = 1
 

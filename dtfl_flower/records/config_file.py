@@ -6,8 +6,8 @@ from typing import Any
 import tomli_w
 import tomlkit
 
-from dtfl_flower.config import Config, read_values
-from twins.storage import replacing
+from dtfl_flower.config.schema import Config, read_values
+from twins.base.storage import replacing
 
 
 def write_config(config: Config, path: Path) -> None:

@@ -6,8 +6,8 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from strategies.channel import Channel
-    from strategies.loop import RoundEnded
+    from strategies.channels.channel import Channel
+    from strategies.rounds.loop import RoundEnded
 
 NEAR_ZERO = 0.1
 MOST_NAMES = 1000

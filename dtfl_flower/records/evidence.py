@@ -6,8 +6,8 @@ from pathlib import Path
 from predictor.evidence import Evidence, Question, predictor_in, question_in
 from predictor.model import Predictor
 from predictor.settings import PredictorSettings
-from twins.errors import InputError
-from twins.storage import array_bytes, read_arrays
+from twins.base.errors import InputError
+from twins.base.storage import array_bytes, read_arrays
 
 FORMAT_VERSION = 1
 KIND = "evidence"

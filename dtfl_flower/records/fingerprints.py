@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
+from dtfl_flower.config.references import references_in
+from dtfl_flower.config.user_code import running_code_digest
 from dtfl_flower.experiment import Experiment
-from dtfl_flower.learning.models import build_model
 from dtfl_flower.records.resuming import FIXED_CONTENTS
-from dtfl_flower.references import references_in
-from dtfl_flower.user_code import running_code_digest
-from simulation.trace_logs import log_files
-from twins.folders import visible_files
+from dtfl_flower.tasks.models.built_in import build_model
+from simulation.fleets.trace_logs import log_files
+from twins.base.folders import visible_files
 
 FILE_KEYS = ("fleet", "predictor.file", "incentive.validation-data")
 

@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING, Any
 
 from filelock import FileLock, Timeout
 
-from dtfl_flower.config import Config, Values, flatten, make_config, read_toml
+from dtfl_flower.config.schema import Config, Values, flatten, make_config, read_toml
 from dtfl_flower.records.rows import FORMAT_VERSION
 from dtfl_flower.records.tables import from_text
-from twins.errors import InputError
+from twins.base.errors import InputError
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -76,14 +76,14 @@ class Run:
 
     def model(self, width: float = 1.0) -> "nn.Module":
         """Return a new copy of the final model, in eval mode, with `width` of each hidden layer."""
-        from dtfl_flower.learning.export import export_model
+        from dtfl_flower.records.export import export_model
 
         weights, awake = self.folder / "model.safetensors", self.summary.get("model_width", 1.0)
         return export_model(make_config(self.config), self.data, weights, width, awake)
 
     def predict(self, examples: Any) -> "pd.DataFrame":
         """Classify a batch of examples in the source's form, or those in a file or folder."""
-        from dtfl_flower.prediction import predict
+        from dtfl_flower.records.prediction import predict
 
         return predict(self.model(), self.data, examples)
 

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from dtfl_flower.records.own_files import place_to_keep
 from dtfl_flower.records.tables import append_bytes, table_bytes
-from twins.errors import InputError
-from twins.storage import replacing, writing
+from twins.base.errors import InputError
+from twins.base.storage import replacing, writing
 
 LINE_END = b"\r\n"
 

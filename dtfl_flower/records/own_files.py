@@ -6,7 +6,7 @@ import logging
 from collections.abc import Iterable
 from pathlib import Path
 
-from twins.storage import replacing, writing
+from twins.base.storage import replacing, writing
 
 RUN_LEDGER = Path("checkpoint", "written.txt")
 

@@ -4,7 +4,7 @@ import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from dtfl_flower.config import Values
+from dtfl_flower.config.schema import Values
 
 RECEIPT = "cell.json"
 CELLS, SWEEP_STATE = "cells", ".sweep"

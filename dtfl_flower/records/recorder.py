@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from flwr.app import ArrayRecord
 
-from dtfl_flower.config import Config
+from dtfl_flower.config.schema import Config
 from dtfl_flower.records.config_file import write_config
 from dtfl_flower.records.evidence import write_evidence
 from dtfl_flower.records.folder import Run
@@ -32,13 +32,13 @@ from dtfl_flower.records.tabulation import Tabulator
 from dtfl_flower.records.tier_rows import edge_rows, hierarchy_rows
 from dtfl_flower.records.totals import Totals
 from dtfl_flower.records.weights import WEIGHTS, weights_bytes
-from simulation.fleet_grid import FleetGrid
-from strategies.channel import Channel
-from strategies.layout import ModelLayout
-from strategies.live import LiveChannel
-from strategies.loop import RoundEnded
-from strategies.wire import from_record
-from twins.storage import sync_file
+from simulation.grids.fleet_grid import FleetGrid
+from strategies.channels.channel import Channel
+from strategies.channels.live import LiveChannel
+from strategies.protocol.wire import from_record
+from strategies.rounds.loop import RoundEnded
+from strategies.submodels.layout import ModelLayout
+from twins.base.storage import sync_file
 from twins.store import TwinStore
 
 TABLES: dict[str, Any] = {

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from dtfl_flower.config import DEFAULTS, Config, Values, is_path, read_values
+from dtfl_flower.config.schema import DEFAULTS, Config, Values, is_path, read_values
 from dtfl_flower.records.folder import require_unused
-from twins.errors import InputError
+from twins.base.errors import InputError
 
 CHECKPOINT = Path("checkpoint", "state.safetensors")
 MAY_CHANGE = (

@@ -6,18 +6,18 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from dtfl_flower.config import Config, is_path
-from dtfl_flower.learning.dataset_sources import as_inputs
-from dtfl_flower.learning.datasets import Dataset, Owners, shared_dataset
-from dtfl_flower.learning.model_inputs import declared_schema, prepared
-from dtfl_flower.learning.preprocessing import Inputs
-from dtfl_flower.learning.schema import Schema
-from dtfl_flower.records.task import read_task
-from twins.errors import InputError
-from twins.state import Ints
+from dtfl_flower.config.schema import Config, is_path
+from dtfl_flower.data.datasets import Dataset, Owners, shared_dataset
+from dtfl_flower.data.model_inputs import declared_schema, prepared
+from dtfl_flower.data.preprocessing import Inputs
+from dtfl_flower.data.schema import Schema
+from dtfl_flower.data.sources.reading import as_inputs
+from dtfl_flower.data.stored_task import read_task
+from twins.base.arrays import Ints
+from twins.base.errors import InputError
 
 if TYPE_CHECKING:
-    from dtfl_flower.learning.table import Table
+    from dtfl_flower.data.table import Table
 
 
 class RunData:
@@ -50,7 +50,7 @@ class RunData:
             return as_inputs(examples, source)
         import pandas as pd
 
-        from dtfl_flower.learning.table import Table
+        from dtfl_flower.data.table import Table
 
         try:  # Rows may hold text, or be dictionaries.
             frame = pd.DataFrame(examples)

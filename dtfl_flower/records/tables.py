@@ -5,7 +5,7 @@ import io
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from twins.storage import writing
+from twins.base.storage import writing
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
 

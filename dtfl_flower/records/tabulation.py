@@ -11,12 +11,12 @@ from dtfl_flower.records.rows import (
     PaymentRow,
     TelemetryRow,
 )
-from simulation.flights import Settlement, true_costs_s
-from strategies.contract import READING_LIMITS
-from strategies.layout import ModelLayout
-from strategies.live import LiveChannel
-from strategies.loop import RoundEnded
-from strategies.plan import RoundState
+from simulation.grids.flights import Settlement, true_costs_s
+from strategies.channels.live import LiveChannel
+from strategies.planning.plan import RoundState
+from strategies.protocol.contract import READING_LIMITS
+from strategies.rounds.loop import RoundEnded
+from strategies.submodels.layout import ModelLayout
 from twins.work import examples_in, free_share
 
 

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from dtfl_flower.records.rows import ClientRow, EdgeRow, HierarchyRow
-from simulation.edges import Edges
+from simulation.fleets.edges import Edges
 from strategies.hierarchy.problem import DETACHED
-from strategies.loop import RoundEnded
+from strategies.rounds.loop import RoundEnded
 
 
 def edge_rows(edges: Edges) -> list[EdgeRow]:

@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from twins.storage import Arrays, array_bytes, read_arrays
+from twins.base.arrays import Arrays
+from twins.base.storage import array_bytes, read_arrays
 
 FORMAT_VERSION = 1
 WEIGHTS = "model.safetensors"

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from dtfl_flower.config import DEFAULTS
+from dtfl_flower.config.schema import DEFAULTS
 from dtfl_flower.records.folder import Run
 from dtfl_flower.records.rows import OUTCOMES
-from twins.errors import InputError
+from twins.base.errors import InputError
 
 ROUNDING = 1e-6
 ALWAYS_MEASURED = ("rounds", "clock_s", "lost_share", "bytes_up", "bytes_down")

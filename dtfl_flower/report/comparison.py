@@ -10,8 +10,8 @@ import pandas as pd
 from dtfl_flower.records.folder import Run
 from dtfl_flower.report.series import BOUND, Series, group_runs
 from dtfl_flower.report.tasks import task
-from twins.errors import InputError
-from twins.state import Floats
+from twins.base.arrays import Floats
+from twins.base.errors import InputError
 
 BASELINE = "fedavg"
 MEDIANS = (

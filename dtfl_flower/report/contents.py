@@ -4,12 +4,12 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 
-from dtfl_flower.config import DEFAULTS, Values
+from dtfl_flower.config.schema import DEFAULTS, Values
 from dtfl_flower.records.folder import Run
 from dtfl_flower.records.receipt import read_receipt
 from dtfl_flower.records.resuming import CHECKPOINT, FIXED_CONTENTS
-from twins.errors import InputError
-from twins.storage import read_arrays
+from twins.base.errors import InputError
+from twins.base.storage import read_arrays
 
 Marks = dict[str, list[str]]
 """By key: checksums of what it named. Two runs that share any of them used the same contents."""

@@ -7,11 +7,11 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from dtfl_flower.config import is_path
+from dtfl_flower.config.schema import is_path
 from dtfl_flower.records.folder import Run
 from dtfl_flower.records.receipt import CELLS, SWEEP_STATE, read_receipt
 from dtfl_flower.records.tables import from_text
-from twins.errors import InputError
+from twins.base.errors import InputError
 
 SWEEP_TABLE = "results.csv"
 SWEEP_COLUMNS = {"folder", "phase", "status"}

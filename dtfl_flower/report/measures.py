@@ -9,7 +9,7 @@ import pandas as pd
 from dtfl_flower.records.folder import Run
 from dtfl_flower.records.rows import OUTCOMES
 from predictor.bins import calibration_bins
-from twins.state import Floats
+from twins.base.arrays import Floats
 
 MOST_GRID_POINTS = 600
 MOST_DEVICES = 60

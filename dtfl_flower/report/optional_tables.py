@@ -9,7 +9,7 @@ import pandas as pd
 from dtfl_flower.records.folder import Run
 from dtfl_flower.report.series import Series
 from simulation.conduct import BEHAVIOURS
-from twins.errors import InputError
+from twins.base.errors import InputError
 
 UNFLAGGED, FLAGGED = "not flagged", "flagged"
 

@@ -9,23 +9,20 @@ import pandas as pd
 
 from dtfl_flower.records.folder import Run
 from dtfl_flower.records.own_files import RUN_LEDGER, OwnFiles
-from dtfl_flower.report import (
-    curve_charts,
-    details,
-    hierarchy_charts,
-    incentive_charts,
-    row_charts,
-    tables,
-)
-from dtfl_flower.report.canvas import Chart, paper_style
+from dtfl_flower.report import details, tables
+from dtfl_flower.report.charts import curves as curve_charts
+from dtfl_flower.report.charts import hierarchy as hierarchy_charts
+from dtfl_flower.report.charts import incentives as incentive_charts
+from dtfl_flower.report.charts import rows as row_charts
+from dtfl_flower.report.charts.canvas import Chart, paper_style
+from dtfl_flower.report.charts.timeline import timeline_chart
 from dtfl_flower.report.checks import check_tables
 from dtfl_flower.report.comparison import compare, comparison_table
 from dtfl_flower.report.discovery import Found, find_runs, search, short_names
 from dtfl_flower.report.series import Series, group_runs
 from dtfl_flower.report.template import PAGE
-from dtfl_flower.report.timeline_chart import timeline_chart
-from twins.errors import InputError
-from twins.storage import replacing
+from twins.base.errors import InputError
+from twins.base.storage import replacing
 
 __all__ = ["comparison_table", "find_runs", "write_report", "write_run_report"]
 

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from dtfl_flower.config import DEFAULT_NUM_CLIENTS, DEFAULTS, Values
+from dtfl_flower.config.schema import DEFAULT_NUM_CLIENTS, DEFAULTS, Values
 from dtfl_flower.records.folder import Run
 from dtfl_flower.report.checks import ALWAYS_MEASURED, MAYBE_MEASURED, check_config_and_summary
 from dtfl_flower.report.contents import by_contents
-from twins.state import Floats
+from twins.base.arrays import Floats
 
 REPEAT_KEYS = ("seed", "out-dir", "engine", "tensorboard", "checkpoint-every-s")
 BOUND = "oracle"

@@ -2,11 +2,11 @@
 
 from contextlib import suppress
 
-from dtfl_flower.config import FIELDS, make_config
-from dtfl_flower.idle_keys import idle_keys
-from dtfl_flower.learning.settings import DataSettings, PartitionSettings, TaskSettings
+from dtfl_flower.config.idle_keys import idle_keys
+from dtfl_flower.config.learning import DataSettings, PartitionSettings, TaskSettings
+from dtfl_flower.config.schema import FIELDS, make_config
 from dtfl_flower.report.series import Series, setting_text
-from twins.errors import InputError
+from twins.base.errors import InputError
 
 TOPICS = ("hardware", "synthetic", "square", "trace", "participants")
 HIERARCHY_KEYS = (

@@ -2,11 +2,11 @@
 
 import traceback
 
-from dtfl_flower.config import Config, Values, make_config
+from dtfl_flower.config.schema import Config, Values, make_config
 from dtfl_flower.console import plain_console
 from dtfl_flower.sweep.attempt import Attempt
-from twins.errors import InputError
-from twins.storage import WriteError
+from twins.base.errors import InputError
+from twins.base.storage import WriteError
 
 
 def run_attempt(values: Values, attempt: Attempt, cores: int = 1) -> str:
@@ -14,7 +14,7 @@ def run_attempt(values: Values, attempt: Attempt, cores: int = 1) -> str:
     try:
         config = make_config(values)
         if config.engine == "flower":
-            from dtfl_flower.sweep.flower_cells import run_through_flower
+            from dtfl_flower.sweep.pools.flower import run_through_flower
 
             run_through_flower(config, attempt, cores)
         else:
@@ -29,7 +29,7 @@ def run_attempt(values: Values, attempt: Attempt, cores: int = 1) -> str:
 def _run_batched(config: Config, attempt: Attempt) -> None:
     import torch
 
-    from dtfl_flower.runner import run_config
+    from dtfl_flower.running.runner import run_config
 
     torch.set_num_threads(1)
     run_config(

@@ -10,7 +10,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
-from dtfl_flower.config import (
+from dtfl_flower.config.idle_keys import idle_keys
+from dtfl_flower.config.learning import BUILT_IN_DATASETS, BUILT_IN_MODELS
+from dtfl_flower.config.references import is_reference, load_callable, references_in
+from dtfl_flower.config.registry import require_strategy
+from dtfl_flower.config.schema import (
     DEFAULT_NUM_CLIENTS,
     DEFAULTS,
     NAMED_FLEETS,
@@ -21,13 +25,9 @@ from dtfl_flower.config import (
     require_files,
     suggestion,
 )
-from dtfl_flower.idle_keys import idle_keys
-from dtfl_flower.learning.settings import BUILT_IN_DATASETS, BUILT_IN_MODELS
-from dtfl_flower.references import is_reference, load_callable, references_in
-from dtfl_flower.registry import require_strategy
 from dtfl_flower.sweep.inputs import input_digests
 from dtfl_flower.sweep.spec import Axes, Sweep
-from twins.errors import InputError
+from twins.base.errors import InputError
 
 Phase = Literal["tune", "report"]
 

@@ -14,7 +14,7 @@ from dtfl_flower.sweep.cells import Cell, Entrant, plan
 from dtfl_flower.sweep.spec import Sweep, SweepSource, read_sweep
 from dtfl_flower.sweep.store import CellStore, open_store
 from dtfl_flower.sweep.tuning import choose
-from twins.errors import InputError
+from twins.base.errors import InputError
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -7,11 +7,11 @@ import zipfile
 from functools import lru_cache
 from pathlib import Path
 
-from dtfl_flower.config import Values
-from dtfl_flower.references import references_in
-from dtfl_flower.user_code import code_digest
-from twins.folders import visible_files
-from twins.storage import replacing
+from dtfl_flower.config.references import references_in
+from dtfl_flower.config.schema import Values
+from dtfl_flower.config.user_code import code_digest
+from twins.base.folders import visible_files
+from twins.base.storage import replacing
 
 INPUT_KEYS = ("fleet", "dataset", "data-dir", "predictor.file", "incentive.validation-data")
 DATA_FILE_PATTERNS = {"mnist": "*ubyte*", "fashion-mnist": "*ubyte*", "cifar10": "*.bin"}

@@ -10,11 +10,11 @@ from joblib import cpu_count
 from dtfl_flower.sweep.attempt import Attempt
 from dtfl_flower.sweep.cells import Cell
 from dtfl_flower.sweep.inputs import input_digests
-from dtfl_flower.sweep.local_pool import LocalPool
+from dtfl_flower.sweep.pools.local import LocalPool
 from dtfl_flower.sweep.progress import SweepProgress
 from dtfl_flower.sweep.store import CellStore
-from twins.errors import InputError
-from twins.storage import writing
+from twins.base.errors import InputError
+from twins.base.storage import writing
 
 CORES_PER_FLOWER_CELL = 4
 """A SuperLink, a ServerApp and Ray's own processes run beside the clients."""
@@ -33,7 +33,7 @@ class Pool(Protocol):
 
 def open_pool(cells: list[Cell], workers: int | None, ray_address: str | None) -> Pool:
     if ray_address:
-        from dtfl_flower.sweep.ray_pool import RayPool
+        from dtfl_flower.sweep.pools.ray import RayPool
 
         return RayPool(ray_address, workers, cells)
     cores = cpu_count()  # Heeds affinity and a container's quota.

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from dtfl_flower.config import (
+from dtfl_flower.config.schema import (
     DEFAULTS,
     FIELDS,
     Values,
@@ -17,7 +17,7 @@ from dtfl_flower.config import (
     read_values,
     suggestion,
 )
-from twins.errors import InputError
+from twins.base.errors import InputError
 
 SweepSource = str | os.PathLike[str] | Mapping[str, Any]
 Axes = dict[str, list[Any]]

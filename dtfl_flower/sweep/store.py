@@ -10,13 +10,13 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from dtfl_flower.config import Values
+from dtfl_flower.config.schema import Values
 from dtfl_flower.records.folder import Run
 from dtfl_flower.records.own_files import OwnFiles
 from dtfl_flower.records.receipt import CELLS, RECEIPT, SWEEP_STATE, Receipt, read_receipt
 from dtfl_flower.sweep.attempt import Attempt
 from dtfl_flower.sweep.cells import Cell, changed_from_defaults, spelt_out
-from twins.errors import InputError
+from twins.base.errors import InputError
 
 OUTPUTS = (CELLS, "results.csv", "tuning.txt", "report", "rounds.csv")
 

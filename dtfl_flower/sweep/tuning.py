@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
-from dtfl_flower.config import FIELDS
+from dtfl_flower.config.schema import FIELDS
 from dtfl_flower.sweep.cells import Entrant, Setting, describe
 
 Summary = Mapping[str, Any]

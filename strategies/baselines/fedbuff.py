@@ -6,15 +6,15 @@ import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Message
 from flwr.serverapp import Grid
 
+from strategies.aggregation.server_optimiser import ServerOptimiser
 from strategies.baselines.settings import FedBuffSettings
-from strategies.channel import Channel
-from strategies.layout import ModelLayout
-from strategies.sampling import uniform_sample
-from strategies.server_optimiser import ServerOptimiser
+from strategies.channels.channel import Channel
+from strategies.planning.sampling import uniform_sample
+from strategies.rounds.stale import Delta, StaleStrategy
 from strategies.settings import RoundSettings
-from strategies.stale import Delta, StaleStrategy
-from twins.state import Floats
-from twins.streams import stream
+from strategies.submodels.layout import ModelLayout
+from twins.base.arrays import Floats
+from twins.base.streams import stream
 
 
 class FedBuff(StaleStrategy):

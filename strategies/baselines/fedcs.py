@@ -6,10 +6,10 @@ import math
 import numpy as np
 
 from strategies.baselines.settings import FedCsSettings
-from strategies.channel import FleetView
-from strategies.estimator import EstimatingPlanner, Estimator
-from strategies.plan import RoundPlan
-from strategies.sampling import MOST_POLLED
+from strategies.channels.channel import FleetView
+from strategies.planning.estimator import EstimatingPlanner, Estimator
+from strategies.planning.plan import RoundPlan
+from strategies.planning.sampling import MOST_POLLED
 from strategies.settings import RoundSettings
 from twins.forecast import Forecast
 

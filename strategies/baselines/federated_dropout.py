@@ -6,8 +6,8 @@ import numpy as np
 
 from strategies.baselines.fedavg import FedAvgPlanner
 from strategies.baselines.settings import DropoutSettings
-from strategies.channel import FleetView
-from strategies.plan import RoundPlan
+from strategies.channels.channel import FleetView
+from strategies.planning.plan import RoundPlan
 
 
 @dataclass

@@ -7,12 +7,12 @@ first ones, or a window that rolls on each round. That is the sub-model policy's
 import numpy as np
 
 from strategies.baselines.settings import HeteroFlSettings
-from strategies.channel import FleetView
-from strategies.estimator import EstimatingPlanner, Estimator
-from strategies.plan import RoundPlan
-from strategies.sampling import uniform_sample
+from strategies.channels.channel import FleetView
+from strategies.planning.estimator import EstimatingPlanner, Estimator
+from strategies.planning.plan import RoundPlan
+from strategies.planning.sampling import uniform_sample
 from strategies.settings import RoundSettings
-from twins.streams import stream, uniform_field
+from twins.base.streams import stream, uniform_field
 
 FITTED_TIME_SHARE = 0.8
 

@@ -10,13 +10,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from strategies.baselines.settings import OortSettings
-from strategies.channel import FleetView
-from strategies.estimator import Estimator
-from strategies.plan import Planner, RoundPlan, RoundState
-from strategies.sampling import MOST_POLLED, uniform_sample, weighted_sample
+from strategies.channels.channel import FleetView
+from strategies.planning.estimator import Estimator
+from strategies.planning.plan import Planner, RoundPlan, RoundState
+from strategies.planning.sampling import MOST_POLLED, uniform_sample, weighted_sample
 from strategies.settings import RoundSettings
-from twins.state import Floats, Ints
-from twins.streams import stream
+from twins.base.arrays import Floats, Ints
+from twins.base.streams import stream
 
 PACER_WINDOW = 20
 PACER_STEP = 5.0

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 
 from strategies.baselines.settings import OverSelectionSettings
-from strategies.channel import FleetView
-from strategies.plan import Planner, RoundPlan
-from strategies.sampling import uniform_sample
+from strategies.channels.channel import FleetView
+from strategies.planning.plan import Planner, RoundPlan
+from strategies.planning.sampling import uniform_sample
 from strategies.settings import RoundSettings
-from twins.streams import stream
+from twins.base.streams import stream
 
 
 @dataclass

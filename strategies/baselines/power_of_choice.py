@@ -6,13 +6,13 @@ import numpy as np
 from flwr.app import ArrayRecord
 
 from strategies.baselines.settings import PowerOfChoiceSettings
-from strategies.channel import Channel, FleetView
-from strategies.plan import Planner, RoundPlan, RoundState
-from strategies.sampling import MOST_POLLED, DataSizes, uniform_sample, weighted_sample
-from strategies.scoring import ask_for_scores
+from strategies.channels.channel import Channel, FleetView
+from strategies.channels.scoring import ask_for_scores
+from strategies.planning.plan import Planner, RoundPlan, RoundState
+from strategies.planning.sampling import MOST_POLLED, DataSizes, uniform_sample, weighted_sample
 from strategies.settings import RoundSettings
-from twins.state import Ints
-from twins.streams import stream
+from twins.base.arrays import Ints
+from twins.base.streams import stream
 
 
 class PowerOfChoicePlanner(Planner):

@@ -7,15 +7,15 @@ import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Message
 from flwr.serverapp import Grid
 
+from strategies.aggregation.server_optimiser import ServerOptimiser
 from strategies.baselines.settings import ReflSettings
-from strategies.channel import Channel
-from strategies.layout import ModelLayout
-from strategies.server_optimiser import ServerOptimiser
+from strategies.channels.channel import Channel
+from strategies.rounds.stale import Delta, StaleStrategy
 from strategies.settings import RoundSettings
-from strategies.stale import Delta, StaleStrategy
+from strategies.submodels.layout import ModelLayout
+from twins.base.arrays import Floats, Ints
+from twins.base.streams import stream
 from twins.radio import Uplink
-from twins.state import Floats, Ints
-from twins.streams import stream
 
 BARRED_ROUNDS = 5
 BOOST = 0.35

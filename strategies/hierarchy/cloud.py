@@ -4,18 +4,19 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from strategies.channel import FleetView
-from strategies.estimator import Estimator
+from strategies.channels.channel import FleetView
 from strategies.hierarchy.policies import Policy, hierfavg
 from strategies.hierarchy.problem import DETACHED, Problem
 from strategies.hierarchy.settings import HierarchySettings
-from strategies.plan import RoundState, Tiers
-from strategies.sampling import MOST_POLLED
-from twins.errors import InputError
+from strategies.planning.estimator import Estimator
+from strategies.planning.plan import RoundState, Tiers
+from strategies.planning.sampling import MOST_POLLED
+from twins.base.arrays import Floats, Ints
+from twins.base.errors import InputError
 from twins.forecast import Outlook
 from twins.integrator import phases_energy_j
 from twins.settings import HardwareSettings
-from twins.state import LINK, Floats, Ints
+from twins.state import LINK
 from twins.work import transfer_s
 
 SPEED_DEVIATIONS = 1.5

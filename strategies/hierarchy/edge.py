@@ -4,15 +4,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from strategies.channel import FleetView
-from strategies.foresight import Foresight
+from strategies.channels.channel import FleetView
 from strategies.hierarchy.cloud import Cloud, Orders
-from strategies.plan import Planner, RoundPlan, RoundState
+from strategies.planning.foresight import Foresight
+from strategies.planning.plan import Planner, RoundPlan, RoundState
 from strategies.settings import DEFAULT_DEADLINE_S, RoundSettings, TwinSettings
+from twins.base.arrays import Floats, Ints
+from twins.base.streams import stream
 from twins.forecast import Forecast, Outlook, outlook_of
 from twins.integrator import phases_energy_j
-from twins.state import Floats, Ints
-from twins.streams import stream
 
 
 class EdgePlanner(Planner):

@@ -7,8 +7,8 @@ import numpy as np
 
 from strategies.hierarchy.problem import DETACHED, Problem
 from strategies.hierarchy.search import search
+from twins.base.arrays import Floats, Ints
 from twins.integrator import phases_energy_j
-from twins.state import Floats, Ints
 
 Policy = Callable[[Problem, float], tuple[Ints, Floats]]
 """From the problem and an edge round's budget, to each device's edge and share of its clock."""

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from twins.base.arrays import Floats, Ints
 from twins.integrator import phases_energy_j
 from twins.radio import Uplink
 from twins.settings import HardwareSettings
-from twins.state import Floats, Ints
 from twins.work import transfer_s
 
 DETACHED = -1

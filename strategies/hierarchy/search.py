@@ -3,8 +3,8 @@
 import numpy as np
 
 from strategies.hierarchy.problem import DETACHED, Problem
+from twins.base.arrays import Bools, Floats, Ints
 from twins.integrator import phases_energy_j
-from twins.state import Bools, Floats, Ints
 from twins.work import transfer_s
 
 CELLS_PER_PASS = 15_000

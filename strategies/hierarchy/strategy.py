@@ -7,17 +7,17 @@ import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 
-from strategies.aggregation import Contribution, MaskedMean
-from strategies.channel import Channel
-from strategies.foresight import Foresight
+from strategies.aggregation.mean import Contribution, MaskedMean
+from strategies.aggregation.server_optimiser import ServerOptimiser
+from strategies.channels.channel import Channel
 from strategies.hierarchy.cloud import Cloud, Orders
 from strategies.hierarchy.edge import EdgePlanner, GuidedEdgePlanner
-from strategies.loop import RoundStrategy, training_metrics
-from strategies.plan import RoundPlan, RoundState
-from strategies.planned import PlannedStrategy
-from strategies.server_optimiser import ServerOptimiser
+from strategies.planning.foresight import Foresight
+from strategies.planning.plan import RoundPlan, RoundState
+from strategies.protocol.wire import from_record, to_record
+from strategies.rounds.loop import RoundStrategy, training_metrics
+from strategies.rounds.planned import PlannedStrategy
 from strategies.settings import RoundSettings, TwinSettings
-from strategies.wire import from_record, to_record
 from twins.state import TELEMETRY_INTERVAL_S
 from twins.work import transfer_s
 

@@ -3,7 +3,7 @@
 import numpy as np
 from scipy.special import softmax
 
-from twins.state import Floats, Ints
+from twins.base.arrays import Floats, Ints
 
 FORGIVEN_FORGETTING = 0.5
 """Skewed data makes a model forget what it knew. Wrong labels do too, so only a part is excused."""

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from scipy.integrate import solve_ivp
 from scipy.special import expit, logit, xlogy
 
-from twins.state import Floats
+from twins.base.arrays import Floats
 
 Point = tuple[float, float]
 PAPER_STARTS = ((0.2, 0.8), (0.4, 0.6), (0.6, 0.4), (0.8, 0.2))

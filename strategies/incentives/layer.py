@@ -5,12 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from strategies.aggregation import Weighted
+from strategies.aggregation.mean import Weighted
 from strategies.incentives import payment
 from strategies.incentives.quality import Judge
-from strategies.plan import Payment, RoundState
-from twins.state import Floats
-from twins.storage import Arrays
+from strategies.planning.plan import Payment, RoundState
+from twins.base.arrays import Arrays, Floats
 
 
 class _Claim(NamedTuple):

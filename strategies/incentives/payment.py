@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from twins.state import Bools, Floats
+from twins.base.arrays import Bools, Floats
 
 SHARPNESS = 3
 FLAGGED_BELOW = 0.8

@@ -6,11 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import log_softmax
 
-from strategies.aggregation import Contribution, MaskedMean, Weighted
+from strategies.aggregation.mean import Contribution, MaskedMean, Weighted
 from strategies.incentives.agreement import agreement
 from strategies.incentives.settings import IncentiveSettings
-from twins.state import Bools, Floats, Ints
-from twins.storage import Arrays
+from twins.base.arrays import Arrays, Bools, Floats, Ints
 
 IDLE_EFFECT, WILD_EFFECT = 0.001, 10.0
 """Times the usual move of the outputs. Honest training, even on little data, lies between."""

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from dtfl_flower.cache import cache_dir
+from dtfl_flower.config.cache import cache_dir
 from predictor import pretraining
 from predictor.evaluation import attribute, score
 from predictor.features import FEATURES, Inputs

@@ -9,8 +9,8 @@ from predictor.features import FEATURES, Inputs
 from predictor.model import FORMAT_VERSION, PLANS_AT_ONCE, Predictor
 from predictor.pretraining import starting_predictor
 from predictor.settings import PredictorSettings
-from twins.errors import InputError
-from twins.storage import write_arrays
+from twins.base.errors import InputError
+from twins.base.storage import write_arrays
 
 WIDTH = len(FEATURES["seven"])
 

@@ -1,12 +1,12 @@
 from importlib import import_module
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from paths import ROOT
 
 from predictor.adam import Adam
-from simulation.fleets import synthetic_fleet
+from simulation.fleets.fleet import synthetic_fleet
 from twins.radio import Uplink
 from twins.rollouts import play_rounds
 from twins.settings import HardwareSettings, SyntheticSettings
@@ -14,7 +14,7 @@ from twins.settings import HardwareSettings, SyntheticSettings
 
 @pytest.fixture(autouse=True)
 def benchmarks(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
 
 
 def test_the_halves_share_no_device_and_no_time(monkeypatch):

@@ -4,6 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
+from twins.base.streams import normal_field, uniform_field
 from twins.process import SyntheticProcess
 from twins.radio import snr_db_at
 from twins.settings import HardwareSettings, SyntheticSettings
@@ -17,7 +18,6 @@ from twins.state import (
     SENSOR_LOW,
     SNR,
 )
-from twins.streams import normal_field, uniform_field
 
 SETTINGS = SyntheticSettings(
     radius_m=600.0, fading_db=3.0, gflops_spread=0.5, cpu_load=0.5, availability=0.8

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from bench import Bench, flat, recorded, timed_fleet
 
-from dtfl_flower.learning.clients import Invitation
-from strategies.contract import Instruction
-from strategies.stale import Delta
+from dtfl_flower.training.clients import Invitation
+from strategies.protocol.contract import Instruction
+from strategies.rounds.stale import Delta
 
 ROUGH = {
     "num-clients": 30,

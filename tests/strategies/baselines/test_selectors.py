@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from bench import Bench, ended_round, timed_fleet
 
-from dtfl_flower.learning.clients import Invitation
-from simulation.fleet_grid import POLL_S
-from strategies.contract import Instruction
-from strategies.sampling import weighted_sample
+from dtfl_flower.training.clients import Invitation
+from simulation.grids.fleet_grid import POLL_S
+from strategies.planning.sampling import weighted_sample
+from strategies.protocol.contract import Instruction
 
 
 def test_over_selection_invites_130_percent_and_closes_at_the_kth_reply(tmp_path):

@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 from bench import Bench, timed_fleet
 
-from dtfl_flower.learning.clients import Invitation
-from strategies.contract import ARRAYS, CONFIG, Instruction
-from strategies.masks import Mask
-from strategies.wire import from_record
+from dtfl_flower.training.clients import Invitation
+from strategies.protocol.contract import ARRAYS, CONFIG, Instruction
+from strategies.protocol.wire import from_record
+from strategies.submodels.masks import Mask
 
 
 def hidden_units(bench, message):

@@ -3,9 +3,9 @@ import pytest
 from bench import MLP_MEGABITS, Bench, flat, recorded, timed_fleet
 
 import dtfl_flower as dtfl
-from dtfl_flower.learning.clients import Invitation
-from strategies.contract import Instruction
-from strategies.wire import from_record, to_record
+from dtfl_flower.training.clients import Invitation
+from strategies.protocol.contract import Instruction
+from strategies.protocol.wire import from_record, to_record
 
 SQUARE = {
     "strategy": "hierarchical",

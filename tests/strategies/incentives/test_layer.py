@@ -4,15 +4,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.metrics import accuracy_score, precision_score, recall_score
 
-from strategies.aggregation import Contribution
-from strategies.contract import Report
+from strategies.aggregation.mean import Contribution
 from strategies.incentives.agreement import agreement
 from strategies.incentives.layer import Incentives
 from strategies.incentives.payment import ebflim
 from strategies.incentives.quality import Judge, indicators
 from strategies.incentives.settings import IncentiveSettings
-from strategies.masks import Mask
-from strategies.plan import Finished, RoundPlan, RoundState
+from strategies.planning.plan import Finished, RoundPlan, RoundState
+from strategies.protocol.contract import Report
+from strategies.submodels.masks import Mask
 
 LABELS = np.arange(12) % 3
 NOTHING = {"logits": np.zeros((12, 3), "f4")}

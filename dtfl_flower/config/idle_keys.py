@@ -1,0 +1,49 @@
+"""Finds the keys that a config does not use, so that no experiment is labelled by one."""
+
+from dtfl_flower.config.registry import FLOWER_STRATEGIES, STRATEGIES
+from dtfl_flower.config.schema import FIELDS, HIERARCHIES, NAMED_FLEETS, Config
+
+PARTITION_OF = {
+    "dirichlet-alpha": "dirichlet",
+    "dirichlet-balance": "dirichlet",
+    "shards-per-client": "shards",
+    "labels-per-client": "labels",
+}
+USERS_OF = {
+    **{name: (name,) for name in STRATEGIES},
+    "twin": ("twin", "twin-paper", "oracle"),
+    "pruning": ("twin", "twin-paper", "oracle"),
+    "heterofl": ("heterofl", "fedrolex"),
+    "hierarchy": HIERARCHIES,
+    "flower": FLOWER_STRATEGIES,
+}
+"""The strategies that read each topic."""
+SEARCH_KEYS = ("hierarchy.v", "hierarchy.rho", "hierarchy.latency-unit-s", "hierarchy.temperature")
+PAYMENT_KEYS = ("participants.inflating", "participants.adaptation")
+
+
+def idle_keys(config: Config) -> dict[str, str]:
+    """Return each unused key with the reason. A strategy of the user's own may read any topic."""
+    return {key: why for key in FIELDS if (why := _why_idle(key, config))}
+
+
+def _why_idle(key: str, config: Config) -> str | None:
+    topic, strategy, fleet = key.rpartition(".")[0], config.strategy, config.fleet
+    guided = config.has_edges and config.hierarchy.guidance and topic in ("twin", "pruning")
+    paying = (topic == "incentive" and key != "incentive.scheme") or key in PAYMENT_KEYS
+    others = strategy in STRATEGIES + FLOWER_STRATEGIES and not guided
+    reasons = {
+        f"partition is {config.partition}": PARTITION_OF.get(key, config.partition)
+        != config.partition,
+        "the fleet is not synthetic": topic == "synthetic" and fleet not in ("auto", "synthetic"),
+        "the fleet is not square": topic == "square" and fleet != "square",
+        "the fleet is not a file": topic == "trace" and fleet in NAMED_FLEETS,
+        "the fleet is real": topic == "participants" and fleet == "real",
+        "the paper's allocation has no scouts": key in ("twin.scouts", "twin.fair-cohort")
+        and config.twin.allocation == "least-pruning",
+        "incentive.scheme is none": paying and config.incentive.scheme == "none",
+        f"strategy is {strategy}": (others and strategy not in USERS_OF.get(topic, [strategy]))
+        or (config.has_edges and key in ("cohort-size", "local-epochs"))
+        or (strategy in ("game", "hierfavg") and key in SEARCH_KEYS),
+    }
+    return next((reason for reason, holds in reasons.items() if holds), None)

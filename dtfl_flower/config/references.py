@@ -1,0 +1,48 @@
+"""Loads what a `module:callable` setting names."""
+
+import pkgutil
+import re
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from dtfl_flower import PACKAGES
+from twins.base.errors import InputError
+
+BUNDLE_HINT = (
+    ". Under flwr run, a module of your own reaches the server and the nodes only if "
+    "fab-include in pyproject.toml lists it"
+)
+
+
+def is_reference(value: str) -> bool:
+    return re.fullmatch(r"[A-Za-z_][\w.]*:[A-Za-z_][\w.]*", value) is not None
+
+
+def references_in(values: Mapping[str, Any]) -> dict[str, str]:
+    """Return the settings that name code. A column's title or a label may hold a colon too."""
+    return {
+        key: value
+        for key, value in values.items()
+        if isinstance(value, str)
+        and is_reference(value)
+        and not key.endswith(("-column", "-columns", "classes"))
+    }
+
+
+def load_callable(key: str, reference: str) -> Callable[..., Any]:
+    """Import `reference`, also from the working folder; errors name the config `key`."""
+    top = re.split(r"[.:]", reference)[0]
+    if top in PACKAGES and Path(f"{top}.py").exists():
+        raise InputError(f"{key}: rename {top}.py, as dtfl-flower has a package of that name")
+    if "" not in sys.path:  # Unlike ".", this follows a later change of the working folder.
+        sys.path.append("")
+    try:
+        found = pkgutil.resolve_name(reference)
+    except (ImportError, AttributeError) as error:
+        hint = BUNDLE_HINT if isinstance(error, ModuleNotFoundError) else ""
+        raise InputError(f"{key}: cannot load {reference!r} ({error}){hint}") from error
+    if not callable(found):
+        raise InputError(f"{key}: {reference!r} is not callable")
+    return found

@@ -1,0 +1,269 @@
+"""The one schema for pyproject.toml, `--run-config`, TOML files and `--set`."""
+
+import difflib
+import tomllib
+from collections.abc import Iterable, Iterator, Mapping
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import Field, ValidationError
+from pydantic.fields import FieldInfo
+
+from dtfl_flower.config.leaf_folders import leaf_splits
+from dtfl_flower.config.learning import (
+    BUILT_IN_DATASETS,
+    ON_NODES,
+    TABLE_SUFFIXES,
+    PartitionSettings,
+    TaskSettings,
+    TrainingSettings,
+)
+from predictor.settings import PredictorSettings
+from simulation.conduct import ParticipantSettings
+from simulation.fleets.settings import TraceSettings
+from strategies.baselines import settings as baselines
+from strategies.hierarchy.settings import HierarchySettings
+from strategies.incentives.settings import IncentiveSettings
+from strategies.settings import (
+    NodeSettings,
+    PruningSettings,
+    RoundSettings,
+    ServerSettings,
+    TwinSettings,
+)
+from twins.base.errors import InputError
+from twins.settings import HardwareSettings, Settings, SquareSettings, SyntheticSettings
+
+Values = dict[str, Any]
+"""Settings by dotted key."""
+
+NAMED_FLEETS = ("auto", "synthetic", "ideal", "square", "real")
+HIERARCHIES = ("hierarchical", "game", "dacm", "hierfavg")
+DEFAULT_NUM_CLIENTS = 50
+MAX_CLIENTS = 1_000_000
+PRESETS: dict[str, Values] = {
+    "twin-paper": {
+        "predictor.features": "seven",
+        "pruning.mode": "after-training",
+        "pruning.min-width": 0.3,
+        "pruning.levels": 8,
+        "twin.allocation": "least-pruning",
+        "twin.stop-in-time": False,
+    }
+}
+"""Defaults that come with a strategy's name. A key that the user sets wins."""
+
+
+class RunSettings(Settings):
+    strategy: str = "twin"
+    """A name from the strategies page, or `module:callable`."""
+    engine: Literal["batched", "flower"] = "batched"
+    """Where simulated clients train. `flwr run` defaults to `flower`."""
+    api: Literal["train", "fit"] = "train"
+    """`fit` runs the strategy's `configure_fit` face with a NumPyClient."""
+    model: str = "mlp"
+    """`mlp`, `2nn`, `lenet`, `cnn`, `resnet18` or `module:callable`."""
+    model_mbit: float = Field(0.0, ge=0)
+    """The size at which the whole model is charged, to follow a paper; 0 is its true size."""
+    fleet: str = "auto"
+    """`auto`, `synthetic`, `ideal`, `square`, `real`, a fleet file or a folder of logs. `auto` is
+    `real` on SuperNodes and `synthetic` elsewhere."""
+    uplink: Literal["auto", "shared", "independent"] = "auto"
+    """Whether devices split one band. `auto` is `independent` on a real fleet, else `shared`."""
+    num_clients: int = Field(0, ge=0, le=MAX_CLIENTS)
+    """Devices in the fleet. 0 is Flower's number of nodes, or a fleet file's, or else 50. On a real
+    fleet, the nodes to wait for before the first round."""
+    num_server_rounds: int = Field(30, ge=1)
+    """The most rounds to run."""
+    target_accuracy: float = Field(0.0, ge=0, le=1)
+    """Stop once the mean of the last three evaluations reaches this; 0 is off."""
+    max_clock_s: float = Field(0.0, ge=0)
+    """Stop after the round in which the clock passes this; 0 is off."""
+    evaluate_every: int = Field(1, ge=1)
+    """Rounds between central evaluations. The last round is always evaluated."""
+    out_dir: str = "runs"
+    """Each run makes its own folder in this one, unless `--out` names it."""
+    resume: str = ""
+    """A run's folder to continue, as `dtfl run --resume --out` does."""
+    checkpoint_every_s: float = Field(10.0, ge=0)
+    """Wall time between checkpoints, which are written as rounds end; 0 is every round."""
+    tensorboard: bool = False
+    """Also log each round to `tensorboard/` in the run's folder. Needs the `tensorboard` extra."""
+
+
+class Config(TrainingSettings, PartitionSettings, TaskSettings, RoundSettings, RunSettings):
+    twin: TwinSettings = Field(default_factory=TwinSettings)
+    pruning: PruningSettings = Field(default_factory=PruningSettings)
+    predictor: PredictorSettings = Field(default_factory=PredictorSettings)
+    server: ServerSettings = Field(default_factory=ServerSettings)
+    nodes: NodeSettings = Field(default_factory=NodeSettings)
+    hardware: HardwareSettings = Field(default_factory=HardwareSettings)
+    synthetic: SyntheticSettings = Field(default_factory=SyntheticSettings)
+    square: SquareSettings = Field(default_factory=SquareSettings)
+    hierarchy: HierarchySettings = Field(default_factory=HierarchySettings)
+    incentive: IncentiveSettings = Field(default_factory=IncentiveSettings)
+    participants: ParticipantSettings = Field(default_factory=ParticipantSettings)
+    trace: TraceSettings = Field(default_factory=TraceSettings)
+    over_selection: baselines.OverSelectionSettings = Field(
+        default_factory=baselines.OverSelectionSettings
+    )
+    oort: baselines.OortSettings = Field(default_factory=baselines.OortSettings)
+    fedcs: baselines.FedCsSettings = Field(default_factory=baselines.FedCsSettings)
+    power_of_choice: baselines.PowerOfChoiceSettings = Field(
+        default_factory=baselines.PowerOfChoiceSettings
+    )
+    refl: baselines.ReflSettings = Field(default_factory=baselines.ReflSettings)
+    heterofl: baselines.HeteroFlSettings = Field(default_factory=baselines.HeteroFlSettings)
+    federated_dropout: baselines.DropoutSettings = Field(default_factory=baselines.DropoutSettings)
+    fedbuff: baselines.FedBuffSettings = Field(default_factory=baselines.FedBuffSettings)
+    flower: baselines.FlowerSettings = Field(default_factory=baselines.FlowerSettings)
+
+    @property
+    def has_edges(self) -> bool:
+        return self.strategy in HIERARCHIES
+
+    def values(self) -> Values:
+        return flatten(self.model_dump())
+
+
+def _fields(settings: type[Settings], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+    for name, field in settings.model_fields.items():
+        key, kind = prefix + name.replace("_", "-"), field.annotation
+        if isinstance(kind, type) and issubclass(kind, Settings):
+            yield from _fields(kind, f"{key}.")
+        else:
+            yield key, field
+
+
+FIELDS = dict(_fields(Config))
+DEFAULTS: Values = {key: field.default for key, field in FIELDS.items()}
+NOT_SET = "default"
+IMPLIED_KEYS = {"partition", *(key for preset in PRESETS.values() for key in preset)}
+"""Their defaults follow from other keys."""
+FLOWER_DEFAULTS: Values = DEFAULTS | dict.fromkeys(IMPLIED_KEYS, NOT_SET) | {"engine": "flower"}
+"""Flower passes every key, whether or not the user set it, so these must tell the two apart."""
+
+
+def flatten(table: Mapping[str, Any], prefix: str = "") -> Values:
+    values: Values = {}
+    for key, value in table.items():
+        nested = isinstance(value, Mapping)
+        values |= flatten(value, f"{prefix}{key}.") if nested else {prefix + key: value}
+    return values
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    """Return "; did you mean ...?" if a choice is close to `word`, or ends in it."""
+    word, choices = word.lower().replace("_", "-"), list(choices)
+    close = [choice for choice in choices if f".{choice.lower()}".endswith(f".{word}")]
+    close = close or difflib.get_close_matches(word, choices, n=1)
+    return f"; did you mean {close[0]!r}?" if close else ""
+
+
+def _require_known(key: str) -> None:
+    if key not in FIELDS:
+        raise InputError(f"unknown key {key!r}{suggestion(key, FIELDS)}")
+
+
+def is_path(key: str, value: Any) -> bool:
+    if not isinstance(value, str) or not value:
+        return False
+    if key == "fleet":
+        return value not in NAMED_FLEETS
+    if key in ("dataset", "incentive.validation-data"):
+        return value.lower().endswith((".npz", *TABLE_SUFFIXES)) or value.startswith(
+            (".", "/", "~")
+        )
+    return key in ("data-dir", "out-dir", "resume", "predictor.file")
+
+
+def anchored(values: Mapping[str, Any], folder: Path) -> Values:
+    """Make the paths among `values` absolute, relative to `folder`."""
+    name = values.get("dataset")
+    if name and name not in (*BUILT_IN_DATASETS, ON_NODES) and (folder / str(name)).is_dir():
+        values = {**values, "dataset": str((folder / name).absolute())}  # Not a hub name.
+    return {
+        key: str((folder / Path(value).expanduser()).resolve()) if is_path(key, value) else value
+        for key, value in values.items()
+    }
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from error
+    except ValueError as error:
+        raise InputError(f"{path}: not valid TOML: {error}") from error
+
+
+def read_values(path: Path) -> Values:
+    """Read a config file. Its paths are relative to it."""
+    return anchored(flatten(read_toml(path)), path.parent)
+
+
+def parse_assignments(assignments: Iterable[str]) -> Values:
+    """Read `KEY=VALUE` pairs. A value is TOML, but text needs no quotes."""
+    values: Values = {}
+    for assignment in assignments:
+        key, equals, text = (part.strip() for part in assignment.partition("="))
+        if not equals:
+            raise InputError(f"--set takes KEY=VALUE, not {assignment!r}")
+        _require_known(key)
+        is_text = isinstance(DEFAULTS[key], str)
+        try:
+            value = tomllib.loads(f"value = {text if is_text else text.lower()}")["value"]
+        except tomllib.TOMLDecodeError:
+            value = text
+        values[key] = text if is_text and not isinstance(value, str) else value
+    return values
+
+
+def _is_leaf(values: Values) -> bool:
+    """LEAF's files name their clients."""
+    name = str(values.get("dataset", DEFAULTS["dataset"]))
+    folder = Path(str(values.get("data-dir") or name)).expanduser()
+    return name not in BUILT_IN_DATASETS and bool(leaf_splits(folder))
+
+
+def make_config(values: Mapping[str, Any]) -> Config:
+    """Check settings and fill in the rest. Relative paths start from the working folder."""
+    values = {k: v for k, v in flatten(values).items() if not (k in IMPLIED_KEYS and v == NOT_SET)}
+    for key in values:
+        _require_known(key)
+    preset = PRESETS.get(str(values.get("strategy")), {})
+    if values.get("client-column") or _is_leaf(values):
+        preset = {**preset, "partition": "column"}
+    values = anchored({"out-dir": DEFAULTS["out-dir"], **preset, **values}, Path.cwd())
+    nested: dict[str, Any] = {}
+    for key, value in values.items():
+        topic, dot, name = key.rpartition(".")
+        (nested.setdefault(topic, {}) if dot else nested)[name] = value
+    try:
+        return Config.model_validate(nested)
+    except ValidationError as error:
+        problems = (
+            f"{'.'.join(map(str, each['loc']))} = {each['input']!r}: "
+            + each["msg"].replace("Input should", "it should").removeprefix("Value error, ")
+            for each in error.errors()
+        )
+        raise InputError("\n".join(problems)) from None
+
+
+config_from_flower = make_config
+"""A run config needs nothing more, as `FLOWER_DEFAULTS` marks the keys that were left alone."""
+
+
+def require_files(config: Config) -> None:
+    """Fail before anything slow is imported if the config names a file that is not there."""
+    if config.tensorboard and not find_spec("tensorboard"):
+        raise InputError('tensorboard: not installed; run pip install ".[tensorboard]"')
+    for key, value in config.values().items():
+        if key not in ("out-dir", "resume") and is_path(key, value) and not Path(value).exists():
+            hint = suggestion(Path(value).name, NAMED_FLEETS) if key == "fleet" else ""
+            raise InputError(f"{key}: {value} does not exist{hint}")
+    if config.data_dir and config.dataset == "digits":
+        raise InputError('data-dir is set, but dataset is "digits", which is built in; set dataset')
+    if config.resume and not Path(config.resume).is_dir():
+        raise InputError(f"resume: {config.resume} is not a run's folder")

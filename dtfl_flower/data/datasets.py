@@ -1,0 +1,183 @@
+"""Loads the data set that the settings name, in the form that the model takes."""
+
+import zlib
+from dataclasses import dataclass, field
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dtfl_flower.config.learning import DataSettings, TaskSettings
+from dtfl_flower.config.references import is_reference, load_callable
+from dtfl_flower.config.schema import Config
+from dtfl_flower.data.agreement import agree
+from dtfl_flower.data.census import take_census
+from dtfl_flower.data.input_columns import chosen_inputs
+from dtfl_flower.data.model_inputs import prepared
+from dtfl_flower.data.notes import schema_notes
+from dtfl_flower.data.preprocessing import (
+    Inputs,
+    checked_inputs,
+    checked_labels,
+    encode_labels,
+    hold_out,
+    white_level,
+    without_unlabelled,
+)
+from dtfl_flower.data.schema import Schema, as_label
+from dtfl_flower.data.sources.columns import CLIENTS, NOTES, Examples
+from dtfl_flower.data.sources.reading import read_source
+from dtfl_flower.data.stored_task import RULES, rules_of
+from simulation.tables.errors import DataError
+from twins.base.arrays import Ints
+from twins.base.errors import InputError
+from twins.base.folders import visible_files
+
+HELD_OUT_EVERY = 5
+
+
+@dataclass(frozen=True)
+class Owners:
+    """The clients that the data names, in sorted order, and each training example's client."""
+
+    names: list[Any]
+    codes: Ints
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """Images [example, channel, height, width], tables [example, feature] or sequences
+    [example, time, feature], with labels from 0."""
+
+    x_train: Inputs
+    y_train: Ints
+    x_test: Inputs
+    y_test: Ints
+    schema: Schema
+    owners: Owners | None = None
+    notes: list[str] = field(default_factory=list)
+    """What was decided for the user, which a run prints."""
+    fingerprint: str = ""
+    """Of the unscaled examples, their classes and their columns."""
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        return self.schema.input_shape
+
+    @property
+    def classes(self) -> list[Any]:
+        """The source's label for each class number."""
+        return self.schema.classes
+
+    @property
+    def num_classes(self) -> int:
+        return len(self.classes)
+
+
+def load_dataset(
+    settings: DataSettings, model: str = "", read: Examples | None = None, rules: int = RULES
+) -> Dataset:
+    """Read, check and scale a data set. Only the training set decides the scale."""
+    source = f"dataset {settings.dataset!r}"
+    found, kept = chosen_inputs(read or read_source(settings, rules == 1), settings, rules)
+    found, notes, unlabelled = _split(found, source)
+    owners = _owners(found, source) if settings.client_column or CLIENTS in found else None
+    y_train, y_test, classes = encode_labels(found["y_train"], found["y_test"], source)
+    train, test = found["x_train"], found["x_test"]
+    is_array = isinstance(train, np.ndarray)
+    if is_array and train.shape[1:] != test.shape[1:]:
+        raise InputError(
+            f"{source}: examples have shape {train.shape[1:]} in x_train "
+            f"but {test.shape[1:]} in x_test"
+        )
+    census = take_census(
+        checked_inputs(train, f"{source}: x_train") if is_array else train,
+        list(map(as_label, classes)),
+        kept=kept,
+        sequences=train.ndim == 3 and is_reference(model),
+    )
+    schema = agree({source: census}, TaskSettings(standardise=settings.standardise), model, source)
+    columns = [] if is_array else [train.columns[name].name for name in schema.columns]
+    if not is_array:
+        train, test = (schema.encoded(found[n], f"{source}: {n}") for n in ("x_train", "x_test"))
+    if not (settings.standardise or schema.ids):
+        schema = schema.model_copy(update={"white": white_level(train)})
+    if all(np.array_equal(example, train[0], equal_nan=True) for example in train):
+        raise InputError(f"{source}: every training example has the same inputs; check the files")
+    x_train = prepared(train, schema, model, f"{source}: x_train")
+    x_test = prepared(test, schema, model, f"{source}: x_test")
+    # Scaled inputs would hide a change of units.
+    checksum = zlib.crc32(ascii((classes, columns, x_train.shape)).encode())
+    for values in (train, y_train, test, y_test):
+        checksum = zlib.crc32(np.ascontiguousarray(values).data, checksum)
+    notes += schema_notes(schema, [census.model_copy(update={"unlabelled": unlabelled})])
+    return Dataset(x_train, y_train, x_test, y_test, schema, owners, notes, f"{checksum:08x}")
+
+
+def labelled(found: Examples, source: str) -> tuple[Examples, int]:
+    """Return the examples that have a label, and how many have none."""
+    for split in ("train", "test") if "x_test" in found else ("train",):
+        inputs, labels = found[f"x_{split}"], found[f"y_{split}"]
+        if 0 in (inputs.ndim, labels.ndim) or len(inputs) != len(labels):
+            raise DataError(
+                f"{source}: x_{split} has shape {inputs.shape} and y_{split} {labels.shape}; "
+                "they need the same number of examples"
+            )
+    return without_unlabelled(found)
+
+
+def _split(found: Examples, source: str) -> tuple[Examples, list[str], int]:
+    count, notes = len(np.atleast_1d(found["y_train"])), list(map(str, found.get(NOTES, ())))
+    if (clients := found.get(CLIENTS)) is not None and clients.shape not in ((count,), (count, 1)):
+        raise InputError(
+            f"client-column: {source} must name a client for each of its {count:,} training "
+            f"examples, but names {clients.size:,}"
+        )
+    has_test_set = np.size(found.get("y_test", ()))
+    found, unlabelled = labelled(found, source)
+    if "x_test" not in found or (has_test_set and not len(found["y_test"])):
+        if len(found["y_train"]) < HELD_OUT_EVERY:
+            raise InputError(
+                f"{source}: needs {HELD_OUT_EVERY} examples with a label, to test on one"
+            )
+        found["y_train"] = checked_labels(found["y_train"], f"{source}: y_train")
+        found = hold_out(found, HELD_OUT_EVERY)
+        count = len(found["y_test"])
+        notes.append(f"The data has no test set, so a fifth ({count:,} examples) is held out.")
+    if not (found["x_train"].size and found["x_test"].size):
+        raise InputError(f"{source}: x_train and x_test each need at least one example")
+    return found, notes, unlabelled
+
+
+def _owners(found: Examples, source: str) -> Owners:
+    if CLIENTS not in found:
+        raise InputError(f"client-column: {source} names no clients")
+    clients = checked_labels(found[CLIENTS], f"{source}: client")
+    names, codes = np.unique(clients, return_inverse=True)
+    return Owners(names.tolist(), codes.astype(np.int64))
+
+
+def shared_dataset(config: Config) -> Dataset:
+    """Load the data once per process, and again if its files or the user's code have changed."""
+    path = Path(config.data_dir or config.dataset)
+    files = [path, *visible_files(path)] if path.is_dir() and not config.data_dir else [path]
+    named = {"dataset": config.dataset, "model": config.model}
+    code = [load_callable(key, name) for key, name in named.items() if is_reference(name)]
+    versions = (*code, *(file.stat().st_mtime_ns for file in files if file.exists()))
+    model = config.model if is_reference(config.model) else ""
+    return _dataset(DataSettings.part_of(config), model, rules_of(config), versions)
+
+
+@lru_cache(maxsize=1)
+def _dataset(settings: DataSettings, model: str, rules: int, versions: object) -> Dataset:
+    if not is_reference(settings.dataset):
+        return load_dataset(settings, model, rules=rules)
+    called = _called(settings, load_callable("dataset", settings.dataset))
+    return load_dataset(settings, model, called, rules)
+
+
+@lru_cache(maxsize=1)
+def _called(settings: DataSettings, loader: object) -> Examples:
+    """Another model may need its inputs prepared afresh, but a loader can be slow: call it once."""
+    return read_source(settings)

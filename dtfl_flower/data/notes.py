@@ -1,0 +1,58 @@
+"""Says what was decided about the user's data."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+
+from dtfl_flower.data.census import Census
+from dtfl_flower.data.schema import Schema, label_key
+from dtfl_flower.data.sources.columns import listed
+
+
+def node_notes(schema: Schema, censuses: Mapping[str, Census]) -> list[str]:
+    examples = sum(each.examples for each in censuses.values())
+    inputs = f"the columns {listed(schema.columns)}"
+    notes = [
+        f"{listed(censuses)} hold {examples:,} training examples, with "
+        f"{inputs if schema.columns else f'the shape {schema.input_shape}'}.",
+        f"The classes are {listed(list(map(str, schema.classes)))}.",
+    ]
+    held = {name: set(map(label_key, each.classes)) for name, each in censuses.items()}
+    holders = Counter(key for keys in held.values() for key in keys)
+    apart = [name for name, keys in held.items() if all(holders[key] == 1 for key in keys)]
+    if 0 < len(apart) < len(held) or len(apart) == 2:
+        notes.append(f"No other node has a class of {listed(apart)}; are they spelt alike?")
+    return notes
+
+
+def schema_notes(schema: Schema, censuses: Iterable[Census]) -> list[str]:
+    gaps: Counter[str] = Counter()
+    unused: dict[str, None] = {}
+    unlabelled = 0
+    for census in censuses:
+        unlabelled += census.unlabelled
+        for name, own in census.columns.items():
+            if name in schema.columns:
+                gaps[name] += own.missing if schema.columns[name] is None else 0
+            elif name not in schema.identifiers:
+                unused[name] = None
+        if len(census.shape) == 1:
+            counts = (each.count or census.examples for each in census.channels)
+            gaps.update({str(n): census.examples - count for n, count in enumerate(counts)})
+    texts = [f"{name} ({len(kinds)})" for name, kinds in schema.columns.items() if kinds]
+    encoding = [f"Text is encoded as categories in {listed(texts)}."] if texts else []
+    if gaps := +gaps:
+        encoding.append(
+            f"The training mean fills in {gaps.total():,} missing "
+            f"value{'s' * (gaps.total() > 1)} in {listed(gaps)}."
+        )
+    notes = [" ".join(encoding)] if encoding else []
+    if unlabelled:
+        notes.append(f"Rows without a label are left out: {unlabelled:,}.")
+    if schema.identifiers:
+        notes.append(
+            f"Left out as identifiers or free text: {listed(schema.identifiers)}. To use one, "
+            f'set input-columns = "*, {schema.identifiers[0]}".'
+        )
+    if unused:
+        notes.append(f"Left out as empty, or absent from too many nodes: {listed(unused)}.")
+    return notes

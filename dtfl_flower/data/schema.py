@@ -1,0 +1,186 @@
+"""What a run's examples mean: their columns, categories, scale and classes."""
+
+import unicodedata
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+
+from dtfl_flower.config.learning import TaskSettings
+from dtfl_flower.data.census import Census, Label, Stated
+from dtfl_flower.data.preprocessing import Inputs, Scaling, checked_inputs, require_room
+from dtfl_flower.data.sources.columns import listed
+from simulation.tables.errors import DataError
+from twins.base.arrays import Ints
+
+if TYPE_CHECKING:
+    from dtfl_flower.data.table import Table
+
+COLOURS = 3
+
+
+class Schema(Stated):
+    input_shape: tuple[PositiveInt, ...] = Field(min_length=1, max_length=3)
+    """Of one example, as the model takes it."""
+    classes: list[Label] = Field(min_length=2)
+    columns: dict[str, list[str] | None] = Field(default_factory=dict)
+    """A table's inputs in order. A text column has its categories, each of which is one input."""
+    identifiers: list[str] = Field(default_factory=list)
+    """The columns that were left out as such."""
+    mean: list[float] = Field(default_factory=list)
+    """Of each channel or feature. It also takes the place of a table's missing numbers."""
+    deviation: list[PositiveFloat] = Field(default_factory=list)
+    """Without it, inputs are only divided by `white`."""
+    white: PositiveFloat = 1.0
+    byte_images: bool = False
+    """Images of bytes are first brought to [0, 1], to match those of other nodes."""
+    ids: bool = False
+    """The model looks its inputs up, so they are not scaled."""
+    is_agreed: bool = True
+    """Otherwise it rests on the config alone, and a table's columns go by their order."""
+
+    @model_validator(mode="after")
+    def _fits_together(self) -> Self:
+        shape = self.input_shape
+        length = shape[-1] if len(shape) == 2 else shape[0]
+        if len(self.mean) not in (0, length) or len(self.deviation) not in (0, len(self.mean)):
+            raise ValueError("mean and deviation do not fit input_shape")
+        if self.columns and shape != (width_of(self.columns),):
+            raise ValueError("the columns do not fit input_shape")
+        return self
+
+    def misfit(self, census: Census) -> str:
+        """Say why the examples of this census cannot be used, if they cannot."""
+        if cause := input_misfit(self.columns, self.input_shape, census):
+            return cause
+        numbers = zip(census.classes, class_numbers(census.classes, self.classes), strict=True)
+        if unknown := [str(label) for label, number in numbers if number < 0]:
+            return (
+                f"{label_place(census.label)} has {listed(unknown)}, but the run's classes are "
+                f"{listed(list(map(str, self.classes)))}"
+            )
+        return ""
+
+    def encoded(self, examples: "NDArray[Any] | Table", source: str) -> NDArray[Any]:
+        """Return a batch in the model's shape, still unscaled and with its gaps."""
+        if not isinstance(examples, np.ndarray):
+            examples = self._matrix(examples, source)
+        inputs = examples
+        if examples.ndim and examples.size:
+            inputs = checked_inputs(examples, source, gaps=bool(self.mean))
+        if examples.shape[1:] == self.input_shape:
+            inputs = examples
+        if not (examples.size and fits_shape(inputs.shape[1:], self.input_shape)):
+            raise DataError(
+                f"{source}: has shape {examples.shape}, but must be a batch of examples of shape "
+                f"{self.input_shape}; write a single one as [example]"
+            )
+        if len(self.input_shape) == 2:
+            return inputs.reshape(-1, *self.input_shape)
+        inputs = unit_images(inputs) if self.byte_images and not self.ids else inputs
+        return np.broadcast_to(inputs, (len(inputs), *self.input_shape))
+
+    def filled(self, inputs: NDArray[Any]) -> NDArray[Any]:
+        if inputs.ndim == 2 and inputs.dtype.kind == "f" and (gaps := np.isnan(inputs)).any():
+            return np.where(gaps, self.mean, inputs)
+        return inputs
+
+    def scaled(self, inputs: NDArray[Any]) -> Inputs:
+        if not self.deviation:
+            return Scaling(0.0, self.white)(inputs)
+        shape = (-1, 1, 1) if len(self.input_shape) == 3 else (-1,)
+        return Scaling(np.reshape(self.mean, shape), np.reshape(self.deviation, shape))(inputs)
+
+    def named(self, table: "Table", source: str) -> "Table":
+        """Return a table that has all the columns. If its own are only numbered, go by order."""
+        if table.is_numbered and len(table.columns) == len(self.columns):
+            return table.renamed(list(self.columns))
+        if absent := [name for name in self.columns if name not in table.columns]:
+            raise DataError(f"{source}: {_lacks(absent)}", _lacks(absent))
+        return table
+
+    def _matrix(self, table: "Table", source: str) -> NDArray[Any]:
+        table, columns = self.named(table, source), self.columns or dict.fromkeys(table.columns)
+        require_room(len(table) * width_of(columns), source)
+        parts = []
+        for name, categories in columns.items():
+            if categories is None:
+                parts.append(table.numbers(name))
+            else:
+                words, codes = table.categories(name)
+                places = {word: place for place, word in enumerate(categories)}
+                found = np.array([places.get(word, -1) for word in words], np.int64)
+                parts.append(found[codes, None] == np.arange(len(categories)))
+        return np.column_stack(parts)
+
+
+def width_of(columns: dict[str, list[str] | None]) -> int:
+    return sum(1 if categories is None else len(categories) for categories in columns.values())
+
+
+def unit_images(inputs: NDArray[Any]) -> NDArray[Any]:
+    return inputs / np.float32(255) if inputs.dtype == np.uint8 and inputs.ndim == 4 else inputs
+
+
+def fits_shape(own: Sequence[int], wanted: Sequence[int]) -> bool:
+    """A grey image can also be a sequence, or a colour image."""
+    own, wanted = tuple(own), tuple(wanted)
+    grey = (1, *wanted[1:]) if len(wanted) == 3 and wanted[0] == COLOURS else wanted
+    return own in (wanted, grey) or (len(wanted) == 2 and own == (1, *wanted))
+
+
+def input_misfit(columns: dict[str, list[str] | None], shape: Sequence[int], census: Census) -> str:
+    if columns and not census.columns:
+        return f"its inputs have no names, but the run's are the columns {listed(columns)}"
+    if census.columns and not columns:
+        return f"it holds named columns, but the run's examples are arrays of shape {tuple(shape)}"
+    if not (columns or fits_shape(census.shape, shape)):
+        return f"its examples have shape {census.shape}, but the run's have shape {tuple(shape)}"
+    if absent := [name for name in columns if name not in census.columns]:
+        return _lacks(absent)
+    for name, categories in columns.items():
+        own = census.columns[name]
+        if categories is None and (own.fault or own.is_text):
+            return own.fault or f"the column {name} holds text, but the run's holds numbers"
+        if categories is not None and own.is_numbers:
+            return f"the column {name} holds numbers, but the run's holds {listed(categories)}"
+    return ""
+
+
+def _lacks(names: list[str]) -> str:
+    return f"it lacks the column{'s' * (len(names) > 1)} {listed(names)}"
+
+
+def label_place(column: str) -> str:
+    return f"the column {column}" if column else "the label"
+
+
+def as_label(value: Any) -> Label:
+    """Return one of `np.unique(labels).tolist()` as it is stored and shown."""
+    if isinstance(value, str):  # A folder's name need not be valid Unicode.
+        value = value.encode(errors="backslashreplace")
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace")
+    return int(value) if isinstance(value, float) else value
+
+
+def label_key(label: Label) -> str:
+    """Return what two nodes' spellings of a class share. Single letters may differ in case."""
+    text = unicodedata.normalize("NFKC", str(label))
+    text = text.casefold().rstrip(".") if len(text) > 1 else text
+    return {"true": "1", "false": "0"}.get(text, text)
+
+
+def class_numbers(own: Sequence[Label], classes: Sequence[Label]) -> Ints:
+    """Return the position in `classes` of each of `own`, or -1."""
+    exact = {str(label): number for number, label in enumerate(classes)}
+    alike = {label_key(label): number for number, label in enumerate(classes)}
+    return np.array([exact.get(str(c), alike.get(label_key(c), -1)) for c in own], np.int64)
+
+
+def declared_classes(task: TaskSettings) -> list[Label]:
+    names = task.class_names
+    whole = all(name.removeprefix("-").isdecimal() and str(int(name)) == name for name in names)
+    return [int(name) if whole else name for name in names]

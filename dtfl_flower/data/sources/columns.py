@@ -1,0 +1,63 @@
+"""Decides which of a source's columns are the label, the client and the inputs."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+from dtfl_flower.config.learning import DataSettings
+from dtfl_flower.config.schema import suggestion
+from simulation.tables.errors import DataError
+
+LABEL_COLUMNS = ("label", "labels", "fine_label", "target", "class")
+ID_COLUMNS = ("id", "idx", "index", "unnamed: 0", "unnamed_0", "__index_level_0__", "#")
+CLIENTS = "client_train"
+"""The array in which a reader returns each training example's client."""
+LABEL, NOTES = "label", "notes"
+"""Under these it may return the label's column, and what the run should announce."""
+
+Examples = dict[str, Any]
+"""What a reader returns: `x_train`, `y_train` and so on. An `x` is an array or a `Table`."""
+
+
+@dataclass(frozen=True)
+class Roles:
+    label: str
+    client: str | None
+    inputs: list[str]
+
+    def note(self, columns: Collection[str], untitled: int = 0) -> str:
+        used = {self.label, self.client, *self.inputs}
+        dropped = [name for name in columns if name not in used]
+        dropped += [f"{untitled} without a title"] if untitled else []
+        unused = f" Columns left out: {listed(dropped)}." if dropped else ""
+        return f"The label is the column {self.label}.{unused}"
+
+
+def roles_of(
+    columns: Collection[str], settings: DataSettings, source: str, fallback: str | None = None
+) -> Roles:
+    """`fallback` is the label if the settings name none and no column has a usual name."""
+    client = find_column("client-column", settings.client_column, columns, source)
+    usual = [name for name in columns if name.lower() in LABEL_COLUMNS and name != client]
+    label = find_column("label-column", settings.label_column, columns, source)
+    if not label and len(usual) > 1:
+        raise DataError(f"{source}: {' or '.join(usual)} could be the label; set label-column")
+    if not (label := label or next(iter(usual), fallback)):
+        raise DataError(
+            f"{source}: cannot tell which of {listed(columns)} is the label; set label-column"
+        )
+    return Roles(label, client, [name for name in columns if name not in (label, client)])
+
+
+def find_column(key: str, wanted: str, columns: Collection[str], source: str) -> str | None:
+    if not wanted:
+        return None
+    if found := [name for name in columns if name.lower() == wanted.lower()]:
+        return found[0]
+    raise DataError(
+        f"{key}: {source} has no {wanted!r}, only {listed(columns)}{suggestion(wanted, columns)}"
+    )
+
+
+def listed(columns: Collection[str]) -> str:
+    return ", ".join(list(columns)[:20]) + ", ..." * (len(columns) > 20)

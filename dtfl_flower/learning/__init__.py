@@ -1,1 +1,0 @@
-"""Data, models and local training."""

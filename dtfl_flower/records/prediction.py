@@ -1,0 +1,64 @@
+"""`dtfl predict`: a finished run's model on new examples."""
+
+import logging
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from torch import nn
+
+from dtfl_flower.data.new_examples import read_examples
+from dtfl_flower.data.schema import Schema
+from dtfl_flower.data.sources.columns import listed
+from dtfl_flower.data.table import Table
+from dtfl_flower.records.run_data import RunData
+from dtfl_flower.records.tables import as_text
+from dtfl_flower.training.evaluation import Evaluator
+from twins.base.storage import replacing
+
+
+def predict(model: nn.Module, data: RunData, examples: Any) -> pd.DataFrame:
+    """Return a row for each example: where it is from, its class, and each class's probability."""
+    schema, evaluator = data.schema, Evaluator(model, "auto")
+    batches: Iterator[tuple[Any, pd.DataFrame | None]]
+    if isinstance(examples, str | os.PathLike):
+        batches = read_examples(path := Path(examples).expanduser(), schema)
+        source = str(path)
+    else:
+        batches, source = iter([(examples, None)]), "examples"
+    parts = []
+    for batch, origins in batches:
+        chances = evaluator.logits(data.prepare(batch, source)).double().softmax(1).numpy()
+        if isinstance(batch, Table):
+            _announce_gaps(batch, schema)
+        table = pd.DataFrame(chances, columns=[f"probability_{c}" for c in schema.classes])
+        table.insert(0, "prediction", np.array(schema.classes, object)[chances.argmax(1)].tolist())
+        parts.append(table if origins is None else pd.concat([origins, table], axis=1))
+    table = pd.concat(parts, ignore_index=True)
+    return table.set_axis(examples.index) if isinstance(examples, pd.DataFrame) else table
+
+
+def _announce_gaps(table: Table, schema: Schema) -> None:
+    table, missing, unknown = schema.named(table, ""), [], []
+    for name, categories in schema.columns.items():
+        if categories is None:
+            missing += [name] * bool(np.isnan(table.numbers(name)).any())
+        elif new := sorted(set(table.categories(name)[0]) - {"", *categories}):
+            unknown.append(f"{name} ({new[0]!r}{', ...' * (len(new) > 1)})")
+    log = logging.getLogger("dtfl")
+    if missing:
+        log.warning("The training mean fills in missing values in %s.", listed(missing))
+    if unknown:
+        log.warning("Categories that training did not see count as missing: %s.", listed(unknown))
+
+
+def write_predictions(table: pd.DataFrame, out: Path) -> None:
+    for name in table.columns[[not pd.api.types.is_numeric_dtype(kind) for kind in table.dtypes]]:
+        table[name] = table[name].map(lambda cell: as_text(str(cell)))
+    with replacing(out) as scratch:
+        table.rename(columns=as_text).to_csv(
+            scratch, index=False, float_format="%.6g", errors="backslashreplace"
+        )

@@ -1,0 +1,96 @@
+"""How models are scored: on the server's test or validation data, or by the nodes on their own."""
+
+import math
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import numpy as np
+from flwr.app import ArrayRecord, MetricRecord
+
+from dtfl_flower.data.validation import validation_rows
+from dtfl_flower.experiment import Experiment
+from dtfl_flower.node.own_data import load_own_data
+from dtfl_flower.training.evaluation import Evaluator
+from strategies.channels.channel import Channel
+from strategies.channels.patience import final_wait_s
+from strategies.channels.scoring import Score, ask_for_scores
+from strategies.incentives.quality import Judge
+from strategies.protocol.wire import from_record
+from strategies.rounds.loop import RoundStrategy
+from twins.base.errors import InputError
+
+Scorer = Callable[[ArrayRecord, bool], MetricRecord | None]
+"""Takes the model, and whether its figure is to be the run's last."""
+
+
+def scorer_for(experiment: Experiment, strategy: RoundStrategy, channel: Channel) -> Scorer:
+    config = experiment.config
+    if config.nodes_hold_data:
+        return _Federated(strategy, channel, len(experiment.classes), config.nodes.wait_s)
+    data, evaluator = experiment.data, Evaluator(experiment.model, config.device)
+    return lambda arrays, final: MetricRecord(
+        asdict(evaluator(from_record(arrays), data.x_test, data.y_test))
+    )
+
+
+@dataclass
+class _Federated:
+    """The nodes that are free score their held-out examples. The final figure waits for all."""
+
+    strategy: RoundStrategy
+    channel: Channel
+    classes: int
+    wait_s: float
+    silent: set[int] = field(default_factory=set)
+    """Nodes that were waited for in vain."""
+
+    def __call__(self, arrays: ArrayRecord, final: bool) -> MetricRecord | None:
+        channel, devices = self.channel, self.channel.available()
+        wait_s = self.strategy.state.plan.deadline_s if hasattr(self.strategy, "state") else 0.0
+        if final:
+            devices = np.union1d(devices, np.setdiff1d(channel.connected(), list(self.silent)))
+            wait_s = max(final_wait_s(wait_s), self.wait_s)
+        scores = ask_for_scores(channel, devices, arrays, wait_s, held_out=True, watch=final)
+        self.silent = (self.silent | set(devices.tolist() if final else ())) - scores.keys()
+        if not scores:
+            return None
+        return MetricRecord(self._pooled(dict(sorted(scores.items()))) | {"final": int(final)})
+
+    def _pooled(self, scores: dict[int, Score]) -> dict[str, Any]:
+        examples = [score.num_examples for score in scores.values()]
+        accuracy = [float(score.accuracy) for score in scores.values()]
+        loss = [float(score.loss) for score in scores.values()]
+        tables = (s.by_class for s in scores.values() if s.by_class.shape[1] == self.classes)
+        held, correct, _ = sum(tables, np.zeros((3, self.classes)))
+        pooled = {
+            "accuracy": float(np.average(accuracy, weights=examples)),
+            "loss": float(np.average(loss, weights=examples)),
+            "class_examples": held.tolist(),
+            "class_correct": correct.tolist(),
+            "devices": list(scores),
+            "device_examples": list(map(math.ceil, examples)),
+            "device_accuracy": accuracy,
+            "device_loss": loss,
+        }
+        if held.any():
+            pooled["worst_class_accuracy"] = float((correct[held > 0] / held[held > 0]).min())
+        return pooled
+
+
+def judge_for(experiment: Experiment) -> Judge:
+    config, settings = experiment.config, experiment.config.incentive
+    if config.nodes_hold_data != bool(settings.validation_data):
+        raise InputError(
+            "incentive.validation-data: the server needs examples of its own if, and only if, "
+            "the nodes hold their own data"
+        )
+    if settings.validation_data:
+        data = load_own_data(settings.validation_data, config, experiment.schema, config.model)
+        x, y = data.x_train, data.y_train
+    else:
+        data = experiment.data
+        rows = validation_rows(len(data.y_train), settings, config.seed)
+        x, y = data.x_train[rows], data.y_train[rows]
+    evaluator = Evaluator(experiment.model, config.device)
+    return Judge(lambda arrays: evaluator.load(arrays).logits(x).numpy(), y, settings)

@@ -1,0 +1,128 @@
+"""Takes a run through its rounds: when it evaluates, records, saves and stops."""
+
+import math
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+from flwr.app import ArrayRecord, MetricRecord
+from flwr.serverapp import Grid
+from rich.console import Console
+
+from dtfl_flower.records.checkpoint import Checkpoint
+from dtfl_flower.records.tensorboard import TensorBoardLog
+from dtfl_flower.running.evaluators import Scorer
+from dtfl_flower.running.memory import steady_memory
+from dtfl_flower.running.progress import RunProgress
+from strategies.channels.channel import NobodyLeftError
+from strategies.rounds.loop import RoundEnded, RoundStrategy
+from twins.base.errors import InputError
+
+
+@dataclass
+class Rounds:
+    strategy: RoundStrategy
+    score: Scorer
+    checkpoint: Checkpoint
+    saves: bool
+    classes: Sequence[Any]
+
+    def __post_init__(self) -> None:
+        self._recorder, self._channel = self.checkpoint.recorder, self.checkpoint.channel
+        self._config, self._totals = self._recorder.config, self._recorder.totals
+        self._until_s = self._config.max_clock_s or math.inf
+        self._ending, self._last_note = False, ""
+
+    def run(self, grid: Grid, model: ArrayRecord, console: Console) -> ArrayRecord:
+        """Return the final model. A run that cannot finish raises InputError, and can resume."""
+        totals, self._model = self._totals, model
+        over = totals.time_to_target_s is not None or totals.clock_s >= self._until_s
+        try:
+            if not over and totals.rounds < self._config.num_server_rounds:
+                self._play(grid, console)
+            elif self._config.nodes_hold_data and not totals.coverage.final:
+                self._complete_last_figure()
+        except NobodyLeftError as error:
+            self._save()
+            if not totals.updates_by_device:
+                raise
+            keep = f"resume it with num-server-rounds={totals.rounds}"
+            raise InputError(f"{error}. To keep the model as it is, {keep}") from error
+        totals.coverage.close(self._channel, totals.updates_by_device)
+        self._save()
+        if not {"completed", "discarded"} & totals.outcomes.keys():
+            raise InputError(
+                f"the run has failed: no usable update came in {totals.rounds} rounds, so the "
+                f"model is untrained. {self._last_note}".strip()
+            )
+        return self._model
+
+    def _play(self, grid: Grid, console: Console) -> None:
+        config, first_round = self._config, self._totals.rounds + 1
+        with ExitStack() as stack:
+            progress = stack.enter_context(
+                RunProgress(console, config.strategy, config.num_server_rounds)
+            )
+            stack.enter_context(steady_memory())
+            folder = self._recorder.folder
+            board = TensorBoardLog(folder, first_round) if config.tensorboard else None
+            if board:
+                stack.callback(board.close)
+
+            def on_round(event: RoundEnded) -> bool:
+                row = self._recorder.record(event)
+                self._totals.coverage.add(event, self._channel, self.classes)
+                self._model, self._last_note = event.arrays, row.note
+                progress.show(row, self._totals.coverage)
+                if board:
+                    board.add(row)
+                if self.saves:
+                    self.checkpoint.save_if_due(event.arrays, config.checkpoint_every_s)
+                return self._ending
+
+            self.strategy.start(
+                grid,
+                self._model,
+                config.num_server_rounds,
+                timeout=math.inf,
+                evaluate_fn=self._evaluate,
+                on_round=on_round,
+                first_round=first_round,
+                until_s=self._until_s,
+            )
+
+    def _evaluate(self, server_round: int, arrays: ArrayRecord) -> MetricRecord | None:
+        """Also decide whether this round is the last, since its figure must then be complete."""
+        if not server_round:
+            return None
+
+        def ends(scores: Any = None) -> bool:
+            return (
+                server_round == self._config.num_server_rounds
+                or self._channel.now_s() >= self._until_s
+                or (scores is not None and self._totals.reaches_target(scores["accuracy"]))
+            )
+
+        self._ending, scores = ends(), None
+        if self._ending or server_round % self._config.evaluate_every == 0:
+            scores = self.score(arrays, self._ending)
+        if not self._ending and ends(scores):
+            if self._config.nodes_hold_data:  # The nodes that were free may not speak for all.
+                scores = self.score(arrays, True)
+            self._ending = ends(scores)
+        if self._ending:  # Questions that are still open have had their cost.
+            self._channel.abandon(self._channel.detached())
+        return scores
+
+    def _complete_last_figure(self) -> None:
+        """For a run that was resumed with a limit that it had passed already."""
+        totals = self._totals
+        if scores := self.score(self._model, True):
+            self._recorder.record_evaluation(totals.rounds, scores)
+            totals.correct(scores)
+            totals.coverage.add_evaluation(totals.rounds, scores, self._channel, self.classes)
+
+    def _save(self) -> None:
+        if self.saves:
+            self.checkpoint.save(self._model)

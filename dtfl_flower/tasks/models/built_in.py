@@ -1,0 +1,163 @@
+"""Builds the model that the settings name."""
+
+import inspect
+import math
+from functools import partial
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+
+from dtfl_flower.config.learning import BUILT_IN_MODELS
+from dtfl_flower.config.references import is_reference, load_callable
+from dtfl_flower.config.schema import suggestion
+from dtfl_flower.tasks.models.calling import heads_in, heads_of, study, tensors_in
+from dtfl_flower.tasks.models.copying import copy_model
+from dtfl_flower.tasks.models.draws import drawn_from_seed
+from dtfl_flower.tasks.models.examples import example_for
+from dtfl_flower.tasks.models.state import arrays_of
+from strategies.aggregation.mean import LARGEST_BUFFER
+from twins.base.errors import InputError
+from twins.base.streams import stream
+
+LAYER_WIDTHS: dict[str, tuple[tuple[int, ...], tuple[int, ...]]] = {
+    "mlp": ((), (64,)),
+    "2nn": ((), (200, 200)),
+    "lenet": ((6, 16), (120, 84)),
+    "cnn": ((16, 32), (128,)),
+}
+"""Channels of the convolutions, then units of the hidden dense layers."""
+
+KERNEL_PX = 5
+UNPADDED_FROM_PX = 28
+SMALL_STEM_UP_TO_PX = 64
+
+
+def build_model(name: str, input_shape: tuple[int, ...], num_classes: int, seed: int) -> nn.Module:
+    """Return a new model whose weights depend on `seed` alone."""
+    # PyTorch's layers draw from the global generator, so borrow it and put it back.
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(int(stream(seed, "model").integers(2**63)))
+        if name in BUILT_IN_MODELS:
+            build = partial(_sequential, name) if name in LAYER_WIDTHS else _resnet18
+            study(model := build(input_shape, num_classes), torch.ones(1, *input_shape))
+            return model
+        if is_reference(name):
+            model = _call_factory(name, input_shape, num_classes)
+            example = example_for(model, input_shape)
+            _keep_masks_local(model)
+            _require_logits(name, model, example, num_classes)
+            _require_training(name, model.train(), example)
+            return model
+    raise InputError(
+        f"model: unknown name {name!r}{suggestion(name, BUILT_IN_MODELS) or '.'} "
+        f"Choose from {', '.join(BUILT_IN_MODELS)} or module:callable"
+    )
+
+
+def _sequential(name: str, input_shape: tuple[int, ...], num_classes: int) -> nn.Sequential:
+    channels, hidden_units = LAYER_WIDTHS[name]
+    layers: list[nn.Module] = []
+    shape = input_shape
+    if channels:
+        _require_images(name, input_shape, smallest_px=2 ** len(channels))
+        padding = 0 if min(input_shape[1:]) >= UNPADDED_FROM_PX else KERNEL_PX // 2
+        for width in channels:
+            convolution = nn.Conv2d(shape[0], width, KERNEL_PX, padding=padding)
+            layers += [convolution, nn.ReLU(), nn.MaxPool2d(2)]
+            shape = (width, *((side + 2 * padding - KERNEL_PX + 1) // 2 for side in shape[1:]))
+    layers.append(nn.Flatten())
+    for inputs, outputs in pairwise((math.prod(shape), *hidden_units)):
+        layers += [nn.Linear(inputs, outputs), nn.ReLU()]
+    return nn.Sequential(*layers, nn.Linear(hidden_units[-1], num_classes))
+
+
+def _resnet18(input_shape: tuple[int, ...], num_classes: int) -> nn.Module:
+    _require_images("resnet18", input_shape, smallest_px=1)
+    from torchvision.models import resnet18
+
+    model = resnet18(num_classes=num_classes)
+    channels, width = input_shape[0], model.conv1.out_channels
+    if max(input_shape[1:]) <= SMALL_STEM_UP_TO_PX:
+        # ImageNet's stem shrinks each side fourfold, which leaves too little of a small image.
+        model.conv1 = nn.Conv2d(channels, width, 3, padding=1, bias=False)
+        model.maxpool = nn.Identity()
+    else:
+        model.conv1 = nn.Conv2d(channels, width, 7, stride=2, padding=3, bias=False)
+    # As torchvision initialises the other convolutions.
+    nn.init.kaiming_normal_(model.conv1.weight, mode="fan_out", nonlinearity="relu")
+    return model
+
+
+def _require_images(name: str, input_shape: tuple[int, ...], smallest_px: int) -> None:
+    if len(input_shape) != 3 or min(input_shape[1:]) < smallest_px:
+        raise InputError(
+            f"model: {name!r} needs images of at least {smallest_px}x{smallest_px} pixels, but "
+            f"the examples have shape {input_shape}; use 'mlp' or '2nn'"
+        )
+
+
+def _call_factory(reference: str, input_shape: tuple[int, ...], num_classes: int) -> nn.Module:
+    factory = load_callable("model", reference)
+    offered = {"input_shape": input_shape, "num_classes": num_classes}
+    try:
+        named = inspect.signature(factory).parameters
+        model = factory(**{name: value for name, value in offered.items() if name in named})
+    except Exception as error:
+        raise InputError(
+            f"model: calling {reference!r} failed ({error!r}); "
+            "it may take input_shape and num_classes"
+        ) from error
+    if not isinstance(model, nn.Module):
+        raise InputError(
+            f"model: {reference!r} returned {type(model).__name__}, not a torch.nn.Module"
+        )
+    return model
+
+
+def _keep_masks_local(model: nn.Module) -> None:
+    """A buffer of infinite or huge values, such as an attention mask, cannot be averaged."""
+    for layer in model.modules():
+        for name, buffer in list(layer.named_buffers(recurse=False)):
+            measurable = not buffer.is_complex() and not nn.parameter.is_lazy(buffer)
+            if measurable and not (buffer.to_dense().double().abs() < LARGEST_BUFFER).all():
+                layer.register_buffer(name, buffer, persistent=False)
+
+
+def _require_logits(reference: str, model: nn.Module, example: Tensor, num_classes: int) -> None:
+    try:
+        output = study(model, example, num_classes)
+    except Exception as error:
+        shape = tuple(example.shape[1:])
+        raise InputError(
+            f"model: {reference!r} cannot take examples of shape {shape} ({error})"
+        ) from error
+    needed = len(example), num_classes
+    if [head.shape for head in heads_in(output, num_classes)[:1]] != [needed]:
+        shapes = ", ".join(str(tuple(each.shape)) for each in tensors_in(output))
+        raise InputError(
+            f"model: {reference!r} gives {shapes or type(output).__name__} for {len(example)} "
+            f"examples, but the data's {num_classes} classes need a tensor of shape {needed}"
+        )
+
+
+def _require_training(reference: str, model: nn.Module, example: Tensor) -> None:
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        raise InputError(f"model: {reference!r} has no parameters to train")
+    trial = copy_model(model)
+    try:
+        with torch.enable_grad():
+            torch.stack(heads_of(trial, example)).sum().backward()
+        if any(values.dtype.kind == "c" for values in arrays_of(trial).values()):
+            raise TypeError("complex weights cannot be sent")
+    except Exception as error:
+        raise InputError(f"model: {reference!r} fails in a step of training ({error!r})") from error
+    if all(parameter.grad is None for parameter in trial.parameters()):
+        raise InputError(f"model: {reference!r} leaves no gradient to train with")
+
+
+def starts_at_random(name: str, input_shape: tuple[int, ...], num_classes: int) -> bool:
+    """Weights that a factory loads, copies, trains or perturbs are the user's own."""
+    return name in BUILT_IN_MODELS or drawn_from_seed(
+        lambda seed: build_model(name, input_shape, num_classes, seed)
+    )

@@ -1,0 +1,35 @@
+"""A model's state, as the named NumPy arrays that are sent, averaged and stored."""
+
+import torch
+from torch import Tensor, nn
+
+from twins.base.arrays import Arrays, Shape
+
+
+def tensors_of(model: nn.Module) -> dict[str, Tensor]:
+    """Return the parameters and stored buffers themselves. A tied one has each of its names."""
+    state = model.state_dict(keep_vars=True)
+    return {name: value for name, value in state.items() if isinstance(value, Tensor)}
+
+
+def shapes_of(model: nn.Module) -> dict[str, Shape]:
+    return {name: tuple(tensor.shape) for name, tensor in tensors_of(model).items()}
+
+
+def arrays_of(model: nn.Module) -> Arrays:
+    """Return the state, which may share the model's memory. NumPy has no bfloat16, so that
+    becomes float32."""
+    return {
+        name: (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
+        for name, tensor in tensors_of(model).items()
+    }
+
+
+def load_arrays(model: nn.Module, arrays: Arrays) -> nn.Module:
+    """Copy `arrays` into `model`, in its own types. Raise RuntimeError if they do not fit."""
+    state = model.state_dict()  # It carries the layers' versions, and any state that is no tensor.
+    for name in [name for name, value in state.items() if isinstance(value, Tensor)]:
+        del state[name]
+    state.update({name: torch.tensor(values) for name, values in arrays.items()})
+    model.load_state_dict(state)
+    return model

@@ -1,0 +1,53 @@
+"""One device's training: what is asked, the order of its examples, and what comes of it."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from strategies.submodels.masks import Mask
+from twins.base.arrays import Arrays, Bools, Ints
+
+
+@dataclass(frozen=True)
+class Job:
+    """One device's training."""
+
+    start: Arrays
+    examples: Ints
+    """Its rows of the training set."""
+    steps: int
+    rng: np.random.Generator
+    mask: Mask | None = None
+    scaling: float = 0.0
+    proximal_mu: float = 0.0
+    classes: Bools | None = None
+    """If set, the loss sees only these classes' logits."""
+    full_batch: bool = False
+    flip_around: int | None = None
+    """If set, it trains on this less each label."""
+
+    def batch_width(self, batch_size: int) -> int:
+        return len(self.examples) if self.full_batch else min(batch_size, len(self.examples))
+
+
+@dataclass(frozen=True)
+class Trained:
+    arrays: Arrays
+    steps: int
+    loss: float
+    """The mean over all the examples trained on."""
+    squared_loss: float
+    first_loss: float
+
+
+def batches_of(job: Job, batch_size: int) -> Ints:
+    """Return positions in its examples, [step, example], padded with -1.
+
+    Each epoch is a fresh shuffle, unless it is a single batch."""
+    count = len(job.examples)
+    width = job.batch_width(batch_size)
+    per_epoch = -(-count // width)
+    positions = np.full((-(-job.steps // per_epoch), per_epoch * width), -1)
+    for epoch in positions:
+        epoch[:count] = job.rng.permutation(count) if per_epoch > 1 else np.arange(count)
+    return positions.reshape(-1, width)[: job.steps]

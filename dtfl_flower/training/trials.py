@@ -1,0 +1,49 @@
+"""Tries a model that cannot be stacked on an example, to learn how it may be run."""
+
+import random
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from dtfl_flower.tasks.models.calling import logits_of
+from dtfl_flower.tasks.models.copying import copy_model
+
+
+def generator_states() -> tuple[object, ...]:
+    """Return the states of the global generators of PyTorch, Python and NumPy."""
+    _, keys, *rest = np.random.get_state()
+    return (
+        torch.get_rng_state().numpy().tobytes(),
+        random.getstate(),
+        np.array(keys).tobytes(),
+        rest,
+    )
+
+
+def draws_at_random(model: nn.Module, example: Tensor) -> bool:
+    model = copy_model(model).train()
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        before = generator_states()
+        logits_of(model, example)
+        return before != generator_states()
+
+
+def takes_channels_last(model: nn.Module, example: Tensor) -> bool:
+    """Convolutions are faster in that layout. But a forward pass that takes views may refuse it,
+    and PyTorch's InstanceNorm gets the gradient of a single example wrong in it."""
+    if not any(isinstance(layer, nn.Conv2d) for layer in model.modules()):
+        return False
+
+    def gradient(layout: torch.memory_format) -> Tensor:
+        trial = copy_model(model).eval().to(memory_format=layout)
+        with torch.random.fork_rng(devices=[]), torch.enable_grad():
+            logits_of(copy_model(trial).train(), example).sum().backward()
+            logits_of(trial, example[:1]).square().sum().backward()
+        return torch.cat([p.grad.flatten() for p in trial.parameters() if p.grad is not None])
+
+    try:
+        usual, found = gradient(torch.contiguous_format), gradient(torch.channels_last)
+    except Exception:  # A user's forward pass may raise anything.
+        return False
+    return bool((found - usual).norm() <= 1e-4 * usual.norm())

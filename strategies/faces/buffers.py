@@ -1,0 +1,71 @@
+"""Keeps buffers, such as running statistics, out of the arithmetic of Flower's strategies.
+
+Those treat every array as a weight. Momentum would then take a variance below zero, and a count
+of batches would outweigh the whole update in a norm.
+"""
+
+from collections.abc import Sequence
+
+import flwr.serverapp.strategy as flower
+import numpy as np
+
+from strategies.aggregation.mean import Contribution, MaskedMean
+from strategies.submodels.layout import ModelLayout
+from twins.base.arrays import Arrays
+
+ROBUST = (flower.Bulyan, flower.FedMedian, flower.FedTrimmedAvg, flower.MultiKrum)
+"""Their result lies among the replies, and a mean would let in those that they leave out."""
+PRIVATE = (
+    flower.DifferentialPrivacyServerSideFixedClipping,
+    flower.DifferentialPrivacyServerSideAdaptiveClipping,
+)
+"""Statistics of the data must get their noise too."""
+LEAST_VARIANCE_SHARE = 0.1
+
+
+def mean_buffers(
+    layout: ModelLayout, current: Arrays, replies: Sequence[tuple[Arrays, float]]
+) -> Arrays:
+    """Return the weighted mean of each tensor that is not trained. One that no reply has changed,
+    such as a frozen weight, stays exactly as it is."""
+    own = {name: current[name] for name, tensor in layout.tensors.items() if not tensor.trainable}
+    changed = {
+        name: values
+        for name, values in own.items()
+        if not all(np.array_equal(values, arrays[name]) for arrays, _ in replies)
+    }
+    updates = (
+        (Contribution({n: arrays[n] for n in changed}), weight) for arrays, weight in replies
+    )
+    return own | MaskedMean(changed, updates).result()
+
+
+class BufferRule:
+    """What one of Flower's strategies sees of the buffers, and what becomes of them."""
+
+    def __init__(self, strategy: flower.Strategy, layout: ModelLayout) -> None:
+        self._layout, self._noised = layout, isinstance(strategy, PRIVATE)
+        buffers = {name: each for name, each in layout.tensors.items() if not each.trainable}
+        counts = {name for name, each in buffers.items() if each.dtype.kind != "f"}
+        self._hidden, self._its_own = set[str](), set[str]()
+        if isinstance(strategy, ROBUST):
+            self._its_own = set(buffers)
+        elif self._noised:
+            self._hidden, self._its_own = counts, buffers.keys() - counts
+        elif isinstance(strategy, flower.QFedAvg):
+            self._hidden = set(buffers)
+
+    def shown(self, current: Arrays, reply: Arrays) -> Arrays:
+        """Return a reply in which the buffers that must not count are unchanged."""
+        return reply | {name: current[name] for name in self._hidden}
+
+    def settled(
+        self, current: Arrays, result: Arrays, replies: Sequence[tuple[Arrays, float]]
+    ) -> Arrays:
+        settled = result | (means := mean_buffers(self._layout, current, replies))
+        for name in self._its_own:
+            if means[name] is not current[name]:
+                settled[name] = result[name]
+                if self._noised and name.endswith("running_var"):
+                    settled[name] = np.maximum(result[name], LEAST_VARIANCE_SHARE * current[name])
+        return self._layout.retied(settled)

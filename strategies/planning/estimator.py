@@ -1,0 +1,187 @@
+"""The twins of a run: polls devices, and prices plans by the twins' formulas."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, replace
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from strategies.channels.channel import FleetView
+from strategies.channels.directory import NodeDirectory
+from strategies.planning.plan import Finished, Planner, RoundState
+from strategies.planning.sampling import uniform_sample
+from strategies.protocol.contract import MAX_EXAMPLES, Report, UnusableReplyError
+from strategies.protocol.flower_internals import claimed_examples, report_of
+from strategies.submodels.policy import SubModelPolicy
+from twins.base.arrays import Bools, Floats, Ints
+from twins.base.streams import stream
+from twins.calibration import Measurements, calibrate
+from twins.forecast import Forecast, Outlook, outlook_of
+from twins.radio import Uplink
+from twins.state import TELEMETRY_INTERVAL_S
+from twins.store import TwinStore
+from twins.work import Work, steps_per_epoch
+
+UNKNOWN_SAMPLES = 256.0
+
+
+@dataclass
+class Estimator:
+    policy: SubModelPolicy
+    local_epochs: int = 1
+    uplink: Uplink = field(default_factory=Uplink)
+    window: int = 8
+    full_batch: bool = False
+
+    STATE = ("twins", "links_to_edges")
+
+    def __post_init__(self) -> None:
+        self.twins = TwinStore(self.window)
+        self.links_to_edges: Floats | None = None
+        """[device, edge], where devices can reach more than one edge."""
+        self._missed: dict[int, Work] = {}
+        self._whole = self.policy.cost(1.0)
+        self.offer(self.policy.widths)
+
+    def offer(self, widths: Floats) -> None:
+        """Set the widths that plans choose from, narrowest first."""
+        self.widths = widths
+        self.costs = [asdict(self.policy.cost(width)) for width in widths.tolist()]
+        self._cost_columns = {key: np.array([c[key] for c in self.costs]) for key in self.costs[0]}
+
+    def poll(self, server_round: int, fleet: FleetView, count: int) -> Outlook:
+        """Refresh the twins of up to `count` available devices; return those that hold data."""
+        rng = stream(self.policy.seed, "poll", server_round)
+        devices = uniform_sample(fleet.available(), count, rng)
+        self.refresh(fleet, devices)
+        return outlook_of(self.twins, devices[self.samples(devices) > 0], fleet.now_s())
+
+    def refresh(self, fleet: FleetView, devices: Ints) -> None:
+        self._learn_from_late(fleet)
+        self.twins.make_room(devices)
+        age_s = fleet.now_s() - self.twins.table["time_s"][devices, -1]
+        # A simulated poll takes time, so ask only if there is news. A real one is free.
+        if len(devices) and (
+            isinstance(fleet, NodeDirectory) or not (age_s < TELEMETRY_INTERVAL_S).all()
+        ):
+            telemetry = fleet.poll(devices, self.window)
+            self.twins.observe(telemetry)
+            if (edge_mbps := telemetry.edge_mbps) is not None:
+                known = edge_mbps[:0] if self.links_to_edges is None else self.links_to_edges
+                self.links_to_edges = np.pad(
+                    known, [(0, len(self.twins.table) - len(known)), (0, 0)]
+                )
+                self.links_to_edges[devices] = edge_mbps
+
+    def samples(self, devices: Ints) -> Floats:
+        return self.twins.estimate("samples", devices, UNKNOWN_SAMPLES).round()
+
+    def nominal_steps(self, devices: Ints) -> Ints:
+        """Return the steps in `local-epochs`, as a column."""
+        return self._steps_in_epochs(self.samples(devices)[:, None])
+
+    def _steps_in_epochs(self, samples: Floats) -> Ints:
+        return self.local_epochs * steps_per_epoch(samples, self.policy.batch_size)
+
+    def _abilities(self, devices: Ints) -> Bools:
+        """Return a column for each ability."""
+        return self.twins.table["abilities"][devices].T[..., None]
+
+    def forecast(
+        self,
+        outlook: Outlook,
+        level: ArrayLike,
+        steps: ArrayLike,
+        share: ArrayLike,
+        deadline_s: float,
+        stop_in_time: bool = False,
+        **more_work: ArrayLike,
+    ) -> Forecast:
+        """Cost plans that broadcast to [device, plan]; `level` indexes `widths`.
+
+        The work is what each device would really do, given the abilities that it has declared.
+        """
+        samples = self.samples(outlook.devices)[:, None]
+        shrinks, limits_steps, stops = self._abilities(outlook.devices)
+        costs = {name: column[np.asarray(level)] for name, column in self._cost_columns.items()}
+        for name in ("flops_per_sample", "memory_bytes"):
+            costs[name] = np.where(shrinks, costs[name], getattr(self._whole, name))
+        work = Work.of(
+            **costs,
+            **more_work,
+            samples=samples,
+            batch_size=np.where(limits_steps & self.full_batch, samples, self.policy.batch_size),
+            steps=np.where(limits_steps, steps, self._steps_in_epochs(samples)),
+            share=share,
+            budget_s=np.where(stops & stop_in_time, deadline_s, np.inf),
+        )
+        return Forecast.of(outlook, work, self.uplink, deadline_s)
+
+    def calibrate(self, sent: Forecast, state: RoundState) -> None:
+        sent = sent[state.timed(sent.outlook.devices)]
+        devices = sent.outlook.devices.tolist()
+        self._measure(sent, [state.finished.get(device) for device in devices])
+        for device, reply in state.finished.items():
+            self._count(device, reply.num_examples)
+        for row in np.flatnonzero(sent.outlook.overhead_s > 0):  # Only real nodes reply late.
+            if devices[row] not in state.finished:
+                self._missed[devices[row]] = sent.work[row : row + 1]
+
+    def _count(self, device: int, examples: float) -> None:
+        # Only an invitation can tell that an empty node has gained data, so it stays eligible.
+        self.twins.table["samples"][device] = max(examples, 1)
+
+    def _learn_from_late(self, fleet: FleetView) -> None:
+        """A late reply is no use to the model, but it turns a miss into a measurement."""
+        for reply in fleet.take_late_replies():
+            if (work := self._missed.pop(reply.device, None)) is not None:
+                outlook = outlook_of(self.twins, np.array([reply.device]), fleet.now_s())
+                with suppress(UnusableReplyError):
+                    report = Report.from_scalars(report_of(reply.message.content))
+                    forecast = Forecast.of(outlook, work, self.uplink, reply.elapsed_s)
+                    claimed = claimed_examples(reply.message.content)
+                    examples = int(claimed) if 1 <= claimed <= MAX_EXAMPLES else 0
+                    self._measure(forecast, [Finished(reply.elapsed_s, examples, report)], True)
+                    if examples:
+                        self._count(reply.device, examples)
+
+    def _measure(self, sent: Forecast, replies: list[Finished | None], late: bool = False) -> None:
+        def column(read: Callable[[Finished], float | None]) -> Floats:
+            return np.array([reply and read(reply) for reply in replies], float)
+
+        elapsed_s = column(lambda reply: reply.elapsed_s)
+        sent = self._as_done(sent, column(lambda reply: reply.num_examples)[:, None])
+        planned_steps = sent.work.steps[:, 0]
+        measured = Measurements(
+            elapsed_s,
+            np.minimum(column(lambda reply: reply.report.compute_s), elapsed_s),
+            np.fmin(column(lambda reply: reply.report.local_steps), planned_steps),
+            column(lambda reply: reply.report.energy_j),
+        )
+        calibrate(self.twins, sent, measured, late)
+
+    def _as_done(self, sent: Forecast, examples: Floats) -> Forecast:
+        """A node that runs its own epochs works through the examples that it turns out to hold,
+        which the plan may only have guessed."""
+        _, limits_steps, _ = self._abilities(sent.outlook.devices)
+        recount = ~limits_steps & (examples > 0)
+        samples = np.where(recount, examples, sent.work.samples)
+        steps = np.where(recount, self._steps_in_epochs(samples), sent.work.steps)
+        work = replace(sent.work, samples=samples, steps=steps)
+        return Forecast.of(sent.outlook, work, sent.uplink, sent.deadline_s)
+
+
+class EstimatingPlanner(Planner):
+    """A planner that sets `sent` to what it asked for, so that the twins learn from the round."""
+
+    STATE = ("estimator",)
+
+    def __init__(self, estimator: Estimator) -> None:
+        self.estimator = estimator
+        self.sent: Forecast | None = None
+
+    def learn(self, server_round: int, state: RoundState) -> None:
+        if self.sent is not None:
+            self.estimator.calibrate(self.sent, state)
+        self.sent = None

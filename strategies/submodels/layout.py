@@ -1,0 +1,129 @@
+"""A model as the server sees it: its tensors, what they cost, and which units they share."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from strategies.protocol.contract import kept_weight_count
+from strategies.submodels.masks import Mask
+from twins.base.arrays import Arrays, Floats, Ints, Shape
+from twins.work import TRAINING_PASSES
+
+COPIES_IN_MEMORY = 3  # Weights, gradients and momentum.
+BYTES_PER_ACTIVATION = 8  # A float and its gradient.
+
+
+@dataclass(frozen=True)
+class TensorLayout:
+    shape: Shape
+    dtype: np.dtype[Any]
+    trainable: bool
+    uses: float = 0
+    """Multiply-adds that each element takes part in, for one example's forward pass."""
+    units: dict[int, Ints] = field(default_factory=dict)
+    """For each prunable axis, the unit that each index belongs to, or -1 if it always stays."""
+    scalable: bool = True
+    """Whether a sub-model may scale it, to make up for the inputs that it has lost."""
+    tied_to: str | None = None
+    """The tensor that this is a second name for. Only the first counts as trainable."""
+
+
+@dataclass(frozen=True)
+class Cost:
+    """The cost of one sub-model. The names are those of `Work`."""
+
+    download_bytes: int
+    upload_bytes: int
+    flops_per_sample: float
+    memory_bytes: float
+    pruning_ratio: float
+
+
+@dataclass(frozen=True)
+class ModelLayout:
+    """Units are numbered group by group. The tensors of a group lose the same units together."""
+
+    tensors: dict[str, TensorLayout]
+    group_sizes: tuple[int, ...] = ()
+    classifier: tuple[str, ...] = ()
+    """The tensors of the last layer, which have a row for each class."""
+    wire_scale: float = 1.0
+    """Bytes charged for each byte sent. A paper may assume another size than its model has."""
+    attention_multiply_adds: float = 0.0
+    """For one example, those that involve no stored weight. They are the same at any width."""
+    separable: bool = False
+    """A sub-model computes what the whole model would if the other units were silent. A norm over
+    all of a layer's units spoils that."""
+
+    @cached_property
+    def shapes(self) -> dict[str, Shape]:
+        return {name: tensor.shape for name, tensor in self.tensors.items()}
+
+    @cached_property
+    def weight_count(self) -> int:
+        return sum(math.prod(tensor.shape) for tensor in self.tensors.values() if tensor.trainable)
+
+    def retied(self, arrays: Arrays) -> Arrays:
+        """Give each second name of a tensor the values of its first."""
+        return {name: arrays[self.tensors[name].tied_to or name] for name in arrays}
+
+    def cost(self, mask: Mask | None, batch_size: int, ratio_after_training: float = 0.0) -> Cost:
+        """Return the cost of training what `mask` keeps, and perhaps pruning it afterwards."""
+        shapes = mask.shapes if mask else self.shapes
+        size_bytes = weight_bytes = weights = 0
+        multiply_adds, activations = self.attention_multiply_adds, 0.0
+        for name, tensor in self.tensors.items():
+            count = math.prod(shapes[name])
+            size_bytes += count * tensor.dtype.itemsize
+            weight_bytes += count * tensor.dtype.itemsize * tensor.trainable
+            weights += count * tensor.trainable
+            multiply_adds += count * tensor.uses
+            activations += math.prod(shapes[name][:1]) * tensor.uses
+        sent = kept_weight_count(weights, ratio_after_training)
+        upload_bytes = size_bytes
+        if ratio_after_training:
+            upload_bytes += (weights + 7) // 8 - (weights - sent) * weight_bytes // weights
+        return Cost(
+            download_bytes=round(self.wire_scale * (size_bytes + len(mask.packed if mask else ""))),
+            upload_bytes=round(self.wire_scale * upload_bytes),
+            flops_per_sample=TRAINING_PASSES * 2 * multiply_adds,
+            memory_bytes=COPIES_IN_MEMORY * size_bytes
+            + BYTES_PER_ACTIVATION * activations * batch_size,
+            pruning_ratio=1 - sent / self.weight_count,
+        )
+
+    def mask(self, width: float, orders: Sequence[Ints] | None = None) -> Mask | None:
+        """Keep the first ceil(width x size) units of each group's order; None if that is all."""
+        kept = np.zeros(sum(self.group_sizes) + 1, bool)
+        kept[-1] = True
+        start = 0
+        for group, size in enumerate(self.group_sizes):
+            order = np.arange(size) if orders is None else orders[group]
+            kept[start + order[: math.ceil(round(width * size, 6))]] = True
+            start += size
+        if kept.all():
+            return None
+        return Mask(
+            {
+                name: tuple(
+                    kept[tensor.units[axis]] if axis in tensor.units else np.ones(length, bool)
+                    for axis, length in enumerate(tensor.shape)
+                )
+                for name, tensor in self.tensors.items()
+            }
+        )
+
+    def magnitudes(self, arrays: Arrays) -> list[Floats]:
+        """Return, for each group, each unit's sum of squared incoming and outgoing weights."""
+        totals = np.zeros(sum(self.group_sizes) + 1)
+        for name, tensor in self.tensors.items():
+            if tensor.trainable and len(tensor.shape) > 1 and tensor.units:
+                squares = np.square(arrays[name])
+                for axis, units in tensor.units.items():
+                    others = tuple(other for other in range(squares.ndim) if other != axis)
+                    np.add.at(totals, units, squares.sum(others))
+        return np.split(totals, np.cumsum(self.group_sizes, dtype=int))[:-1]

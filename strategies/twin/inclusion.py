@@ -1,0 +1,128 @@
+"""The part of a round that sees to it that no device's data is left out."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from strategies.channels.channel import Channel, FleetView
+from strategies.channels.patience import SLACK
+from strategies.channels.scoring import SCOUTING_BATCHES
+from strategies.planning.estimator import Estimator
+from strategies.planning.plan import Horizon, RoundPlan, RoundState
+from strategies.twin.neglect import Neglect
+from strategies.twin.scouting import Scouting
+from strategies.twin.seats import Seats
+from twins.base.arrays import Floats, Ints
+from twins.work import TRAINING_PASSES
+
+USUAL_QUANTILE = 0.75
+RECENT_LOSSES = 8
+UNKNOWN = [np.inf, np.inf]
+
+
+class Inclusion:
+    """Scouting asks every device for a score. Where a few devices hold what the model lacks, they
+    get seats; where the slow do as a group, `neglect` rises.
+
+    A round calls `prepare`, `amend` and `learn` in turn. A fleet without a clock has no scouts.
+    """
+
+    STATE = ("scouting", "seats", "recent", "usual")
+
+    def __init__(self, estimator: Estimator, scouting: Scouting, neglect: Neglect) -> None:
+        self._estimator, self._neglect = estimator, neglect
+        self.scouting, self.seats = scouting, Seats()
+        self.sends_scouts = True
+        self.recent: list[float] = []
+        """The newest losses that devices without a seat found before they trained."""
+        self.usual: dict[int, list[float]] = {}
+        """For each open question, their mean and upper quartile in the round when it was asked."""
+
+    def prepare(self, server_round: int, fleet: FleetView, horizon: Horizon) -> Ints:
+        """Wait for the answers that are due, and return the free devices that have a seat."""
+        self._channel = fleet if isinstance(fleet, Channel) else None
+        self._horizon, self._heard = horizon, set[int]()
+        if self._channel:
+            holders = self.seats.holders(server_round, horizon)
+            self.scouting.wait(server_round, self._channel, horizon, holders)
+            self._listen(server_round - 1, self._channel)
+        self._seated = self.seats.holders(server_round, horizon)
+        if len(self._seated):
+            self._seated = np.intersect1d(self._seated, fleet.available(), assume_unique=True)
+        return self._seated
+
+    def amend(self, server_round: int, plan: RoundPlan) -> RoundPlan:
+        """Weigh the seated and allow them time, and choose the scouts."""
+        if (seated := np.isin(plan.devices, self._seated)).any():
+            weights = np.zeros(len(seated))
+            weights[seated] = self._weights(plan.devices[seated], plan)
+            plan = replace(plan, fixed_weights=weights, patience_s=self._patience_s(plan))
+        if self._channel and self.sends_scouts and len(plan.devices):
+            # A real node that is still at old work is asked too, and answers when it has done.
+            there, asked = self._channel.connected(), [*plan.devices, *self._channel.detached()]
+            others = there[~np.isin(there, asked)]
+            plan = replace(plan, scouts=self.scouting.choose(server_round, self._channel, others))
+        return plan
+
+    def learn(self, server_round: int, state: RoundState) -> None:
+        used = sorted(state.finished.keys() - state.screened_out)
+        reported = ((device, state.finished[device].report.first_loss) for device in used)
+        losses = {device: loss for device, loss in reported if loss is not None}
+        seated = set(np.intersect1d(self._seated, state.plan.devices).tolist())
+        others = [loss for device, loss in losses.items() if device not in seated]
+        recent = self.recent = [*self.recent, *others][-max(RECENT_LOSSES, len(others)) :]
+        usual = UNKNOWN
+        if recent:
+            usual = [float(np.mean(recent)), float(np.quantile(recent, USUAL_QUANTILE))]
+        for device, loss in losses.items():
+            self.seats.note_loss(server_round, device, loss, usual[1])
+        for device in seated.difference(used):
+            # One that merely left keeps its seat for when it is back.
+            if not self._channel or device in self._channel.connected():
+                self.seats.note_absence(device)
+                self.scouting.follow_up(device, urgent=False)
+        if self._channel:
+            scouts = () if state.plan.scouts is None else state.plan.scouts.tolist()
+            self.usual.update(dict.fromkeys(scouts, usual))
+            self._listen(server_round, self._channel)
+        state.scored = self._heard
+        self.seats.tally.end_round()
+        self._neglect.end_round()
+
+    def hear_losses(self, server_round: int, losses: Mapping[int, float]) -> None:
+        """Take in the losses of one model on many devices, in place of scouts' scores."""
+        usual = float(np.quantile(list(losses.values()), 0.5, method="lower")) if losses else 0.0
+        for device, loss in losses.items():
+            self.seats.note_loss(server_round, device, loss, usual)
+
+    def _weights(self, seated: Ints, plan: RoundPlan) -> Floats:
+        """A device that is in every round counts by its part of the fleet's data, not of the
+        cohort's, unless its seat is worth more."""
+        polled = plan.candidates.devices if plan.candidates else plan.devices
+        population = self._channel.population if self._channel else len(polled)
+        examples = self._estimator.samples(polled).mean() * population
+        return np.maximum(self._estimator.samples(seated) / examples, self.seats.weights(seated))
+
+    def _patience_s(self, plan: RoundPlan) -> Floats | None:
+        """A twin does not know the speed of a device that has only scored, but that bounds it."""
+        if plan.patience_s is None or plan.steps is None:
+            return plan.patience_s
+        seats = map(self.seats.of.get, plan.devices.tolist())
+        batch_s = np.array([seat.scoring_s if seat else 0 for seat in seats]) / SCOUTING_BATCHES
+        longest_s = SLACK * TRAINING_PASSES * batch_s * plan.steps
+        return np.asarray(np.maximum(plan.patience_s, longest_s * (plan.patience_s > 0)))
+
+    def _listen(self, server_round: int, channel: Channel) -> None:
+        answers, pairs = self.scouting.take(channel, self._horizon), []
+        for answer in answers:
+            self.seats.tally.count(answer)
+        for answer in answers:
+            mean, high = self.usual.get(answer.device, UNKNOWN)
+            pairs.append((answer.score.loss, mean))
+            self.seats.hear(server_round, answer, high)
+            if self.seats.in_doubt(answer):
+                self.scouting.follow_up(answer.device, urgent=True)
+        self._neglect.hear(pairs)
+        self.usual = {d: each for d, each in self.usual.items() if d in self.scouting.sent_s}
+        self._heard.update(answer.device for answer in answers)

@@ -1,0 +1,166 @@
+"""No site is silently left out."""
+
+from collections import defaultdict
+
+import numpy as np
+import pytest
+import torch
+from bench import Bench, recorded, timed_fleet
+from records import assert_same_records
+from sklearn.datasets import load_digits
+
+import dtfl_flower as dtfl
+from dtfl_flower.records.recorder import Recorder
+from strategies.aggregation.mean import Contribution
+from strategies.channels.patience import LEAST_PATIENCE_S
+from strategies.channels.scoring import Score
+from strategies.planning.plan import Horizon, RoundPlan
+from strategies.rounds.planned import _reweighted
+from strategies.twin.scouting import Answer
+from strategies.twin.seats import Seats
+
+DIGITS = load_digits()
+Y = DIGITS.target
+PAIRS = Y // 2
+
+
+def sites(folder, owner, mbps, gflops=1.0, x=DIGITS.data / 16):
+    """Return the keys of a run in which site `owner[i]` holds digit i, but for every fifth."""
+    test = np.arange(len(Y)) % 5 == 0
+    names = np.array([f"s{site:03}" for site in range(len(mbps))])
+    splits = {"x_train": x[~test], "y_train": Y[~test], "x_test": x[test], "y_test": Y[test]}
+    np.savez(folder / "d.npz", **splits, client=names[owner[~test]])
+    rows = zip(names, mbps, np.broadcast_to(gflops, len(mbps)), strict=True)
+    lines = (f"{name},0,{link},{speed}" for name, link, speed in rows)
+    (folder / "f.csv").write_text("\n".join(["device,time_s,link_mbps,gflops", *lines]))
+    return {
+        "dataset": str(folder / "d.npz"),
+        "client-column": "client",
+        "fleet": str(folder / "f.csv"),
+    }
+
+
+def test_a_slow_site_is_learnt_in_the_default_rounds(tmp_path):
+    run = recorded(tmp_path, sites(tmp_path, PAIRS, [20, 20, 20, 20, 1]))
+    assert run.summary["worst_class_accuracy"] >= 0.7
+    assert (run.summary["never_heard"], run.summary["weak_classes"]) == ([], {})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("mbps", "gflops", "values"),
+    [
+        ([20, 20, 20, 20, 0.001], 1, {}),
+        ([20, 20, 0.3, 0.02, 1], 1, {"seed": 1}),
+        ([20] * 5, [1, 1, 1, 1, 1e-5], {}),
+        ([20, 20, 20, 20, 0.1], 1, {"cohort-size": 2}),
+        ([20, 20, 20, 20, 1], 1, {"deadline-s": 0.5}),
+    ],
+    ids=["far slower", "several", "slow to compute", "small cohort", "a deadline given"],
+)
+def test_slow_sites_are_learnt_however_slow(tmp_path, mbps, gflops, values):
+    run = recorded(tmp_path, sites(tmp_path, PAIRS, mbps, gflops) | values)
+    assert run.summary["worst_class_accuracy"] >= 0.7
+
+
+@pytest.mark.slow
+def test_one_site_among_more_than_are_polled_is_learnt(tmp_path):
+    owner = np.where(Y == 9, 0, 1 + np.arange(len(Y)) // 5 % 59)
+    values = sites(tmp_path, owner, [0.05, *[20] * 59]) | {"twin.candidates": 25}
+    run = recorded(tmp_path, values)
+    predicted = run.model()(torch.from_numpy(run.data.x_test)).argmax(1).numpy()
+    assert (predicted[run.data.y_test == 9] == 9).mean() > 0.6
+    assert run.candidates.groupby("round").size().max() == 25
+
+
+@pytest.mark.slow
+def test_a_site_whose_inputs_differ_gets_a_seat_and_one_like_the_rest_does_not(tmp_path):
+    owner = np.arange(len(Y)) // 5 % 8
+    x = np.where((owner == 7)[:, None], 1 - DIGITS.data / 16, DIGITS.data / 16)
+    run = recorded(tmp_path, sites(tmp_path, owner, [20] * 6 + [0.1, 0.1], x=x))
+    updates = run.clients[run.clients.outcome == "completed"].device.value_counts()
+    assert updates["s007"] >= 15
+    assert run.summary["final_accuracy"] > 0.9
+
+
+def test_a_dead_link_delays_the_run_once_and_is_named(tmp_path, capsys):
+    values = sites(tmp_path, PAIRS, [20, 20, 20, 20, 0]) | {"num-server-rounds": 12}
+    run = dtfl.run(values, out=tmp_path / "run", report=False)
+    assert (run.rounds.clock_s.diff() > 1).sum() == 1
+    assert LEAST_PATIENCE_S < run.summary["clock_s"] < LEAST_PATIENCE_S + 10
+    printed = capsys.readouterr().out
+    assert "Never heard from in training: s004." in printed
+    assert "Classes near zero: 8 (0%), 9 (0%)." in printed
+
+
+@pytest.mark.parametrize(
+    ("devices", "cohort"), [(12, 1), pytest.param(90, 4, marks=pytest.mark.slow)]
+)
+def test_every_device_is_asked_and_heard_again_and_again(tmp_path, devices, cohort):
+    values = timed_fleet(tmp_path, np.geomspace(0.01, 3, devices).tolist())
+    bench = Bench(values | {"cohort-size": cohort, "twin.candidates": 6, "predictor.rule": True})
+    within = max(30, 3 * devices // cohort)
+    events, asked = bench.run(2 * within), defaultdict(list)
+    for event in events:
+        for device in [*event.state.plan.devices, *event.state.plan.scouts]:
+            asked[device].append(event.server_round)
+    assert max(np.diff([0, *asked[d], 2 * within + 1]).max() for d in range(devices)) <= within
+    heard = ({*event.state.scored, *event.state.finished} for event in events[:within])
+    assert set().union(*heard) == set(range(devices))
+
+
+def test_a_run_killed_with_answers_in_flight_resumes_to_the_same_records(tmp_path, monkeypatch):
+    values = sites(tmp_path, PAIRS, [20, 20, 20, 0, 0.01])
+    values |= {"num-server-rounds": 18, "checkpoint-every-s": 0.0}
+    options, record, in_flight = {"quiet": True, "report": False}, Recorder.record, []
+    whole = dtfl.run(values, out=tmp_path / "whole", **options)
+
+    def record_then_stop(self, event):
+        if event.server_round in (3, 6, 12)[len(in_flight) :][:1]:
+            in_flight.append(self._channel.detached())
+            raise KeyboardInterrupt
+        return record(self, event)
+
+    monkeypatch.setattr(Recorder, "record", record_then_stop)
+    for _ in range(3):
+        with pytest.raises(KeyboardInterrupt):
+            dtfl.run(values, out=tmp_path / "parts", resume=True, **options)
+    assert_same_records(dtfl.run(values, out=tmp_path / "parts", resume=True, **options), whole)
+    assert in_flight[0] == {3, 4}
+    assert "s004" in set(whole.clients[whole.clients.outcome == "completed"].device)
+
+
+def test_the_paper_has_no_scouts(tmp_path):
+    values = timed_fleet(tmp_path, [0.5, 0.5, 900]) | {"strategy": "twin-paper"}
+    bench = Bench(values | {"predictor.rule": True, "deadline-s": 10.0})
+    bench.run(3)
+    assert {message.metadata.message_type for message in bench.sent} == {"train"}
+
+
+def holders_over_time(loss_when_seated, rounds=120):
+    """A device reports a loss of 6 unless it has a seat, where the others report 0.3."""
+    seats, found = Seats(), []
+    for number in range(1, rounds + 1):
+        found.append(len(seats.holders(number, Horizon())))
+        if found[-1]:
+            seats.note_loss(number, 0, loss_when_seated, 0.3)
+        elif number % 5 == 0:
+            seats.hear(number, Answer(0, Score(32, 6.0, 0.0), number, 1.0), 0.3)
+    return np.flatnonzero(np.diff(found)).tolist()
+
+
+def test_a_seat_takes_two_scores_and_lasts_longer_each_time_that_it_is_needed():
+    assert [n + 1 for n in holders_over_time(0.4)] == [10, 40, 50, 110]
+
+
+def test_a_device_that_a_seat_does_not_help_loses_it_for_good():
+    assert [n + 1 for n in holders_over_time(6.0)] == [10, 40]
+
+
+def test_fixed_weights_by_hand():
+    plan = RoundPlan(np.arange(4), 1.0, fixed_weights=np.array([0.2, 0, 0, 0.3]))
+    updates = {
+        device: (Contribution({}), examples) for device, examples in enumerate([500, 10, 30])
+    }
+    weights = [weight for _, weight in _reweighted(updates, plan).values()]
+    assert weights == pytest.approx([0.2, 0.2, 0.6])

@@ -1,0 +1,12 @@
+"""The types of arrays."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+Ints = NDArray[np.int64]
+Bools = NDArray[np.bool_]
+Shape = tuple[int, ...]
+Arrays = dict[str, NDArray[Any]]
