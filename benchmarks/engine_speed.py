@@ -75,14 +75,17 @@ class Work:
 
     def weights(self) -> np.ndarray:
         jobs = [replace(job, rng=np.random.default_rng(0)) for job in self.jobs[:4]]
-        trained = dict(self.trainer.train(jobs))
-        return np.concatenate(
-            [a.ravel() for p in sorted(trained) for a in trained[p].arrays.values()]
-        )
+        trained = {
+            position: np.concatenate([values[place].ravel() for values in piece.arrays.values()])
+            for piece in self.trainer.train(jobs)
+            for place, position in enumerate(piece.positions)
+        }
+        return np.concatenate([trained[position] for position in sorted(trained)])
 
     def on_engine(self) -> Figures:
         start_s = time.perf_counter()
-        list(self.trainer.train(self.jobs))
+        for _ in self.trainer.train(self.jobs):
+            pass
         time_s = time.perf_counter() - start_s
         return {"time_s": time_s, "ms_per_gflop": 1000 * time_s / self.gflop}
 

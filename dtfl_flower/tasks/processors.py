@@ -2,8 +2,9 @@
 
 import os
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import Any, TypeVar
@@ -13,6 +14,7 @@ import torch
 from twins.base.errors import InputError
 
 MOST_LANES = 4
+PIECES_AHEAD = 2
 LANE = "dtfl-lane"
 
 Piece = TypeVar("Piece")
@@ -67,10 +69,23 @@ def lanes(processor: torch.device) -> int:
 
 
 def in_lanes(work: Callable[[Piece], Done], pieces: Sequence[Piece], count: int) -> Iterator[Done]:
-    """Give each lane its own cores. That beats sharing out each small operation among them all."""
+    """Give each lane its own cores. That beats sharing out each small operation among them all.
+
+    Results come in order, and the lanes work only a little ahead of their reader."""
     if min(count, len(pieces)) < 2:
-        return map(work, pieces)
-    return _pool(count, torch.get_num_threads(), os.getpid()).map(work, pieces)
+        yield from map(work, pieces)
+        return
+    pool = _pool(count, torch.get_num_threads(), os.getpid())
+    ahead: deque[Future[Done]] = deque()
+    try:
+        for piece in pieces:
+            ahead.append(pool.submit(work, piece))
+            if len(ahead) == PIECES_AHEAD * count:
+                yield ahead.popleft().result()
+        while ahead:
+            yield ahead.popleft().result()
+    finally:
+        wait([future for future in ahead if not future.cancel()])
 
 
 def in_a_lane() -> bool:

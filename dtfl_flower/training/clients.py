@@ -71,9 +71,11 @@ class Clients:
         updates = {}
         for overrides, positions in alike.items():
             trainer = self._trainer.overridden(dict(overrides))
-            for place, trained in trainer.train([jobs[position] for position in positions], stop):
-                at = positions[place]
-                updates[at] = self._update(invitations[at].instruction, jobs[at], trained, local)
+            for piece in trainer.train([jobs[position] for position in positions], stop):
+                for place, position in enumerate(piece.positions):
+                    at = positions[position]
+                    instruction = invitations[at].instruction
+                    updates[at] = self._update(instruction, jobs[at], piece, place, local)
         return [updates[position] for position in range(len(jobs))]
 
     def evaluate(self, invitation: Invitation) -> tuple[Evaluation, int]:
@@ -133,8 +135,10 @@ class Clients:
     def _classes(self, examples: Ints) -> Bools:
         return np.bincount(self.data.y_train[examples], minlength=self._num_classes) > 0
 
-    def _update(self, instruction: Instruction, job: Job, trained: Trained, local: bool) -> Update:
-        arrays = trained.arrays
+    def _update(
+        self, instruction: Instruction, job: Job, trained: Trained, place: int, local: bool
+    ) -> Update:
+        arrays = trained.arrays_of(place)
         if deviation := instruction.added_noise:
             arrays = arrays | {
                 name: job.rng.normal(arrays[name], deviation).astype(arrays[name].dtype)
@@ -145,7 +149,10 @@ class Clients:
         if job.classes is not None:
             arrays = {**arrays, HELD_CLASSES: job.classes}
         # Training that has diverged reports no loss; the server then judges the arrays.
-        losses = {key: getattr(trained, key) for key in ("loss", "squared_loss", "first_loss")}
+        losses = {
+            key: float(getattr(trained, key)[place])
+            for key in ("loss", "squared_loss", "first_loss")
+        }
         sound = all(loss < LARGEST_REPORT for loss in losses.values())
-        report = Report(trained.steps, **(losses if sound else {}))
+        report = Report(int(trained.steps[place]), **(losses if sound else {}))
         return Update(to_record(arrays, local), len(job.examples), report)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from strategies.submodels.masks import Mask
-from twins.base.arrays import Arrays, Bools, Ints
+from twins.base.arrays import Arrays, Bools, Floats, Ints
 
 
 @dataclass(frozen=True)
@@ -32,12 +32,20 @@ class Job:
 
 @dataclass(frozen=True)
 class Trained:
+    """A piece of a cohort. Every array has the piece's devices on its first axis."""
+
+    positions: list[int]
+    """Of their jobs."""
     arrays: Arrays
-    steps: int
-    loss: float
+    """The model's state. These may be strided views, and are not to be written to."""
+    steps: Ints
+    loss: Floats
     """The mean over all the examples trained on."""
-    squared_loss: float
-    first_loss: float
+    squared_loss: Floats
+    first_loss: Floats
+
+    def arrays_of(self, place: int) -> Arrays:
+        return {name: values[place, ...] for name, values in self.arrays.items()}
 
 
 def batches_of(job: Job, batch_size: int) -> Ints:

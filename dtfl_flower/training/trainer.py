@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
 from functools import cached_property
 from typing import Any, Self
 
@@ -30,7 +30,6 @@ from dtfl_flower.training.stacked.cohorts import (
     StackedCohort,
     add_gradient,
 )
-from dtfl_flower.training.stacked.dual import DualLayer, gram_cache
 from dtfl_flower.training.stacked.packing import Packer
 from dtfl_flower.training.trials import draws_at_random, takes_channels_last
 from twins.base.arrays import Floats, Ints
@@ -83,7 +82,7 @@ class Trainer:
         self._example = torch.from_numpy(np.resize(x[:2], (2, *x.shape[1:])))
         self._chain = chain_of(model, self._example, training=True) or []
         self._packer = Packer(self._chain, self._x, settings)
-        self._shapes, self._grams = shapes_of(model), gram_cache(self._x)
+        self._shapes = shapes_of(model)
 
     def overridden(self, values: Mapping[str, Any]) -> Self:
         """Return a trainer with other settings, which shares this one's model and data."""
@@ -108,46 +107,40 @@ class Trainer:
     def _channels_last(self) -> bool:
         return takes_channels_last(self.model, self._example)
 
-    def train(self, jobs: Sequence[Job], stop: Stop = None) -> Iterator[tuple[int, Trained]]:
-        """Yield each job's position and result. `stop(steps done)` can end training early."""
+    def train(self, jobs: Sequence[Job], stop: Stop = None) -> Iterator[Trained]:
+        """Yield the cohort piece by piece. `stop(steps done)` can end training early."""
         working = {}
         for position, job in enumerate(jobs):
             if job.steps and len(job.examples):
                 working[position] = job
             else:
-                yield position, Trained(job.start, 0, 0.0, 0.0, 0.0)
+                arrays = {name: values[None] for name, values in job.start.items()}
+                yield Trained([position], arrays, np.zeros(1, int), *np.zeros((3, 1)))
         count = lanes(self._processor) if len(working) > 1 and self._uses_lanes else 1
         pieces = self._packer.pieces(working, count)
         # The trial would cost a node's single job more than it saves.
         channels_last = not self._chain and len(working) > 1 and self._channels_last
 
-        def train_piece(piece: list[int]) -> list[Trained]:
-            if self._chain:
-                return self._train_stack([jobs[position] for position in piece], stop)
-            return self._train_single(jobs[piece[0]], stop, channels_last, alone=count == 1)
+        def train_piece(piece: list[int]) -> Trained:
+            own = [jobs[position] for position in piece]
+            positions = self._positions(own)
+            with ExitStack() as borrowed:
+                if count == 1:  # Lanes would change the whole process's settings under each other.
+                    borrowed.enter_context(full_precision())
+                if self._chain:
+                    stack = StackedCohort(self._chain, self._shapes, own, self._processor)
+                    return self._descend(stack, positions, piece, own, stop)
+                (job,) = own
+                seed = int(job.rng.integers(2**63))
+                if count == 1:
+                    borrowed.enter_context(seeded(self._processor, seed))
+                model = shrink(self.model, job.mask, job.scaling)
+                if channels_last:
+                    model.to(memory_format=torch.channels_last)
+                device = SingleDevice(model, job.start, self._processor)
+                return self._descend(device, positions, piece, own, stop)
 
-        with full_precision():
-            done = list(in_lanes(train_piece, pieces, count))
-        for piece, results in zip(pieces, done, strict=True):
-            yield from zip(piece, results, strict=True)
-
-    def _train_stack(self, jobs: list[Job], stop: Stop) -> list[Trained]:
-        dual = None
-        if not stop and self._packer.goes_dual(jobs[0]):
-            dual = DualLayer(self._x, [job.examples for job in jobs], self._grams)
-        cohort = StackedCohort(self._chain, self._shapes, jobs, self._processor, dual)
-        return self._descend(cohort, self._positions(jobs), jobs, stop)
-
-    def _train_single(
-        self, job: Job, stop: Stop, channels_last: bool, alone: bool
-    ) -> list[Trained]:
-        positions, seed = self._positions([job]), int(job.rng.integers(2**63))
-        with seeded(self._processor, seed) if alone else nullcontext():
-            model = shrink(self.model, job.mask, job.scaling)
-            if channels_last:
-                model.to(memory_format=torch.channels_last)
-            device = SingleDevice(model, job.start, self._processor)
-            return self._descend(device, positions, [job], stop)
+        yield from in_lanes(train_piece, pieces, count)
 
     def _positions(self, jobs: list[Job]) -> Ints:
         """Return [step, device, example]. The devices still training are always the first."""
@@ -159,14 +152,14 @@ class Trainer:
 
     @np.errstate(invalid="ignore", over="ignore")  # The server judges training that diverges.
     def _descend(
-        self, cohort: Cohort, positions: Ints, jobs: list[Job], stop: Stop
-    ) -> list[Trained]:
+        self, cohort: Cohort, positions: Ints, piece: list[int], jobs: list[Job], stop: Stop
+    ) -> Trained:
         real = positions >= 0
         counts = real.sum(2)
         shares = self._tensor((real / np.maximum(counts, 1)[..., None]).astype(np.float32))
         positions = positions.clip(0)
         rows = [job.examples[positions[:, device]] for device, job in enumerate(jobs)]
-        indices, places = self._tensor(np.stack(rows, 1)), self._tensor(positions)
+        indices = self._tensor(np.stack(rows, 1))
         labels = self._y[indices]
         for device, job in enumerate(jobs):
             if job.flip_around is not None:
@@ -183,7 +176,7 @@ class Trainer:
             batch = step, slice(devices), slice(width)
             kept = None if classes is None else classes[:devices]
             losses[batch], gradients = cohort.gradients(
-                Batch(self._x, indices[batch], places[batch], labels[batch], shares[batch], kept)
+                Batch(self._x, indices[batch], labels[batch], shares[batch], kept)
             )
             optimiser.step(gradients, devices)
             if stop and stop(step + 1):
@@ -192,14 +185,9 @@ class Trainer:
         per_example = losses.cpu().double().numpy() * real
         mean_losses = per_example.sum((0, 2)) / counts.sum(0)
         squares = _first_epoch_squares(per_example, counts, [len(job.examples) for job in jobs])
-        columns = (
-            cohort.arrays(),
-            (counts > 0).sum(0).tolist(),
-            mean_losses.tolist(),
-            squares.tolist(),
-            (per_example[0].sum(1) / counts[0]).tolist(),
-        )
-        return [Trained(*values) for values in zip(*columns, strict=True)]
+        first_losses = per_example[0].sum(1) / counts[0]
+        steps = (counts > 0).sum(0)
+        return Trained(piece, cohort.arrays(), steps, mean_losses, squares, first_losses)
 
 
 def _first_epoch_squares(losses: Floats, counts: Ints, sizes: list[int]) -> Floats:

@@ -18,7 +18,6 @@ from dtfl_flower.tasks.models.shrinking import BATCH_NORMS
 from dtfl_flower.tasks.models.state import arrays_of, load_arrays
 from dtfl_flower.training.jobs import Job
 from dtfl_flower.training.stacked.chains import Link
-from dtfl_flower.training.stacked.dual import DualLayer
 from dtfl_flower.training.stacked.products import fastest_for
 from strategies.submodels.masks import input_gain
 from twins.base.arrays import Arrays, Shape
@@ -53,8 +52,6 @@ class Batch:
     inputs: Tensor
     """The whole training set."""
     rows: Tensor
-    positions: Tensor
-    """Where each example stands in the training set, and among its device's own."""
     y: Tensor
     shares: Tensor
     """Each example's weight in its device's loss; 0 for padding."""
@@ -83,8 +80,8 @@ class Cohort(Protocol):
     def gradients(self, batch: Batch) -> tuple[Tensor, Sequence[Gradient]]:
         """Return each example's loss, and the gradients of the devices' mean losses."""
 
-    def arrays(self) -> list[Arrays]:
-        """Return each device's state."""
+    def arrays(self) -> Arrays:
+        """Return the devices' states, stacked."""
 
 
 class SingleDevice:
@@ -106,8 +103,8 @@ class SingleDevice:
             gradients.append((torch.zeros_like(parameter) if found is None else found).to_dense())
         return losses.detach(), [gradient[None] for gradient in gradients]
 
-    def arrays(self) -> list[Arrays]:
-        return [arrays_of(self._model)]
+    def arrays(self) -> Arrays:
+        return {name: values[None] for name, values in arrays_of(self._model).items()}
 
 
 class StackedCohort:
@@ -119,9 +116,8 @@ class StackedCohort:
         whole_shapes: Mapping[str, Shape],
         jobs: Sequence[Job],
         processor: torch.device,
-        dual: DualLayer | None = None,
     ) -> None:
-        self._links, self._jobs, self._dual = chain, jobs, dual
+        self._links, self._jobs = chain, jobs
         self._names = [name for link in chain for name in link.names]
         self.weights = [
             _stack([job.start[name] for job in jobs], processor) for name in self._names
@@ -131,9 +127,6 @@ class StackedCohort:
             gains = [input_gain(whole_shapes[name], j.start[name].shape, j.scaling) for j in jobs]
             column = weight.new_tensor(gains).view(-1, *[1] * (weight.ndim - 1))
             self._gains.append(None if set(gains) == {1} else column)
-        if dual:
-            self.weights[0] = dual.start_from(self.weights[0])
-            self._links = chain[[link.kind for link in chain].index("dense") + 1 :]
 
     def gradients(self, batch: Batch) -> tuple[Tensor, Sequence[Gradient]]:
         devices, examples = batch.y.shape
@@ -141,11 +134,7 @@ class StackedCohort:
         side_by_side = False  # Whether x is [example, device x channel, height, width].
         leaves: list[Tensor] = []
         dense_inputs: list[Tensor] = []
-        if self._dual:
-            x = self._dual.outputs(batch.positions) + next(learning)[1][:devices, None]
-            leaves.append(x.requires_grad_())
-        else:
-            x = batch.x()
+        x = batch.x()
         links = zip(self._links, [*self._links[1:], *self._links[-1:]], strict=True)
         for link, following in links:
             if link.kind in ("convolution", "pool") and not side_by_side:
@@ -181,11 +170,7 @@ class StackedCohort:
 
         found = torch.autograd.grad(batch.total(losses), leaves)
         first_dense = len(leaves) - len(dense_inputs)
-        gradients: list[Gradient]
-        if self._dual:
-            gradients = [self._dual.gradient(batch.positions, found[0]), found[0].sum(1)]
-        else:
-            gradients = list(found[:first_dense])
+        gradients: list[Gradient] = list(found[:first_dense])
         for at_output, inputs in zip(found[first_dense:], dense_inputs, strict=True):
             gradients += [Product(inputs.mT, at_output), at_output.sum(1)]
         return losses.detach(), gradients
@@ -198,33 +183,23 @@ class StackedCohort:
             job.rng.random(dtype=np.float32, out=own[:count])
         return torch.from_numpy(draws).to(batch.y.device).ge_(dropped).div_(1 - dropped)
 
-    def arrays(self) -> list[Arrays]:
-        first = self._dual.weight() if self._dual else self.weights[0]
+    def arrays(self) -> Arrays:
         stacked = {
             name: (weight.mT if weight.ndim == 3 else weight).cpu().numpy()
-            for name, weight in zip(self._names, (first, *self.weights[1:]), strict=True)
+            for name, weight in zip(self._names, self.weights, strict=True)
         }
-        return [
-            {name: _corner(stacked[name][device], start.shape) for name, start in job.start.items()}
-            for device, job in enumerate(self._jobs)
-        ]
-
-
-def _corner(values: np.ndarray, shape: Shape) -> np.ndarray:
-    return values if values.shape == shape else values[tuple(map(slice, shape))]
+        return {name: stacked[name] for name in self._jobs[0].start}
 
 
 def _stack(parts: list[np.ndarray], processor: torch.device) -> Tensor:
-    """Pad with zeros and stack, in the fastest layouts: [input, output], and channels last.
+    """Stack, in the fastest layouts: [input, output], and channels last.
 
     Devices mostly start from the same array, which crosses to the processor once.
     """
     distinct, tensors = {id(part): part for part in parts}, {}
-    shape = np.max([part.shape for part in distinct.values()], axis=0)
+    shape = parts[0].shape
     order = {1: [0], 2: [1, 0], 4: [0, 2, 3, 1]}[len(shape)]
     for key, part in distinct.items():
-        padded, turned = np.zeros(shape[order], part.dtype), part.transpose(order)
-        _corner(padded, turned.shape)[...] = turned
-        tensors[key] = torch.from_numpy(padded).to(processor)
+        tensors[key] = torch.from_numpy(part.transpose(order).copy()).to(processor)
     stacked = torch.stack([tensors[id(part)] for part in parts])
     return stacked.movedim(-1, 2) if len(shape) == 4 else stacked

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from pieces import by_job
 from torch import nn
 from torch.nn import functional
 from torch.nn.utils import parametrizations, prune
@@ -170,7 +171,7 @@ def trained(model, mask=None, scaling=0.0, steps=3):
     start, rng = mask.slice(start) if mask else start, np.random.default_rng(0)
     jobs = [Job(start, np.arange(16), steps, rng, mask, scaling) for _ in range(2)]
     settings = TrainingSettings(learning_rate=0.1, device="cpu")
-    return dict(Trainer(model, X, Y, settings).train(jobs))[1].arrays
+    return by_job(Trainer(model, X, Y, settings).train(jobs))[1].arrays
 
 
 def plainly_trained(model, loss=functional.cross_entropy, steps=3):

@@ -4,6 +4,7 @@ import random
 import numpy as np
 import pytest
 import torch
+from pieces import by_job
 from torch import nn
 from torch.nn import functional
 
@@ -75,8 +76,10 @@ def jobs_for(model, sizes=(8, 3, 5), steps=3):
 
 
 def train(model, jobs, x=X):
-    trained = dict(Trainer(model, x, Y, TrainingSettings(batch_size=8)).train(copy.deepcopy(jobs)))
-    return [trained[position].arrays for position in range(len(jobs))]
+    trained = by_job(
+        Trainer(model, x, Y, TrainingSettings(batch_size=8)).train(copy.deepcopy(jobs))
+    )
+    return [each.arrays for each in trained]
 
 
 def is_chain(model):

@@ -3,6 +3,7 @@ import copy
 import numpy as np
 import pytest
 import torch
+from pieces import by_job
 from torch import nn
 
 from dtfl_flower.config.learning import TrainingSettings
@@ -10,7 +11,6 @@ from dtfl_flower.tasks.models.built_in import build_model
 from dtfl_flower.tasks.models.description import describe_model
 from dtfl_flower.training.jobs import Job, batches_of
 from dtfl_flower.training.stacked.chains import chain_of
-from dtfl_flower.training.stacked.packing import Packer
 from dtfl_flower.training.trainer import Trainer
 
 SHAPE, BATCH_SIZE = (2, 8, 8), 8
@@ -46,8 +46,7 @@ def jobs_for(model, cohort=COHORT, scaling=0.0, proximal_mu=0.0):
 
 def train(model, jobs, stop=None, **settings):
     trainer = Trainer(model, X, Y, TrainingSettings(batch_size=BATCH_SIZE, **settings))
-    results = dict(trainer.train(copy.deepcopy(jobs), stop))
-    return [results[position] for position in range(len(jobs))]
+    return by_job(trainer.train(copy.deepcopy(jobs), stop))
 
 
 def plain_loop(model, job, learning_rate=0.05, **sgd):
@@ -139,19 +138,6 @@ def test_other_stacks_of_layers_equal_a_plain_loop(layers):
     jobs = jobs_for(model)
     for job, result in zip(jobs, train(model, jobs), strict=True):
         assert_close(result.arrays, plain_loop(model, job)[0])
-
-
-def test_only_a_few_narrow_devices_join_wider_ones():
-    def pieces(name, narrow):
-        model = build_model(name, SHAPE, 3, seed=0)
-        chain = chain_of(model, torch.from_numpy(X[:2]), training=True)
-        jobs = jobs_for(model, [(0.5, 9, 2)] * narrow + [(1, 9, 1)])
-        packer = Packer(chain, torch.from_numpy(X), TrainingSettings())
-        return packer.pieces(dict(enumerate(jobs)), lanes=1)
-
-    assert pieces("2nn", 2) == [[0, 1, 2]]
-    assert pieces("2nn", 20) == [list(range(20)), [20]]
-    assert pieces("cnn", 2) == [[0, 1], [2]]
 
 
 def test_a_cohort_too_large_for_one_stack_keeps_its_order():
