@@ -8,7 +8,7 @@ import numpy as np
 from hierarchy_cases import random_problem
 
 import dtfl_flower as dtfl
-from dtfl_flower.running.engines import batched_grid
+from dtfl_flower.running.engines import simulated_channel
 from dtfl_flower.running.factories import build_strategy
 from strategies.hierarchy.problem import DETACHED
 from strategies.hierarchy.search import search
@@ -30,11 +30,8 @@ def planning_s(devices: int, edges: int, seed: int, most_queue_j: float) -> floa
     """Time the cloud's whole plan, its poll included, with calibrated twins and random queues."""
     values = {"dataset": "digits", "partition": "sampled", "num-clients": devices, "seed": seed}
     experiment = dtfl.Experiment(dtfl.load_config(SETTING, {**values, "hierarchy.edges": edges}))
-    grid, cloud, rng = (
-        batched_grid(experiment),
-        build_strategy(experiment).cloud,
-        np.random.default_rng(seed),
-    )
+    channel = simulated_channel(experiment, experiment.clients.work)
+    cloud, rng = build_strategy(experiment, channel).cloud, np.random.default_rng(seed)
     twins, everyone = cloud.estimator.twins, np.arange(devices)
     twins.make_room(everyone)
     gflops = experiment.fleet.process.states_at(everyone, np.zeros((devices, 1))).gflops
@@ -42,7 +39,7 @@ def planning_s(devices: int, edges: int, seed: int, most_queue_j: float) -> floa
     cloud.queues_j = dict(enumerate(rng.uniform(0, most_queue_j, devices).tolist()))
     cloud.losses = dict(enumerate(rng.uniform(0.1, 1.5, devices).tolist()))
     started_s = time.perf_counter()
-    cloud.plan(2, grid)
+    cloud.plan(2, channel)
     return time.perf_counter() - started_s
 
 

@@ -77,7 +77,7 @@ def overhead(arguments: argparse.Namespace) -> pd.DataFrame:
     settings: dict[str, dict[str, Any]] = {
         "fedavg": {"strategy": "fedavg"},
         "twin": {"strategy": "twin"},
-        "twin, no growth": {"strategy": "twin", "twin.start-width": 1.0},
+        "twin, no growth": {"strategy": "twin", "start-width": 1.0},
     }
     scenario = arguments.scenarios / "cork-cnn.toml"
     entrants = {

@@ -69,7 +69,7 @@ ABLATIONS: dict[str, Values] = {
     "twin-paper": {"strategy": "twin-paper"},
     "no predictor": {"predictor.rule": True},
     "no pruning": {"pruning.min-width": 1.0},
-    "no growth": {"twin.start-width": 1.0},
+    "no growth": {"start-width": 1.0},
     "no haste": {"twin.hasty-rounds": 0},
     "no shares": {"twin.shares": False},
     "no per-device steps": {"twin.steps": False, "twin.stop-in-time": False},
@@ -188,7 +188,7 @@ class Study:
 
     def narrow(self) -> pd.DataFrame:
         """Hand the baselines a model that is as narrow as the one that `twin` starts with."""
-        runs = self.runs("cork-2nn", model="models:narrow_2nn", **{"twin.start-width": 1.0})
+        runs = self.runs("cork-2nn", model="models:narrow_2nn", **{"start-width": 1.0})
         return self.race(runs, self.names[:3], "narrow")
 
     def growth(self) -> pd.DataFrame:

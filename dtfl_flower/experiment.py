@@ -1,6 +1,7 @@
 """The parts of a run that follow from its config: data, model, clients and fleet."""
 
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 
 from torch import nn
 
+from dtfl_flower.config.migration import TWIN_START_WIDTH, grows_by_default
 from dtfl_flower.config.schema import DEFAULT_NUM_CLIENTS, Config
 from dtfl_flower.data.datasets import Dataset, shared_dataset
 from dtfl_flower.data.model_inputs import declared_schema
@@ -15,15 +17,16 @@ from dtfl_flower.data.partitions import partition
 from dtfl_flower.data.schema import Schema
 from dtfl_flower.data.stored_task import StoredTask, rules_of
 from dtfl_flower.data.validation import without_validation
-from dtfl_flower.node.admission import AdmittingChannel
 from dtfl_flower.tasks.models.built_in import build_model, starts_at_random
 from dtfl_flower.tasks.models.description import describe_model
 from dtfl_flower.training.clients import Clients
 from simulation.fleets.fleet import Fleet, ideal_fleet, square_fleet, synthetic_fleet, trace_fleet
 from strategies.planning.estimator import Estimator
-from strategies.settings import PruningSettings, TwinSettings
+from strategies.rounds.growth import why_no_growth
+from strategies.settings import PruningSettings
 from strategies.submodels.layout import ModelLayout
 from strategies.submodels.policy import SubModelPolicy
+from twins.base.errors import InputError
 from twins.radio import Uplink
 
 
@@ -34,7 +37,8 @@ class Experiment:
     config: Config
     known_schema: Schema | None = None
     """What the nodes agreed on, or a finished run stored. With it, the model needs no data."""
-    live: AdmittingChannel | None = None
+    nodes_notes: Sequence[str] = ()
+    """What was decided in agreeing on it."""
 
     @cached_property
     def schema(self) -> Schema:
@@ -60,7 +64,7 @@ class Experiment:
 
     @property
     def data_notes(self) -> list[str]:
-        return self.live.notes if self.live and self.config.nodes_hold_data else self.data.notes
+        return list(self.nodes_notes) if self.config.nodes_hold_data else self.data.notes
 
     @cached_property
     def data(self) -> Dataset:
@@ -70,13 +74,6 @@ class Experiment:
     def model(self) -> nn.Module:
         """The model with its starting weights."""
         return build_model(self.config.model, self.input_shape, self._classes, self.config.seed)
-
-    @property
-    def twin_settings(self) -> TwinSettings:
-        """Growth mutes most of a model, so it is only for one that is known to be new."""
-        new = starts_at_random(self.config.model, self.input_shape, self._classes)
-        twin = self.config.twin
-        return twin.model_copy(update={"start_width": twin.start_width if new else 1.0})
 
     @property
     def _classes(self) -> int:
@@ -90,10 +87,9 @@ class Experiment:
     def layout(self) -> ModelLayout:
         return self._described(prunable=False)
 
-    def layout_for(self, pruning: PruningSettings) -> ModelLayout:
-        """Return a layout that has coupled units, if these settings will cut any."""
-        cuts = pruning.mode == "structured" and pruning.min_width < 1
-        return self._described(prunable=True) if cuts else self.layout
+    @cached_property
+    def _coupled_layout(self) -> ModelLayout:
+        return self._described(prunable=True)
 
     def _described(self, prunable: bool) -> ModelLayout:
         layout = describe_model(self.model, self.input_shape, prunable)
@@ -105,9 +101,24 @@ class Experiment:
     ) -> SubModelPolicy:
         """Return how sub-models are cut; by default, they are not."""
         pruning = pruning or PruningSettings(min_width=1.0)
-        return SubModelPolicy(
-            self.layout_for(pruning), pruning, self.config.batch_size, self.config.seed, choices
-        )
+        config, awake = self.config, self.start_width
+        cuts = awake < 1 or (pruning.mode == "structured" and pruning.min_width < 1)
+        layout = self._coupled_layout if cuts else self.layout
+        return SubModelPolicy(layout, pruning, config.batch_size, config.seed, choices, awake)
+
+    @cached_property
+    def start_width(self) -> float:
+        """Growth mutes most of a model, so it is only for one that is known to be new."""
+        config = self.config
+        width = config.start_width or (TWIN_START_WIDTH if grows_by_default(config.values()) else 1)
+        if width == 1:
+            return 1.0
+        reason = why_no_growth(self._coupled_layout)
+        if not (reason or starts_at_random(config.model, self.input_shape, self._classes)):
+            reason = "not all of its weights are drawn at random"
+        if reason and config.start_width and not config.resume:
+            raise InputError(f"start-width: the model {config.model} cannot grow, as {reason}")
+        return 1.0 if reason else width
 
     def estimator(self, policy: SubModelPolicy) -> Estimator:
         return Estimator(

@@ -4,7 +4,7 @@ from dataclasses import fields
 
 import numpy as np
 
-from simulation.grids.fleet_grid import FleetGrid
+from simulation.grids.channel import SimulatedChannel
 from strategies.channels.channel import FleetView
 from strategies.planning.foresight import Foresight
 from strategies.planning.plan import RoundPlan, RoundState
@@ -19,13 +19,15 @@ from twins.work import Work
 class Hindsight(Foresight):
     """Answers each "what if" by running it on the hidden fleet."""
 
-    grid: FleetGrid
+    fleet: SimulatedChannel
 
     def outcome(self, forecast: Forecast, evidence: object = None) -> tuple[Floats, Floats]:
         shape = forecast.work.steps.shape
         work = Work(*(getattr(forecast.work, field.name).ravel() for field in fields(Work)))
         devices = np.repeat(forecast.outlook.devices, shape[1])
-        run = self.grid.world.execute(devices, self.grid.clock_s, work, forecast.deadline_s.ravel())
+        run = self.fleet.world.execute(
+            devices, self.fleet.clock_s, work, forecast.deadline_s.ravel()
+        )
         finishes = run.fate == Fate.COMPLETED
         return finishes.reshape(shape).astype(float), run.steps.reshape(shape).astype(float)
 
@@ -37,9 +39,9 @@ class OraclePlanner(TwinPlanner):
     foresight: Hindsight
 
     def plan(self, server_round: int, fleet: FleetView) -> RoundPlan:
-        if not isinstance(fleet, FleetGrid):
+        if not isinstance(fleet, SimulatedChannel):
             raise InputError(
                 "strategy: oracle reads a simulated fleet's future; a real one has none"
             )
-        self.foresight.grid = fleet
+        self.foresight.fleet = fleet
         return super().plan(server_round, fleet)

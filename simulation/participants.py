@@ -1,12 +1,13 @@
 """How simulated devices behave: what they report, whether they train, and whom they imitate."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from simulation.conduct import BEHAVIOURS, ParticipantSettings
-from strategies.protocol.contract import Abilities
+from strategies.channels.orders import Orders
 from twins.base.arrays import Floats, Ints
 from twins.base.streams import stream
 from twins.integrator import Execution
@@ -38,9 +39,6 @@ class Participants:
         self.abilities = ranks[:, None] >= np.round(np.multiply(self._settings.unable, count))
         """[device, ability]."""
 
-    def abilities_of(self, device: int) -> Abilities:
-        return Abilities(*self.abilities[device].tolist())
-
     def steps(self, devices: Ints, asked: Ints) -> Ints:
         return np.where(self.behaviours[devices] == FREE_RIDING, 0, asked)
 
@@ -61,11 +59,16 @@ class Participants:
             behaviour == INFLATING, factor, 1
         ) * guess_s + stall_s
 
-    def misconduct(self, device: int) -> dict[str, Any]:
-        """Return what to add to a device's instruction, so that its client acts the part."""
-        if self.behaviours[device] == FREE_RIDING:
-            return {"local-steps": 0, "added-noise": self._settings.noise}
-        return {"flipped-labels": True} if self.behaviours[device] == MISLABELLING else {}
+    def acting(self, orders: Orders, steps: Ints) -> Orders:
+        """Return what to tell the clients, so that they act these devices' parts. The `steps` that
+        the clock found take the place of epochs and of the time budget."""
+        behaviours = self.behaviours[orders.devices]
+        orders = replace(orders, messages=None).within(self.abilities[orders.devices])
+        acts: dict[str, Any] = {"local_steps": steps, "local_epochs": None, "time_budget_s": None}
+        if behaviours.any():
+            acts["added_noise"] = self._settings.noise * (behaviours == FREE_RIDING)
+            acts["flipped_labels"] = behaviours == MISLABELLING
+        return orders.telling(simulated=True, **(acts if orders.trains else {}))
 
     def adapt(self, payments: Mapping[int, float], costs_s: Mapping[int, float]) -> None:
         """Each looks at another, and copies it with a chance that grows with its lead in profit.

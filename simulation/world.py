@@ -1,26 +1,27 @@
 """A fleet at work: who is online, what work costs, and what training has drained."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
+from dataclasses import astuple, dataclass, replace
 
 import numpy as np
 
 from simulation.fleets.edges import EdgeProcess
 from simulation.fleets.fleet import Fleet
-from strategies.protocol.contract import Abilities, Instruction
+from strategies.channels.orders import Orders
 from strategies.submodels.layout import Cost, ModelLayout
 from strategies.submodels.masks import Mask
-from twins.base.arrays import Floats, Ints
+from strategies.submodels.pricing import work_of
+from twins.base.arrays import Arrays, Bools, Floats, Ints
 from twins.integrator import Execution, Fate, execute
 from twins.radio import Uplink
 from twins.settings import HardwareSettings
 from twins.state import BATTERY, TELEMETRY_INTERVAL_S, Telemetry, recent_sensors
-from twins.work import TRAINING_PASSES, Work, steps_per_epoch
+from twins.work import TRAINING_PASSES, Work
 
 
 @dataclass(frozen=True)
 class Workload:
-    """What the clock must know to price a message."""
+    """What the clock must know to price an order."""
 
     layout: ModelLayout
     samples: Ints
@@ -28,56 +29,35 @@ class Workload:
     local_epochs: int
     max_ghz: float = 1.0
 
-    def work(
-        self,
-        devices: Ints,
-        instructions: Sequence[Instruction],
-        shares: Floats,
-        trains: Sequence[bool],
-        abilities: Sequence[Abilities],
-    ) -> Work:
+    def work(self, orders: Orders, shares: Floats, abilities: Bools) -> Work:
         """Price training, or else evaluation: one forward pass over the data, and no upload."""
-        samples, masks_sent = self.samples[devices], [each.mask for each in instructions]
-        instructions = list(map(Instruction.within, instructions, abilities))
-        full_batch = [bool(each.full_batch) for each in instructions]
-        asked_sizes = [each.batch_size or self.batch_size for each in instructions]
-        epochs = [each.local_epochs or self.local_epochs for each in instructions]
-        batch_sizes = np.where(full_batch, samples, asked_sizes).clip(1)
-        kinds = [
-            (sent, each.mask, each.pruning_ratio or 0.0, size)
-            for sent, each, size in zip(masks_sent, instructions, batch_sizes.tolist(), strict=True)
-        ]
-        costs = {kind: vars(self._cost(*kind)) for kind in set(kinds)}
-        rows = [costs[kind] for kind in kinds]
-        columns = {name: np.array([row[name] for row in rows], float) for name in rows[0]}
-        columns["flops_per_sample"] /= np.where(trains, 1, TRAINING_PASSES)
-        columns["upload_bytes"] *= trains
-        epoch = steps_per_epoch(samples, batch_sizes)
-        asked = np.array([each.local_steps for each in instructions], float)
-        steps = np.where(np.isnan(asked), epoch * np.where(trains, epochs, 1), asked)
-        top_ghz = self.max_ghz
-        return Work.of(
-            **columns,
-            samples=samples,
-            batch_size=batch_sizes,
-            steps=np.where(samples > 0, steps, 0).astype(np.int64),
-            share=shares,
-            budget_s=[each.time_budget_s or np.inf for each in instructions],
-            clock_share=[(each.frequency_ghz or top_ghz) / top_ghz for each in instructions],
-            broadcast_mbps=[each.broadcast_mbps or np.inf for each in instructions],
-        )
+        samples, trains = self.samples[orders.devices], orders.trains
+        full_batch = np.array(orders.column("full_batch", False)) & abilities[:, 1]
+        sizes = np.where(full_batch, samples.clip(1), orders.column("batch_size", self.batch_size))
 
-    def _cost(
-        self, sent: bytes | None, trained: bytes | None, ratio: float, batch_size: int
-    ) -> Cost:
-        mask = Mask.unpack(sent, self.layout.shapes) if sent else None
-        cost = self.layout.cost(mask, batch_size, ratio)
-        if trained == sent:
-            return cost
-        whole = self.layout.cost(None, batch_size)
-        return replace(
-            cost, flops_per_sample=whole.flops_per_sample, memory_bytes=whole.memory_bytes
+        def costs(masks: Iterable[Mask | None]) -> Arrays:
+            kinds = list(zip(masks, sizes.tolist(), (m.codec for m in orders.models), strict=True))
+            known = {kind: astuple(self.layout.cost(*kind)) for kind in set(kinds)}
+            table = np.array([known[kind] for kind in kinds], float)
+            return dict(zip(Cost.__annotations__, table.T, strict=True))
+
+        own = costs(model.mask for model in orders.models)
+        work = work_of(
+            own,
+            own if abilities.all() else costs([None] * len(samples)),
+            abilities.T,
+            samples,
+            sizes,
+            orders.column("local_epochs", self.local_epochs) if trains else 1,
+            np.where(samples > 0, orders.column("local_steps", -1), 0),
+            full_batch,
+            orders.column("time_budget_s", np.inf),
+            share=shares,
+            clock_share=np.divide(orders.column("frequency_ghz", self.max_ghz), self.max_ghz),
+            broadcast_mbps=orders.column("broadcast_mbps", np.inf),
         )
+        flops = work.flops_per_sample / (1 if trains else TRAINING_PASSES)
+        return replace(work, flops_per_sample=flops, upload_bytes=work.upload_bytes * trains)
 
 
 class World:

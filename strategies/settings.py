@@ -16,6 +16,10 @@ class RoundSettings(Settings):
     """The most devices invited in a round, unless the strategy has a key that raises it."""
     deadline_s: float = Field(0.0, ge=0)
     """The round's deadline; 0 lets the strategy choose. Baselines then wait 60 s."""
+    start_width: float = Field(0.0, ge=0, le=1)
+    """A model with newly drawn weights is first trained at this share of its width, and is whole
+    after two thirds of the rounds at the latest. 1 trains all of it from the start. 0 is 0.25 for
+    `twin` and `oracle` where the model can grow, and else 1."""
     seed: int = Field(0, ge=0, lt=2**31)
     """Fixes the fleet, the data split, the starting weights and every random choice."""
 
@@ -92,9 +96,6 @@ class TwinSettings(Settings):
     """The multiple of `cohort-size` that may be invited once the slow take part. Where devices'
     data differ that much, a small cohort makes accuracy swing. 1 keeps `cohort-size` a strict
     limit."""
-    start_width: float = Field(0.25, ge=0.05, le=1)
-    """A model with newly drawn weights is first trained at this share of its width, and is whole
-    after two thirds of the rounds at the latest. 1 trains all of it from the start."""
     shares: bool = True
     """Choose each device's bandwidth share; `false` splits the band equally."""
     steps: bool = True

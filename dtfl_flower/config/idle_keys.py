@@ -1,7 +1,7 @@
 """Finds the keys that a config does not use, so that no experiment is labelled by one."""
 
 from dtfl_flower.config.registry import FLOWER_STRATEGIES, STRATEGIES
-from dtfl_flower.config.schema import FIELDS, HIERARCHIES, NAMED_FLEETS, Config
+from dtfl_flower.config.schema import FIELDS, NAMED_FLEETS, Config
 
 PARTITION_OF = {
     "dirichlet-alpha": "dirichlet",
@@ -9,15 +9,9 @@ PARTITION_OF = {
     "shards-per-client": "shards",
     "labels-per-client": "labels",
 }
-USERS_OF = {
-    **{name: (name,) for name in STRATEGIES},
-    "twin": ("twin", "twin-paper", "oracle"),
-    "pruning": ("twin", "twin-paper", "oracle"),
-    "heterofl": ("heterofl", "fedrolex"),
-    "hierarchy": HIERARCHIES,
-    "flower": FLOWER_STRATEGIES,
-}
-"""The strategies that read each topic."""
+READ_BY = {name: topics for name, (_, *topics) in STRATEGIES.items()}
+READ_BY |= {name: ["flower"] for name in FLOWER_STRATEGIES}
+STRATEGY_TOPICS = {topic for topics in READ_BY.values() for topic in topics}
 SEARCH_KEYS = ("hierarchy.v", "hierarchy.rho", "hierarchy.latency-unit-s", "hierarchy.temperature")
 PAYMENT_KEYS = ("participants.inflating", "participants.adaptation")
 
@@ -31,7 +25,7 @@ def _why_idle(key: str, config: Config) -> str | None:
     topic, strategy, fleet = key.rpartition(".")[0], config.strategy, config.fleet
     guided = config.has_edges and config.hierarchy.guidance and topic in ("twin", "pruning")
     paying = (topic == "incentive" and key != "incentive.scheme") or key in PAYMENT_KEYS
-    others = strategy in STRATEGIES + FLOWER_STRATEGIES and not guided
+    others = topic in STRATEGY_TOPICS and topic not in READ_BY.get(strategy, [topic])
     reasons = {
         f"partition is {config.partition}": PARTITION_OF.get(key, config.partition)
         != config.partition,
@@ -42,7 +36,7 @@ def _why_idle(key: str, config: Config) -> str | None:
         "the paper's allocation has no scouts": key in ("twin.scouts", "twin.fair-cohort")
         and config.twin.allocation == "least-pruning",
         "incentive.scheme is none": paying and config.incentive.scheme == "none",
-        f"strategy is {strategy}": (others and strategy not in USERS_OF.get(topic, [strategy]))
+        f"strategy is {strategy}": (others and not guided)
         or (config.has_edges and key in ("cohort-size", "local-epochs"))
         or (strategy in ("game", "hierfavg") and key in SEARCH_KEYS),
     }

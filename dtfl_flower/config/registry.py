@@ -7,23 +7,23 @@ from dtfl_flower.config.references import is_reference, load_callable
 from dtfl_flower.config.schema import HIERARCHIES, suggestion
 from twins.base.errors import InputError
 
-STRATEGIES = (
-    "twin",
-    "twin-paper",
-    "fedavg",
-    "over-selection",
-    "oort",
-    "fedcs",
-    "power-of-choice",
-    "refl",
-    "oracle",
-    "heterofl",
-    "fedrolex",
-    "federated-dropout",
-    "fedbuff",
-    *HIERARCHIES,
-)
-"""Each has its line in `factories.FACTORIES`."""
+STRATEGIES = {
+    "twin": ("twin", "twin", "pruning"),
+    "twin-paper": ("twin", "twin", "pruning"),
+    "fedavg": ("fedavg",),
+    "over-selection": ("over_selection", "over-selection"),
+    "oort": ("oort", "oort"),
+    "fedcs": ("fedcs", "fedcs"),
+    "power-of-choice": ("power_of_choice", "power-of-choice"),
+    "refl": ("refl", "refl"),
+    "oracle": ("oracle", "twin", "pruning"),
+    "heterofl": ("halving", "heterofl"),
+    "fedrolex": ("halving", "heterofl"),
+    "federated-dropout": ("dropout", "federated-dropout"),
+    "fedbuff": ("fedbuff", "fedbuff"),
+    **dict.fromkeys(HIERARCHIES, ("hierarchy", "hierarchy")),
+}
+"""For each name, the function of `running.catalogue` that builds it, and the topics it reads."""
 
 FLOWER_STRATEGIES = (
     "Bulyan",
@@ -42,7 +42,7 @@ FLOWER_STRATEGIES = (
 
 
 def require_strategy(name: str) -> None:
-    names = STRATEGIES + FLOWER_STRATEGIES
+    names = (*STRATEGIES, *FLOWER_STRATEGIES)
     if is_reference(name):
         load_callable("strategy", name)
     elif name not in names:

@@ -19,6 +19,7 @@ from dtfl_flower.config.learning import (
     TaskSettings,
     TrainingSettings,
 )
+from dtfl_flower.config.migration import upgraded
 from predictor.settings import PredictorSettings
 from simulation.conduct import ParticipantSettings
 from simulation.fleets.settings import TraceSettings
@@ -58,8 +59,9 @@ PRESETS: dict[str, Values] = {
 class RunSettings(Settings):
     strategy: str = "twin"
     """A name from the strategies page, or `module:callable`."""
-    engine: Literal["batched", "flower"] = "batched"
-    """Where simulated clients train. `flwr run` defaults to `flower`."""
+    engine: Literal["batched", "flower", "ray"] = "batched"
+    """Where simulated clients train: in this process, on Flower's nodes or on a Ray cluster.
+    `flwr run` defaults to `flower`."""
     api: Literal["train", "fit"] = "train"
     """`fit` runs the strategy's `configure_fit` face with a NumPyClient."""
     model: str = "mlp"
@@ -157,6 +159,7 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
     """Return "; did you mean ...?" if a choice is close to `word`, or ends in it."""
     word, choices = word.lower().replace("_", "-"), list(choices)
     close = [choice for choice in choices if f".{choice.lower()}".endswith(f".{word}")]
+    close = close or [choice for choice in choices if word.endswith(f".{choice}")]
     close = close or difflib.get_close_matches(word, choices, n=1)
     return f"; did you mean {close[0]!r}?" if close else ""
 
@@ -200,7 +203,7 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 def read_values(path: Path) -> Values:
     """Read a config file. Its paths are relative to it."""
-    return anchored(flatten(read_toml(path)), path.parent)
+    return anchored(upgraded(flatten(read_toml(path))), path.parent)
 
 
 def parse_assignments(assignments: Iterable[str]) -> Values:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from flwr.app import ConfigRecord, Message, MessageType, RecordDict
+from flwr.app import ConfigRecord, Message, RecordDict
 from flwr.serverapp import Grid
 from pydantic import ValidationError
 
@@ -98,7 +98,7 @@ class AdmittingChannel(LiveChannel):
             return self.schema is not None and self.schema.is_agreed
         return self._config.nodes_hold_data or self._config.dataset == DEFAULTS["dataset"]
 
-    def _send(self, messages: Sequence[Message], awaited: bool) -> None:
+    def _push(self, messages: Sequence[Message]) -> dict[int, _Sent]:
         for message in messages:
             node = message.metadata.dst_node_id
             if INTRODUCE not in message.content:
@@ -112,14 +112,14 @@ class AdmittingChannel(LiveChannel):
                     message.metadata.ttl = max(message.metadata.ttl, self._settings.wait_s)
             if record:
                 message.content = RecordDict({**message.content, DATA: record})
-        super()._send(messages, awaited)
+        return super()._push(messages)
 
     def _receive(self, sent: _Sent, message: Message) -> None:
         node, was_asked = sent.node_id, sent.node_id not in self._admitted
         super()._receive(sent, message)
         if message.has_error():  # Its data may have changed.
             self._admitted.discard(node)
-        elif was_asked and sent.kind == MessageType.QUERY and node in self._answering:
+        elif was_asked and sent.orders is None and node in self._answering:
             said = message.content.config_records.get(DATA, ConfigRecord())
             if node not in self._holdings or said.keys() != {"stamp"}:
                 self._holdings[node] = self._holding(dict(said))

@@ -8,6 +8,7 @@ from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MessageType, R
 from flwr.clientapp.typing import ClientAppCallable
 
 from dtfl_flower.node.identity import abilities_of, introduce
+from strategies.protocol.codecs import codec_of
 from strategies.protocol.contract import (
     ARRAYS,
     CONFIG,
@@ -19,8 +20,8 @@ from strategies.protocol.contract import (
     Report,
 )
 from strategies.protocol.flower_internals import config_of, report_of
-from strategies.protocol.magnitude import keep_largest
 from strategies.protocol.wire import from_record, to_record
+from strategies.submodels.masks import Mask
 from strategies.submodels.padding import Outline, Padding
 from twins.base.errors import InputError
 
@@ -78,12 +79,15 @@ def _train(
     outline = Outline.from_text(asked.outline) if asked.outline else None
     if outline is None and (asked.mask or asked.pruning_ratio):
         raise InputError("TwinMod can prune only under the strategy TwinFedAvg")
-    padding = Padding(outline, asked) if outline and asked.mask else None
+    padding = None
+    if outline and asked.mask:
+        mask = Mask.unpack(asked.mask, outline.shapes)
+        padding = Padding(outline, mask, asked.activation_scaling or 0.0)
     content = RecordDict(dict(message.content))
     if asked.outline:  # Any other strategy's config is the app's own business.
         content[CONFIG] = abilities.heeded(config_of(content))
     if padding:
-        content[ARRAYS] = padding.expand(content.array_records[ARRAYS])
+        content[ARRAYS] = to_record(padding.expand(from_record(content.array_records[ARRAYS])))
     message.content = content
 
     started_s = time.monotonic()
@@ -96,12 +100,12 @@ def _train(
     if not isinstance(arrays, ArrayRecord) or metrics is None:
         raise InputError(f"TwinMod: a training reply needs the records {ARRAYS!r} and {METRICS!r}")
     steps: Any = metrics.get("local-steps")
-    if steps is None and asked.within(abilities).time_budget_s:
+    if steps is None and abilities.can_stop_early and asked.time_budget_s:
         raise InputError('TwinMod: with can_stop_early, put "local-steps" into the metrics')
-    if padding:
-        reply.content[ARRAYS] = padding.cut(arrays)
-    elif asked.pruning_ratio:
-        kept = keep_largest(from_record(arrays), outline.trainable, asked.pruning_ratio)
-        reply.content[ARRAYS] = to_record(kept)
+    if padding or asked.pruning_ratio:
+        trained = padding.cut(from_record(arrays)) if padding else from_record(arrays)
+        reply.content[ARRAYS] = to_record(
+            codec_of(asked.pruning_ratio).encode(trained, outline.trainable)
+        )
     report_of(reply.content).update(Report(steps, compute_s=compute_s).to_scalars())
     return reply

@@ -2,12 +2,12 @@
 
 import time
 import zlib
-from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from flwr.app import ArrayRecord, Context, Message
+import numpy as np
+from flwr.app import ArrayRecord, Context, Message, MetricRecord, RecordDict
 from flwr.client import NumPyClient
 from flwr.clientapp import ClientApp
 from flwr.common import NDArrays, Scalar
@@ -20,17 +20,17 @@ from dtfl_flower.data.schema import Schema
 from dtfl_flower.data.validation import without_validation
 from dtfl_flower.node.holding import agreed_schema
 from dtfl_flower.node.identity import abilities_of, describe_node, name_of, partition_of
+from dtfl_flower.node.instructions import instruction_in, instruction_of
 from dtfl_flower.node.own_data import load_own_data
-from dtfl_flower.node.replies import evaluation_content, instruction_of, invitation_of
 from dtfl_flower.node.stopping import stopping_rule
 from dtfl_flower.tasks.models.built_in import build_model
-from dtfl_flower.tasks.models.calling import scalable_weights
 from dtfl_flower.tasks.models.state import arrays_of
-from dtfl_flower.training.clients import Clients, Invitation
-from strategies.protocol.contract import Instruction, Report, Update
-from strategies.protocol.flower_internals import is_fit_instruction, report_of
+from dtfl_flower.training.clients import Clients
+from strategies.channels.messages import orders_of
+from strategies.channels.orders import Orders
+from strategies.protocol.contract import METRICS, Instruction, Report, Update
+from strategies.protocol.flower_internals import arrays_in, is_fit_instruction, report_of
 from strategies.protocol.wire import from_record, to_record
-from strategies.submodels.padding import Outline, Padding
 from twins.base.errors import InputError
 
 
@@ -65,12 +65,15 @@ def _own_clients(context: Context) -> tuple[Clients, int]:
     return clients, zlib.crc32(name_of(context).encode())
 
 
-def _padding(clients: Clients, instruction: Instruction) -> Padding:
-    return Padding(Outline(clients.shapes, [], scalable_weights(clients.model)), instruction)
+def _orders(
+    context: Context, arrays: ArrayRecord, instruction: Instruction
+) -> tuple[Clients, Orders]:
+    clients, device = _own_clients(context)
+    return clients, orders_of(np.array([device]), [arrays], [instruction], clients.shapes)
 
 
 def _train(context: Context, arrays: ArrayRecord, instruction: Instruction) -> Update:
-    clients, device = _own_clients(context)
+    clients, orders = _orders(context, arrays, instruction)
     hook, share = context.node_config.get("share-hook"), instruction.bandwidth_share
     if hook and context.run_config.get("uplink") == "shared":
         load_callable("share-hook", str(hook))(share or 1.0)
@@ -79,15 +82,13 @@ def _train(context: Context, arrays: ArrayRecord, instruction: Instruction) -> U
         set_ghz = float(load_callable("frequency-hook", str(hook))(asked_ghz) or asked_ghz)
     started_s = time.monotonic()
     # A simulated fleet has applied its own device's abilities already.
-    heeded = instruction if instruction.simulated else instruction.within(abilities_of(context))
-    padding = _padding(clients, instruction) if heeded.mask != instruction.mask else None
-    invitation = Invitation(device, padding.expand(arrays) if padding else arrays, heeded)
+    if not instruction.simulated:
+        orders = orders.within(np.array([abilities_of(context)]))
+    heeded = orders.instruction(0)
     stop = stopping_rule(heeded.to_scalars()) if heeded.time_budget_s else None
-    (update,) = clients.train([invitation], stop)
-    if padding:
-        update = replace(update, arrays=padding.cut(update.arrays))
-    report = replace(update.report, compute_s=time.monotonic() - started_s, frequency_ghz=set_ghz)
-    return replace(update, report=report)
+    ((_, block, (report,)),) = clients.train(orders, stop)
+    report.compute_s, report.frequency_ghz = time.monotonic() - started_s, set_ghz
+    return Update(to_record(block.first), int(block.weights[0]), report)
 
 
 def _readings(context: Context, instruction: Instruction) -> dict[str, Any]:
@@ -116,7 +117,7 @@ class TwinClient(NumPyClient):
         arrays = to_record({str(position): values for position, values in enumerate(parameters)})
         update = _train(self._node, arrays, instruction)
         trained = list(from_record(update.arrays).values())
-        return trained, update.num_examples, update.report.to_scalars() | readings
+        return trained, int(update.num_examples), update.report.to_scalars() | readings
 
 
 fit_app = ClientApp(client_fn=lambda context: TwinClient(context).to_client())
@@ -128,9 +129,8 @@ def answer_training(message: Message, context: Context) -> Message:
     if is_fit_instruction(message.content):
         reply = fit_app(message, context)
     else:
-        invitation = invitation_of(message, 0)
-        readings = _readings(context, invitation.instruction)
-        content = _train(context, invitation.arrays, invitation.instruction).to_content()
+        readings = _readings(context, instruction := instruction_in(message))
+        content = _train(context, arrays_in(message.content), instruction).to_content()
         report_of(content).update(readings)
         reply = Message(content, reply_to=message)
     if context.run_config.get("incentive.scheme", "none") != "none":
@@ -151,9 +151,8 @@ def _cost(message: Message, context: Context, working_s: float) -> float:
 
 
 def answer_evaluation(message: Message, context: Context) -> Message:
-    clients, device = _own_clients(context)
-    invitation = invitation_of(message, device)
-    readings = _readings(context, invitation.instruction)
-    content = evaluation_content(clients, invitation)
+    readings = _readings(context, instruction := instruction_in(message))
+    clients, orders = _orders(context, arrays_in(message.content), instruction)
+    content = RecordDict({METRICS: MetricRecord(clients.score(orders, 0))})
     report_of(content).update(readings)
     return Message(content, reply_to=message)

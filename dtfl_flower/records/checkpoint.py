@@ -6,19 +6,17 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
-from flwr.app import ArrayRecord
-
+from dtfl_flower.config.migration import upgraded
 from dtfl_flower.records.recorder import Recorder
 from dtfl_flower.records.resuming import CHECKPOINT, require_same_settings
 from strategies.channels.channel import Channel
-from strategies.protocol.wire import from_record, to_record
-from strategies.rounds.loop import RoundStrategy
+from strategies.rounds.algorithm import Algorithm
 from twins.base.arrays import Arrays
 from twins.base.errors import InputError
 from twins.base.snapshot import UnsavableError, capture, restore
 from twins.base.storage import read_arrays, write_arrays
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class Checkpoint:
@@ -28,7 +26,7 @@ class Checkpoint:
 
     def __init__(
         self,
-        strategy: RoundStrategy,
+        strategy: Algorithm,
         channel: Channel,
         recorder: Recorder,
         fingerprints: Callable[[], dict[str, str]],
@@ -42,12 +40,12 @@ class Checkpoint:
     def _fingerprints(self) -> dict[str, str]:
         return self._fingerprint()
 
-    def save_if_due(self, model: ArrayRecord, interval_s: float) -> None:
+    def save_if_due(self, model: Arrays, interval_s: float) -> None:
         if time.monotonic() - self._saved_s >= interval_s:
             self.save(model)
 
-    def save(self, model: ArrayRecord) -> None:
-        self.model = from_record(model)
+    def save(self, model: Arrays) -> None:
+        self.model = model
         self.recorder.sync()
         arrays: Arrays = {}
         details: dict[str, Any] = {"fingerprints": self._fingerprints}
@@ -62,7 +60,7 @@ class Checkpoint:
         write_arrays(self._path, "checkpoint", FORMAT_VERSION, arrays, details)
         self._saved_s = time.monotonic()
 
-    def load(self) -> ArrayRecord | None:
+    def load(self) -> Arrays | None:
         """Restore everything and return the model; None if no checkpoint was written yet."""
         if not self._path.exists():
             return None
@@ -71,15 +69,27 @@ class Checkpoint:
             if "unsavable" in details:
                 raise InputError(f"{self._path}: cannot resume, as {details['unsavable']}")
             config, folder = self.recorder.config, self.recorder.folder
-            require_same_settings(config, details.get("settings", {}), folder)
+            require_same_settings(config, upgraded(details.get("settings", {})), folder)
             for what, then in details["fingerprints"].items():
                 if (now := self._fingerprints.get(what)) != then:
                     raise InputError(
                         f"cannot resume with another {what}: it was {then}, and is now {now}"
                     )
-            restore(self, details["state"], arrays)
+            restore(self, _from_version_1(details["state"]), arrays)
         except (LookupError, TypeError, ValueError, AttributeError, RuntimeError) as error:
             raise InputError(
                 f"{self._path}: the checkpoint does not fit this run ({error!r})"
             ) from error
-        return to_record(self.model)
+        return self.model
+
+
+def _from_version_1(state: Any) -> Any:
+    """There, `api = "fit"` wrapped the strategy in another, and `twin`'s planner held growth."""
+    strategy = state["object"]["strategy"]
+    strategy = state["object"]["strategy"] = strategy["object"].get("strategy", strategy)
+    planner = strategy["object"].get("planner")
+    if "growth" not in strategy["object"] and "foresight" in (
+        own := (planner or {}).get("object", ())
+    ):
+        strategy["object"]["growth"] = own.pop("growth")
+    return state

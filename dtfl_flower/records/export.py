@@ -1,9 +1,9 @@
 """Turns a finished run's weights into an ordinary PyTorch model."""
 
 import logging
+from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 import torch
 from torch import nn
 
@@ -15,7 +15,6 @@ from dtfl_flower.tasks.models.calling import logits_of
 from dtfl_flower.tasks.models.description import describe_model
 from dtfl_flower.tasks.models.shrinking import BATCH_NORMS, shrink
 from dtfl_flower.tasks.models.state import load_arrays
-from strategies.protocol.wire import to_record
 from strategies.settings import PruningSettings
 from strategies.submodels.policy import SubModelPolicy
 from twins.base.errors import InputError
@@ -41,8 +40,8 @@ def export_model(
         return model.eval()
     pruning, layout = _pruning_of(config), describe_model(model, experiment.input_shape)
     policy = SubModelPolicy(layout, pruning, config.batch_size, config.seed)
-    (cut,) = policy.cut(1, to_record(state), np.array([0]), np.array([width]))
-    small = shrink(model, cut.mask, policy.scaling(width, awake), baked=True).eval()
+    cut = replace(policy, awake=width).core(state)
+    small = shrink(model, cut.mask, replace(policy, awake=awake).scaling(width), baked=True).eval()
     if cut.mask:
         _measure_norms(small, data, config.seed)
     return small

@@ -4,6 +4,7 @@ import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from dtfl_flower.config.migration import upgraded
 from dtfl_flower.config.schema import Values
 
 RECEIPT = "cell.json"
@@ -26,6 +27,6 @@ class Receipt:
 def read_receipt(folder: Path) -> Receipt | None:
     try:
         saved = json.loads((folder / RECEIPT).read_bytes())
-        return Receipt(dict(saved["config"]), dict(saved["digests"]), saved.get("phase"))
+        return Receipt(upgraded(saved["config"]), dict(saved["digests"]), saved.get("phase"))
     except (OSError, ValueError, KeyError, TypeError):
         return None

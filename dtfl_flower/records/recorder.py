@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from flwr.app import ArrayRecord
 
 from dtfl_flower.config.schema import Config
 from dtfl_flower.records.config_file import write_config
@@ -32,12 +31,12 @@ from dtfl_flower.records.tabulation import Tabulator
 from dtfl_flower.records.tier_rows import edge_rows, hierarchy_rows
 from dtfl_flower.records.totals import Totals
 from dtfl_flower.records.weights import WEIGHTS, weights_bytes
-from simulation.grids.fleet_grid import FleetGrid
+from simulation.grids.channel import SimulatedChannel
 from strategies.channels.channel import Channel
 from strategies.channels.live import LiveChannel
-from strategies.protocol.wire import from_record
 from strategies.rounds.loop import RoundEnded
 from strategies.submodels.layout import ModelLayout
+from twins.base.arrays import Arrays
 from twins.base.storage import sync_file
 from twins.store import TwinStore
 
@@ -64,7 +63,8 @@ class Recorder:
     ) -> None:
         self.folder, self.config, self._channel = folder, config, channel
         self._rows = Tabulator(channel.name, layout, config.batch_size)
-        self._edges = channel.world.fleet.edges if isinstance(channel, FleetGrid) else None
+        self._fleet = channel if isinstance(channel, SimulatedChannel) else None
+        self._edges = self._fleet.world.fleet.edges if self._fleet else None
         rows = dict(TABLES)
         if config.fleet == "real":
             rows["telemetry.csv"] = TelemetryRow
@@ -120,7 +120,7 @@ class Recorder:
         self._tables[name].append(rows)
 
     def record(self, event: RoundEnded) -> RoundRow:
-        truths = self._channel.take_settlements() if isinstance(self._channel, FleetGrid) else []
+        truths = self._fleet.take_settlements() if self._fleet else []
         by_start = {(truth.device, truth.sent_s): truth for truth in truths}
         exchanges = [event.state] if event.state.exchanges is None else event.state.exchanges
         clients = [
@@ -145,7 +145,7 @@ class Recorder:
             worst_class_accuracy=scores.get("worst_class_accuracy"),
             deadline_s=event.state.plan.deadline_s,
             note=" ".join(event.notes),
-            model_width=event.state.plan.model_width,
+            model_width=event.state.model_width,
         )
         if polled := event.state.plan.candidates:
             settings, name = self.config.predictor, self._channel.name
@@ -181,12 +181,12 @@ class Recorder:
         beliefs = zip(names, *(column.tolist() for column in columns), strict=True)
         self.files.write("twins.csv", table_bytes([TwinRow._fields, *beliefs]))
 
-    def finish(self, arrays: ArrayRecord, data_fingerprint: str | None) -> None:
+    def finish(self, arrays: Arrays, data_fingerprint: str | None) -> None:
         """Write the model, and then the summary, which marks the run as finished."""
         if (self.folder / PREDICTOR).exists():
             self.files.claim(PREDICTOR, (self.folder / PREDICTOR).read_bytes())
-        self.files.write(WEIGHTS, weights_bytes(from_record(arrays)))
-        summary = self.totals.summary(self._channel.population)
+        self.files.write(WEIGHTS, weights_bytes(arrays))
+        summary = self.totals.summary(len(self._channel.roster()))
         if data_fingerprint:
             summary["data_fingerprint"] = data_fingerprint
         summary["contents"] = self.contents

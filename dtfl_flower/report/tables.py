@@ -1,7 +1,5 @@
 """Spells the main table for people, and writes it as CSV, Markdown and LaTeX."""
 
-import csv
-import io
 import math
 import re
 from collections.abc import Callable
@@ -10,7 +8,7 @@ from typing import Any
 
 import pandas as pd
 
-from dtfl_flower.records.tables import as_text
+from dtfl_flower.records.tables import table_bytes
 
 EMPTY = "\N{EN DASH}"
 TIMES = "\N{MULTIPLICATION SIGN}"
@@ -99,15 +97,7 @@ def readable(comparison: pd.DataFrame) -> TextTable:
 
 
 def as_csv(comparison: pd.DataFrame) -> str:
-    def cell(value: Any) -> Any:
-        if isinstance(value, float):
-            return "" if math.isnan(value) else f"{value:.12g}"
-        return as_text(value) if isinstance(value, str) else value
-
-    text = io.StringIO()
-    rows = [map(cell, row) for row in comparison.itertuples(index=False)]
-    csv.writer(text).writerows([comparison.columns, *rows])
-    return text.getvalue()
+    return table_bytes([list(comparison.columns), *comparison.itertuples(index=False)]).decode()
 
 
 def as_markdown(table: TextTable) -> str:

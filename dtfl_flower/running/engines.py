@@ -1,7 +1,7 @@
-"""Builds the Grid that a run's strategy sees."""
+"""Builds the channel to a run's fleet, and the engine that trains a simulated one."""
 
 import time
-from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
 from flwr.app import Message, MessageType, RecordDict
@@ -13,11 +13,11 @@ from dtfl_flower.data.model_inputs import declared_schema
 from dtfl_flower.data.stored_task import has_begun, read_task
 from dtfl_flower.experiment import Experiment
 from dtfl_flower.node.admission import AdmittingChannel
-from dtfl_flower.node.replies import evaluation_content, invitation_of
-from simulation.grids.batch_grid import FIRST_NODE_ID, BatchGrid
-from simulation.grids.fleet_grid import FleetGrid
+from simulation.grids.channel import SimulatedChannel
+from simulation.grids.workers import Workers, flower_nodes
 from simulation.participants import Participants
 from simulation.world import Workload, World
+from strategies.channels.channel import Channel
 from strategies.channels.live import PULL_INTERVAL_S
 from strategies.protocol.flower_internals import is_simulation, pull_briskly
 from twins.base.errors import InputError
@@ -25,25 +25,37 @@ from twins.base.errors import InputError
 ROLL_CALL = f"{MessageType.QUERY}.partition"
 
 
-def connect(config: Config, flower_grid: Grid | None) -> tuple[Experiment, Grid]:
+def connect(
+    config: Config, flower_grid: Grid | None, stack: ExitStack
+) -> tuple[Experiment, Channel]:
     """Choose the engine and the fleet. Real nodes get a simulated fleet only if one is named."""
-    simulated = flower_grid is None or config.engine == "batched" or is_simulation(flower_grid)
+    simulated = flower_grid is None or config.engine != "flower" or is_simulation(flower_grid)
     if config.nodes_hold_data and (config.fleet not in ("auto", "real") or simulated):
         raise InputError(
             f'input-shape, classes and dataset = "{ON_NODES}" are for SuperNodes that hold their '
             "own data, with no simulated fleet"
         )
-    if config.engine == "batched":
+    if config.engine != "flower":
         if config.fleet == "real":
             raise InputError('fleet: "real" needs SuperNodes; start it with flwr run')
+        if config.api == "fit":
+            raise InputError(
+                'api: "fit" runs NumPyClients, which need flwr run and engine = "flower"'
+            )
         experiment = Experiment(config)
-        return experiment, batched_grid(experiment)
+        if config.engine == "batched":
+            return experiment, simulated_channel(experiment, experiment.clients.work)
+        from dtfl_flower.running.ray_engine import ray_workers
+
+        return experiment, simulated_channel(
+            experiment, stack.enter_context(ray_workers(experiment))
+        )
     if flower_grid is None:
         raise InputError(
             'engine: "flower" runs under flwr run; to run it here, add --set engine=batched'
         )
     if config.fleet == "real" or (config.fleet == "auto" and not is_simulation(flower_grid)):
-        return _on_real_nodes(config.model_copy(update={"fleet": "real"}), flower_grid), flower_grid
+        return _on_real_nodes(config.model_copy(update={"fleet": "real"}), flower_grid)
     pull_briskly(flower_grid)
     node_ids = nodes_by_partition(flower_grid, config.nodes.wait_s)
     if config.num_clients not in (0, len(node_ids)):
@@ -52,10 +64,10 @@ def connect(config: Config, flower_grid: Grid | None) -> tuple[Experiment, Grid]
             f"add --federation-config 'num-supernodes={config.num_clients}'"
         )
     experiment = Experiment(config.model_copy(update={"num_clients": len(node_ids)}))
-    return experiment, fleet_grid(experiment, flower_grid, node_ids)
+    return experiment, simulated_channel(experiment, flower_nodes(flower_grid, node_ids))
 
 
-def _on_real_nodes(config: Config, grid: Grid) -> Experiment:
+def _on_real_nodes(config: Config, grid: Grid) -> tuple[Experiment, Channel]:
     """A new run asks the nodes whose data it will use. One that resumes has settled that."""
     if config.nodes_hold_data and config.dataset not in (DEFAULTS["dataset"], ON_NODES):
         raise InputError("dataset cannot be set beside input-shape or classes: the nodes hold it")
@@ -71,10 +83,10 @@ def _on_real_nodes(config: Config, grid: Grid) -> Experiment:
         channel.adopt(schema)
     if schema and not config.nodes_hold_data and config.dataset == DEFAULTS["dataset"]:
         config = config.model_copy(update={"dataset": ON_NODES})
-    return Experiment(config, schema, channel)
+    return Experiment(config, schema, channel.notes), channel
 
 
-def fleet_grid(experiment: Experiment, inner: Grid, node_ids: Sequence[int]) -> FleetGrid:
+def simulated_channel(experiment: Experiment, workers: Workers) -> SimulatedChannel:
     config, samples = experiment.config, experiment.clients.partition.sizes
     world = World(experiment.fleet, experiment.uplink, config.hardware)
     workload = Workload(
@@ -83,30 +95,7 @@ def fleet_grid(experiment: Experiment, inner: Grid, node_ids: Sequence[int]) -> 
     people = Participants(
         len(samples), config.participants, config.seed, config.incentive.cost_price
     )
-    return FleetGrid(inner, node_ids, world, workload, people)
-
-
-def batched_grid(experiment: Experiment) -> FleetGrid:
-    if experiment.config.api == "fit":
-        raise InputError('api: "fit" runs NumPyClients, which need flwr run and engine = "flower"')
-    clients = experiment.clients
-
-    def handle(messages: list[Message]) -> list[Message]:
-        replies, training = [], []
-        for message in messages:
-            invitation = invitation_of(message, message.metadata.dst_node_id - FIRST_NODE_ID)
-            if message.metadata.message_type == MessageType.TRAIN:
-                training.append((message, invitation))
-            else:
-                content = evaluation_content(clients, invitation)
-                replies.append(Message(content, reply_to=message))
-        updates = clients.train([invitation for _, invitation in training], local=True)
-        for (message, _), update in zip(training, updates, strict=True):
-            replies.append(Message(update.to_content(), reply_to=message))
-        return replies
-
-    inner = BatchGrid(experiment.num_clients, handle)
-    return fleet_grid(experiment, inner, inner.get_node_ids())
+    return SimulatedChannel(workers, world, workload, people)
 
 
 def nodes_by_partition(grid: Grid, wait_s: float) -> list[int]:

@@ -6,56 +6,56 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
-from flwr.app import ArrayRecord, MetricRecord
 
 from dtfl_flower.data.validation import validation_rows
 from dtfl_flower.experiment import Experiment
 from dtfl_flower.node.own_data import load_own_data
 from dtfl_flower.training.evaluation import Evaluator
 from strategies.channels.channel import Channel
-from strategies.channels.patience import final_wait_s
-from strategies.channels.scoring import Score, ask_for_scores
+from strategies.channels.scoring import Score, ask, evaluating_nodes, questions, scores_in
 from strategies.incentives.quality import Judge
-from strategies.protocol.wire import from_record
-from strategies.rounds.loop import RoundStrategy
+from strategies.planning.patience import final_wait_s
+from strategies.rounds.algorithm import Algorithm
+from strategies.submodels.policy import SubModel
+from twins.base.arrays import Arrays
 from twins.base.errors import InputError
 
-Scorer = Callable[[ArrayRecord, bool], MetricRecord | None]
+Scorer = Callable[[Arrays, bool], dict[str, Any] | None]
 """Takes the model, and whether its figure is to be the run's last."""
 
 
-def scorer_for(experiment: Experiment, strategy: RoundStrategy, channel: Channel) -> Scorer:
+def scorer_for(experiment: Experiment, strategy: Algorithm, channel: Channel) -> Scorer:
     config = experiment.config
     if config.nodes_hold_data:
         return _Federated(strategy, channel, len(experiment.classes), config.nodes.wait_s)
     data, evaluator = experiment.data, Evaluator(experiment.model, config.device)
-    return lambda arrays, final: MetricRecord(
-        asdict(evaluator(from_record(arrays), data.x_test, data.y_test))
-    )
+    return lambda arrays, final: asdict(evaluator(arrays, data.x_test, data.y_test))
 
 
 @dataclass
 class _Federated:
     """The nodes that are free score their held-out examples. The final figure waits for all."""
 
-    strategy: RoundStrategy
+    strategy: Algorithm
     channel: Channel
     classes: int
     wait_s: float
     silent: set[int] = field(default_factory=set)
     """Nodes that were waited for in vain."""
 
-    def __call__(self, arrays: ArrayRecord, final: bool) -> MetricRecord | None:
-        channel, devices = self.channel, self.channel.available()
+    def __call__(self, arrays: Arrays, final: bool) -> dict[str, Any] | None:
+        channel = self.channel
+        devices = evaluating_nodes(channel, final)
         wait_s = self.strategy.state.plan.deadline_s if hasattr(self.strategy, "state") else 0.0
         if final:
-            devices = np.union1d(devices, np.setdiff1d(channel.connected(), list(self.silent)))
+            devices = np.setdiff1d(devices, list(self.silent.difference(channel.available())))
             wait_s = max(final_wait_s(wait_s), self.wait_s)
-        scores = ask_for_scores(channel, devices, arrays, wait_s, held_out=True, watch=final)
+        asked = questions(devices, SubModel(arrays), wait_s, held_out=True)
+        scores = scores_in(ask(channel, asked, patient=final))
         self.silent = (self.silent | set(devices.tolist() if final else ())) - scores.keys()
-        if not scores:
-            return None
-        return MetricRecord(self._pooled(dict(sorted(scores.items()))) | {"final": int(final)})
+        return (
+            self._pooled(dict(sorted(scores.items()))) | {"final": int(final)} if scores else None
+        )
 
     def _pooled(self, scores: dict[int, Score]) -> dict[str, Any]:
         examples = [score.num_examples for score in scores.values()]

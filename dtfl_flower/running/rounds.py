@@ -6,8 +6,6 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
-from flwr.app import ArrayRecord, MetricRecord
-from flwr.serverapp import Grid
 from rich.console import Console
 
 from dtfl_flower.records.checkpoint import Checkpoint
@@ -16,13 +14,16 @@ from dtfl_flower.running.evaluators import Scorer
 from dtfl_flower.running.memory import steady_memory
 from dtfl_flower.running.progress import RunProgress
 from strategies.channels.channel import NobodyLeftError
-from strategies.rounds.loop import RoundEnded, RoundStrategy
+from strategies.rounds.algorithm import Algorithm
+from strategies.rounds.loop import play_rounds
+from strategies.rounds.part import Horizon
+from twins.base.arrays import Arrays
 from twins.base.errors import InputError
 
 
 @dataclass
 class Rounds:
-    strategy: RoundStrategy
+    strategy: Algorithm
     score: Scorer
     checkpoint: Checkpoint
     saves: bool
@@ -34,13 +35,13 @@ class Rounds:
         self._until_s = self._config.max_clock_s or math.inf
         self._ending, self._last_note = False, ""
 
-    def run(self, grid: Grid, model: ArrayRecord, console: Console) -> ArrayRecord:
+    def run(self, model: Arrays, console: Console) -> Arrays:
         """Return the final model. A run that cannot finish raises InputError, and can resume."""
         totals, self._model = self._totals, model
         over = totals.time_to_target_s is not None or totals.clock_s >= self._until_s
         try:
             if not over and totals.rounds < self._config.num_server_rounds:
-                self._play(grid, console)
+                self._play(console)
             elif self._config.nodes_hold_data and not totals.coverage.final:
                 self._complete_last_figure()
         except NobodyLeftError as error:
@@ -58,7 +59,7 @@ class Rounds:
             )
         return self._model
 
-    def _play(self, grid: Grid, console: Console) -> None:
+    def _play(self, console: Console) -> None:
         config, first_round = self._config, self._totals.rounds + 1
         with ExitStack() as stack:
             progress = stack.enter_context(
@@ -70,7 +71,9 @@ class Rounds:
             if board:
                 stack.callback(board.close)
 
-            def on_round(event: RoundEnded) -> bool:
+            horizon = Horizon(config.num_server_rounds, self._until_s)
+            run = self.strategy, self._channel, self._model, horizon, self._evaluate, first_round
+            for event in play_rounds(*run):
                 row = self._recorder.record(event)
                 self._totals.coverage.add(event, self._channel, self.classes)
                 self._model, self._last_note = event.arrays, row.note
@@ -79,23 +82,11 @@ class Rounds:
                     board.add(row)
                 if self.saves:
                     self.checkpoint.save_if_due(event.arrays, config.checkpoint_every_s)
-                return self._ending
+                if self._ending:
+                    break
 
-            self.strategy.start(
-                grid,
-                self._model,
-                config.num_server_rounds,
-                timeout=math.inf,
-                evaluate_fn=self._evaluate,
-                on_round=on_round,
-                first_round=first_round,
-                until_s=self._until_s,
-            )
-
-    def _evaluate(self, server_round: int, arrays: ArrayRecord) -> MetricRecord | None:
+    def _evaluate(self, server_round: int, arrays: Arrays) -> dict[str, Any] | None:
         """Also decide whether this round is the last, since its figure must then be complete."""
-        if not server_round:
-            return None
 
         def ends(scores: Any = None) -> bool:
             return (
@@ -112,7 +103,7 @@ class Rounds:
                 scores = self.score(arrays, True)
             self._ending = ends(scores)
         if self._ending:  # Questions that are still open have had their cost.
-            self._channel.abandon(self._channel.detached())
+            self._channel.abandon(self._channel.lasting().values())
         return scores
 
     def _complete_last_figure(self) -> None:

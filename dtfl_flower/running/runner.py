@@ -1,6 +1,7 @@
 """Puts a run together and sees it through."""
 
 import shlex
+from contextlib import ExitStack
 from pathlib import Path
 
 from flwr.serverapp import Grid
@@ -20,8 +21,7 @@ from dtfl_flower.running.factories import build_strategy
 from dtfl_flower.running.progress import closing_lines, opening_lines
 from dtfl_flower.running.rounds import Rounds
 from dtfl_flower.tasks.models.state import arrays_of
-from strategies.protocol.wire import to_record
-from strategies.twin.strategy import TwinStrategy
+from strategies.twin.planner import TwinPlanner
 
 
 def run_config(
@@ -36,18 +36,16 @@ def run_config(
     """Run on the batched engine, or on `flower_grid` if the config asks for Flower's nodes."""
     require_files(config)
     require_strategy(config.strategy)
-    experiment, grid = connect(config, flower_grid)
-    resume, config = config.resume, experiment.resolved_config()
-    fingerprints = Fingerprints(experiment)
-    strategy = build_strategy(experiment)
-    strategy.live = experiment.live
-    channel = strategy.channel(grid)
-    score = scorer_for(experiment, strategy, channel)
-    if resume:
-        require_same_run(config, Path(resume))
-    folder = Path(resume) if resume else claim_folder(config, out)
-
-    with locked(folder):
+    with ExitStack() as stack:
+        experiment, channel = connect(config, flower_grid, stack)
+        resume, config = config.resume, experiment.resolved_config()
+        fingerprints = Fingerprints(experiment)
+        strategy = build_strategy(experiment, channel)
+        score = scorer_for(experiment, strategy, channel)
+        if resume:
+            require_same_run(config, Path(resume))
+        folder = Path(resume) if resume else claim_folder(config, out)
+        stack.enter_context(locked(folder))
         recorder = Recorder(folder, config, channel, experiment.layout, fingerprints.contents)
         checkpoint = Checkpoint(strategy, channel, recorder, fingerprints.fixed)
         model = checkpoint.load() if resume else None
@@ -58,20 +56,19 @@ def run_config(
         console.print(opening_lines(config))
         for note in experiment.data_notes:
             console.print(note)
-        model = model or to_record(arrays_of(experiment.model))
+        model = model or {name: own.copy() for name, own in arrays_of(experiment.model).items()}
         rounds = Rounds(strategy, score, checkpoint, checkpoints, experiment.classes)
         try:
-            model = rounds.run(grid, model, console)
+            model = rounds.run(model, console)
         except KeyboardInterrupt:
             again = f"dtfl run --resume --out {shlex.quote(str(folder))}"
             if flower_grid:
                 again = f'add resume="{folder}" to the run config'
             console.print(f"Stopped. To go on: {again}")
             raise
-        twin = getattr(strategy, "strategy", strategy)
-        if isinstance(twin, TwinStrategy):
-            twin.foresight.save_predictor(folder / "predictor.safetensors")
-            recorder.write_twins(twin.twins)
+        if isinstance(planner := getattr(strategy, "planner", None), TwinPlanner):
+            planner.foresight.save_predictor(folder / "predictor.safetensors")
+            recorder.write_twins(planner.estimator.twins)
         recorder.finish(model, experiment.data_fingerprint)
     run = Run(folder)
     if report:

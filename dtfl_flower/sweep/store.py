@@ -30,9 +30,9 @@ class CellStore:
         self.files = OwnFiles(folder, Path(SWEEP_STATE, "written.txt"))
 
     def folder_of(self, cell: Cell) -> Path:
-        """A cell whose files have moved keeps the folder in which it finished."""
+        """A cell keeps the folder in which it finished, if its files or keys have been renamed."""
         own = self.folder / CELLS / cell.name
-        if own.exists() or not cell.digests:
+        if own.exists():
             return own
         return self._finished_before.get(_identity(spelt_out(cell.values), cell.digests), own)
 

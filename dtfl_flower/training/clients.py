@@ -1,41 +1,44 @@
-"""What devices do with an invitation. One device on a node, or a whole cohort in one process."""
+"""What devices do with their orders. One device on a node, or a whole cohort in one process."""
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from functools import cached_property, lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from flwr.app import ArrayRecord
 from torch import nn
 
 from dtfl_flower.config.learning import TrainingSettings
 from dtfl_flower.data.datasets import Dataset
 from dtfl_flower.data.partitions import Partition
+from dtfl_flower.tasks.models.calling import scalable_weights
 from dtfl_flower.tasks.models.shrinking import shrink
 from dtfl_flower.tasks.models.state import shapes_of
-from dtfl_flower.training.evaluation import Evaluation, Evaluator
+from dtfl_flower.training.evaluation import Evaluator
 from dtfl_flower.training.jobs import Job, Trained
 from dtfl_flower.training.trainer import Trainer
-from strategies.protocol.contract import HELD_CLASSES, LARGEST_REPORT, Instruction, Report, Update
-from strategies.protocol.magnitude import keep_largest
-from strategies.protocol.wire import from_record, to_record
+from strategies.aggregation.aggregator import Updates
+from strategies.aggregation.intake import Intake
+from strategies.channels.orders import Orders, Reply
+from strategies.protocol.codecs import PLAIN
+from strategies.protocol.contract import HELD_CLASSES, LARGEST_REPORT, Hyperparameters, Report
 from strategies.submodels.masks import Mask
+from strategies.submodels.padding import Outline, Padding
 from twins.base.arrays import Arrays, Bools, Ints
 from twins.base.streams import stream
 
 
-@dataclass(frozen=True)
-class Invitation:
-    device: int
-    arrays: ArrayRecord
-    instruction: Instruction
+class Piece(NamedTuple):
+    """Some of the orders' updates, as their devices would send them."""
+
+    rows: list[int]
+    block: Updates
+    reports: list[Report]
 
 
 class Clients:
-    """Holds no state between calls: a reply depends on its invitation alone."""
+    """Holds no state between calls: a reply depends on its order alone."""
 
     def __init__(
         self,
@@ -50,81 +53,126 @@ class Clients:
         self._trainer = Trainer(model, data.x_train, data.y_train, settings)
         self.shapes = shapes_of(model)
         self._weight_names = [name for name, p in model.named_parameters() if p.requires_grad]
-        self._mask = lru_cache(64)(lambda packed: Mask.unpack(packed, self.shapes))
         self._narrow_evaluator = lru_cache(1)(
-            lambda packed: Evaluator(shrink(model, self._mask(packed)), settings.device)
+            lambda mask: Evaluator(shrink(model, Mask.unpack(mask, self.shapes)), settings.device)
         )
 
-    def train(
-        self,
-        invitations: Sequence[Invitation],
-        stop: Callable[[int], bool] | None = None,
-        local: bool = False,
-    ) -> list[Update]:
-        """`local` says that the updates stay in this process."""
-        distinct = {id(invitation.arrays): invitation.arrays for invitation in invitations}
-        starts = {key: from_record(record) for key, record in distinct.items()}
-        jobs = [self._job(each, starts[id(each.arrays)]) for each in invitations]
-        alike: defaultdict[tuple[tuple[str, Any], ...], list[int]] = defaultdict(list)
-        for position, invitation in enumerate(invitations):
-            alike[invitation.instruction.overrides()].append(position)
-        updates = {}
-        for overrides, positions in alike.items():
-            trainer = self._trainer.overridden(dict(overrides))
-            for piece in trainer.train([jobs[position] for position in positions], stop):
-                for place, position in enumerate(piece.positions):
-                    at = positions[position]
-                    instruction = invitations[at].instruction
-                    updates[at] = self._update(instruction, jobs[at], piece, place, local)
-        return [updates[position] for position in range(len(jobs))]
+    def work(self, orders: Orders, intake: Intake | None) -> list[Reply]:
+        """Be a simulated fleet's workers. Each piece is folded in before the next is trained."""
+        devices, replies = orders.devices.tolist(), {}
+        if not (orders.trains and intake):
+            return [Reply(d, metrics=self.score(orders, row)) for row, d in enumerate(devices)]
+        own_classes = orders.column("own_classes_only", False)
+        for rows, block, reports in self.train(orders):
+            faults = intake.take(block, orders.models[rows[0]].codec, own_classes[rows[0]])
+            for row, count, report in zip(rows, block.weights.tolist(), reports, strict=True):
+                device = devices[row]
+                replies[row] = Reply(device, int(count), report, rejection=faults.get(device))
+        return [replies[row] for row in range(len(devices))]
 
-    def evaluate(self, invitation: Invitation) -> tuple[Evaluation, int]:
-        """Score the model that was sent on a device's examples, and count those."""
-        x, y = self.data.x_test, self.data.y_test
-        if not invitation.instruction.held_out:
-            rows = self.partition.indices(invitation.device)
-            if steps := invitation.instruction.local_steps:
-                rng = stream(
-                    self._seed, "scoring", invitation.instruction.server_round, invitation.device
+    def train(self, orders: Orders, stop: Callable[[int], bool] | None = None) -> Iterator[Piece]:
+        paddings = [
+            Padding(self._outline, model.mask, model.scaling) if padded and model.mask else None
+            for model, padded in zip(orders.models, orders.column("padded"), strict=True)
+        ]
+        jobs, noises = list(self._jobs(orders, paddings)), orders.column("added_noise")
+        names = [name for name in Hyperparameters.__annotations__ if name in orders.told]
+        alike: defaultdict[tuple[Any, ...], list[int]] = defaultdict(list)
+        for row in range(len(jobs)):
+            alike[tuple(orders.told[name][row] for name in names)].append(row)
+        for values, group in alike.items():
+            overrides = {n: v for n, v in zip(names, values, strict=True) if v is not None}
+            for trained in self._trainer.overridden(overrides).train(
+                [jobs[r] for r in group], stop
+            ):
+                rows, reports = (
+                    [group[position] for position in trained.positions],
+                    _reports(trained),
                 )
+                models, counts = (
+                    [orders.models[r] for r in rows],
+                    [len(jobs[r].examples) for r in rows],
+                )
+                arrays = dict(trained.arrays)
+                if jobs[rows[0]].classes is not None:
+                    arrays[HELD_CLASSES] = np.array([jobs[row].classes for row in rows])
+                block = Updates(
+                    orders.devices[rows], arrays, np.array(counts, float), models[0].mask
+                )
+                plain = all(each.mask is block.mask and each.codec == PLAIN for each in models)
+                if plain and not any(paddings[row] or noises[row] for row in rows):
+                    yield Piece(rows, block, reports)
+                    continue
+                for row, model, own, report in zip(
+                    rows, models, block.singly(), reports, strict=True
+                ):
+                    arrays = self._noised(own.first, jobs[row], noises[row])
+                    arrays = padding.cut(arrays) if (padding := paddings[row]) else arrays
+                    arrays = model.codec.encode(arrays, self._weight_names)
+                    sent = Updates.of_one(own.devices[0], arrays, own.weights[0], model.mask)
+                    yield Piece([row], sent, [report])
+
+    def score(self, orders: Orders, row: int) -> dict[str, Any]:
+        """Return the metrics of the model that was sent, on a device's examples."""
+        device, model, asked = int(orders.devices[row]), orders.models[row], orders.instruction(row)
+        x, y = self.data.x_test, self.data.y_test
+        if not asked.held_out:
+            rows = self.partition.indices(device)
+            if steps := asked.local_steps:
+                rng = stream(self._seed, "scoring", asked.server_round, device)
                 rows = rng.permutation(rows)[: steps * self._settings.batch_size]
             x, y = self.data.x_train[rows], self.data.y_train[rows]
         if not len(y):
-            return Evaluation(0.0, 0.0, 0.0), 0
-        packed = invitation.instruction.mask
-        evaluator = self._narrow_evaluator(packed) if packed else self.evaluator
-        return evaluator(from_record(invitation.arrays), x, y), len(y)
+            return {"num-examples": 0}
+        evaluator = self._narrow_evaluator(model.mask.packed) if model.mask else self.evaluator
+        scores = evaluator(model.arrays, x, y)
+        return {
+            "num-examples": len(y),
+            "loss": scores.loss,
+            "accuracy": scores.accuracy,
+            "class-examples": scores.class_examples,
+            "class-correct": scores.class_correct,
+            "class-losses": scores.class_losses,
+        }
 
     @cached_property
     def evaluator(self) -> Evaluator:
         return Evaluator(self.model, self._settings.device)
 
-    def _job(self, invitation: Invitation, start: Arrays) -> Job:
-        instruction = invitation.instruction
-        mask = self._mask(instruction.mask) if instruction.mask else None
-        shapes = mask.shapes if mask else self.shapes
-        if "0" in start:  # Flower's older API numbers the tensors.
-            start = dict(zip(shapes, start.values(), strict=False))
-        if {name: values.shape for name, values in start.items()} != shapes:
-            raise ValueError(
-                "the arrays that were sent do not fit this device's model and the mask"
-            )
-        examples = self.partition.indices(invitation.device)
-        epoch = math.ceil(len(examples) / (instruction.batch_size or self._settings.batch_size))
-        epochs = instruction.local_epochs or self._settings.local_epochs
-        steps = instruction.local_steps
-        return Job(
-            {name: start[name] for name in shapes},
-            examples,
-            epochs * epoch if steps is None else steps,
-            stream(self._seed, "batches", instruction.server_round, invitation.device),
-            mask,
-            instruction.activation_scaling or 0.0,
-            instruction.proximal_mu or 0.0,
-            self._classes(examples) if instruction.own_classes_only else None,
-            bool(instruction.full_batch),
-            self._num_classes - 1 if instruction.flipped_labels else None,
+    @cached_property
+    def _outline(self) -> Outline:
+        return Outline(self.shapes, self._weight_names, scalable_weights(self.model))
+
+    def _jobs(self, orders: Orders, paddings: list[Padding | None]) -> Iterator[Job]:
+        columns = (
+            orders.devices.tolist(),
+            orders.models,
+            paddings,
+            orders.column("server_round", 0),
+            orders.column("local_steps"),
+            orders.column("local_epochs", self._settings.local_epochs),
+            orders.column("batch_size", self._settings.batch_size),
+            orders.column("proximal_mu", 0.0),
+            orders.column("own_classes_only"),
+            orders.column("full_batch", False),
+            orders.column("flipped_labels"),
         )
+        for device, model, padding, number, steps, epochs, size, mu, own, full, flips in zip(
+            *columns, strict=True
+        ):
+            examples = self.partition.indices(device)
+            yield Job(
+                padding.expand(model.arrays) if padding else model.arrays,
+                examples,
+                epochs * math.ceil(len(examples) / size) if steps is None else steps,
+                stream(self._seed, "batches", number, device),
+                None if padding else model.mask,
+                0.0 if padding else model.scaling,
+                mu,
+                self._classes(examples) if own else None,
+                full,
+                self._num_classes - 1 if flips else None,
+            )
 
     @cached_property
     def _num_classes(self) -> int:
@@ -135,24 +183,19 @@ class Clients:
     def _classes(self, examples: Ints) -> Bools:
         return np.bincount(self.data.y_train[examples], minlength=self._num_classes) > 0
 
-    def _update(
-        self, instruction: Instruction, job: Job, trained: Trained, place: int, local: bool
-    ) -> Update:
-        arrays = trained.arrays_of(place)
-        if deviation := instruction.added_noise:
-            arrays = arrays | {
-                name: job.rng.normal(arrays[name], deviation).astype(arrays[name].dtype)
-                for name in self._weight_names
-            }
-        if instruction.pruning_ratio:
-            arrays = keep_largest(arrays, self._weight_names, instruction.pruning_ratio)
-        if job.classes is not None:
-            arrays = {**arrays, HELD_CLASSES: job.classes}
-        # Training that has diverged reports no loss; the server then judges the arrays.
-        losses = {
-            key: float(getattr(trained, key)[place])
-            for key in ("loss", "squared_loss", "first_loss")
+    def _noised(self, arrays: Arrays, job: Job, deviation: float | None) -> Arrays:
+        return arrays | {
+            name: job.rng.normal(arrays[name], deviation).astype(arrays[name].dtype)
+            for name in self._weight_names
+            if deviation
         }
-        sound = all(loss < LARGEST_REPORT for loss in losses.values())
-        report = Report(int(trained.steps[place]), **(losses if sound else {}))
-        return Update(to_record(arrays, local), len(job.examples), report)
+
+
+def _reports(trained: Trained) -> list[Report]:
+    """Training that has diverged reports no loss; the server then judges the arrays."""
+    losses = np.array([trained.loss, trained.squared_loss, trained.first_loss])
+    columns = trained.steps, (losses < LARGEST_REPORT).all(0), *losses
+    return [
+        Report(steps, loss, squared, first_loss=first) if sound else Report(steps)
+        for steps, sound, loss, squared, first in zip(*(c.tolist() for c in columns), strict=True)
+    ]

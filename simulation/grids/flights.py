@@ -1,41 +1,43 @@
 """Work on its way in a simulated fleet, and what became of it."""
 
-import math
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import fields
+from typing import Any, NamedTuple
 
 import numpy as np
-from flwr.app import Message
+from numpy.typing import NDArray
 
+from simulation.conduct import BEHAVIOURS
 from simulation.world import World
-from strategies.protocol.contract import Instruction
 from twins.integrator import Execution, Fate
 
-
-@dataclass(order=True)
-class Flight:
-    """A message on its way. Flights sort by arrival."""
-
-    arrival_s: float
-    device: int
-    message: Message = field(compare=False)
-    instruction: Instruction = field(compare=False)
-    sent_s: float = field(compare=False)
-    share: float = field(compare=False)
-    size_bytes: tuple[int, int] = field(compare=False)
-    run: Execution = field(compare=False)
-    energy_j: float = field(compare=False)
-    """If it runs to its end."""
-    cost: float = field(compare=False)
-    behaviour: str = field(compare=False)
-    misconduct: dict[str, Any] = field(compare=False)
-    reply: Message | None = field(default=None, compare=False)
+WHOLE = ("ticket", "device", "bytes_down", "bytes_up", "behaviour", "fate", "steps")
+FLIGHT = np.dtype(
+    [
+        *((name, np.int64) for name in WHOLE),
+        *((name, float) for name in ("sent_s", "arrival_s", "expires_s", "share", "cost")),
+        *((each.name, float) for each in fields(Execution) if each.name not in WHOLE),
+        ("lasting", bool),
+    ]
+)
+"""`arrival_s` is infinite for work that fails, unless it is lasting: that loss is noticed."""
+Flights = NDArray[Any]
+FAILURES = np.array([None if f in (Fate.COMPLETED, Fate.LATE) else f.name.lower() for f in Fate])
 
 
-@dataclass(frozen=True)
-class Settlement:
+def flights_of(**columns: Any) -> Flights:
+    flights = np.zeros(len(columns["device"]), FLIGHT)
+    for name, values in columns.items():
+        flights[name] = values
+    return flights
+
+
+def run_of(flights: Flights) -> Execution:
+    return Execution(*(flights[each.name] for each in fields(Execution)))
+
+
+class Settlement(NamedTuple):
     """What really became of one invitation. It is for the records; no strategy sees it."""
 
     device: int
@@ -60,32 +62,24 @@ def true_costs_s(settlements: Iterable[Settlement]) -> dict[int, float]:
     return costs_s
 
 
-def settle(flights: list[Flight], world: World, now_s: float) -> list[Settlement]:
+def settle(flights: Flights, world: World, now_s: float) -> Iterable[Settlement]:
     """End these flights now, finished or not, and take their energy from the batteries."""
-    run = Execution(*map(np.array, zip(*(vars(f.run).values() for f in flights), strict=True)))
-    sent_s = np.array([flight.sent_s for flight in flights])
-    devices = np.array([flight.device for flight in flights])
-    energies_j = world.spend(devices, run, sent_s, now_s).tolist()
-    return [_settlement(*pair, now_s) for pair in zip(flights, energies_j, strict=True)]
-
-
-def _settlement(flight: Flight, energy_j: float, now_s: float) -> Settlement:
-    ended_s = work_s = float(flight.run.ended_s)
-    fate = Fate(int(flight.run.fate))
-    if flight.arrival_s < math.inf and flight.behaviour == "stalling":
-        ended_s = flight.arrival_s - flight.sent_s
-    ended = min(flight.sent_s + ended_s, flight.arrival_s) <= now_s
-    duration_s = ended_s if ended else now_s - flight.sent_s
-    return Settlement(
-        flight.device,
-        flight.sent_s,
-        fate.name.lower() if ended and fate not in (Fate.COMPLETED, Fate.LATE) else None,
+    run, sent_s, arrival_s = run_of(flights), flights["sent_s"], flights["arrival_s"]
+    behaviours, completed = np.array(BEHAVIOURS)[flights["behaviour"]], run.fate == Fate.COMPLETED
+    ended_s = np.where(completed & (behaviours == "stalling"), arrival_s - sent_s, run.ended_s)
+    ended = np.minimum(sent_s + ended_s, np.where(completed, arrival_s, np.inf)) <= now_s
+    duration_s = np.where(ended, ended_s, now_s - sent_s)
+    columns = (
+        flights["device"],
+        sent_s,
+        FAILURES[np.where(ended, run.fate, Fate.LATE)],
         duration_s,
-        energy_j,
-        int(flight.run.steps),
-        flight.share,
-        flight.size_bytes[0] if flight.run.downloaded_s <= duration_s else 0,
-        flight.size_bytes[1] if ended and fate == Fate.COMPLETED else 0,
-        flight.behaviour,
-        work_s,
+        world.spend(flights["device"], run, sent_s, now_s),
+        run.steps,
+        flights["share"],
+        flights["bytes_down"] * (run.downloaded_s <= duration_s),
+        flights["bytes_up"] * (ended & completed),
+        behaviours,
+        run.ended_s,
     )
+    return map(Settlement, *(column.tolist() for column in columns))

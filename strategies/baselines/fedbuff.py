@@ -1,65 +1,61 @@
 """FedBuff (Nguyen et al., 2022): devices train all the time, and a full buffer ends a "round"."""
 
-from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
-from flwr.app import ArrayRecord, ConfigRecord, Message
-from flwr.serverapp import Grid
 
-from strategies.aggregation.server_optimiser import ServerOptimiser
+from strategies.aggregation.aggregator import Aggregator, Changed, Mean, Updates
 from strategies.baselines.settings import FedBuffSettings
 from strategies.channels.channel import Channel
+from strategies.channels.waiting import Waiting, idle
 from strategies.planning.sampling import uniform_sample
-from strategies.rounds.stale import Delta, StaleStrategy
-from strategies.settings import RoundSettings
-from strategies.submodels.layout import ModelLayout
-from twins.base.arrays import Floats
+from strategies.rounds.stale import Stale
+from strategies.settings import RoundSettings, ServerSettings
+from strategies.submodels.policy import SubModelPolicy
 from twins.base.streams import stream
 
 
-class FedBuff(StaleStrategy):
+class FedBuff(Stale):
     def __init__(
         self,
-        layout: ModelLayout,
+        policy: SubModelPolicy,
         rounds: RoundSettings,
-        optimiser: ServerOptimiser,
+        server: ServerSettings,
         settings: FedBuffSettings,
     ) -> None:
-        super().__init__(layout, rounds, optimiser)
+        super().__init__(policy, rounds, server)
         self._settings = settings
 
-    def weights(self, deltas: Sequence[Delta]) -> Floats:
+    def weighing(self, mean: Aggregator, staleness: dict[int, int]) -> Aggregator:
+        return Changed(partial(_damped, staleness), mean)
+
+    def step_size(self, mean: Mean) -> float:
         # The buffer is short only when the fleet is too small or too slow to fill it.
-        return np.array([(1 + delta.staleness) ** -0.5 for delta in deltas]) / len(deltas)
+        return mean.weight / mean.count
 
-    def configure_train(
-        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
-    ) -> list[Message]:
-        channel = self.channel(grid)
-        self.open_round(server_round, arrays, config, channel)
-        self._rng = stream(self.rounds.seed, "selection", server_round)
-        return self._refill(channel)
-
-    def _refill(self, channel: Channel) -> list[Message]:
-        """Bring the number at work back up, with devices that are not in this buffer yet."""
-        concurrency = self.rounds.cohort_size
-        idle = np.setdiff1d(channel.available(), [*self.ended, *self.in_flight], assume_unique=True)
-        devices = uniform_sample(idle, concurrency - len(self.in_flight), self._rng)
-        return [self.invite(d, self.rounds.wait_s, 1 / concurrency) for d in devices.tolist()]
-
-    def exchange(
-        self, channel: Channel, messages: list[Message], timeout_s: float
-    ) -> list[Message]:
-        channel.push(messages)
-        if not self.in_flight:
-            self.idle(channel, self.rounds.wait_s)
-        while self.in_flight:
-            expiry_s = {d: sent.sent_s + sent.ttl_s for d, sent in self.in_flight.items()}
-            if reply := channel.next_reply(min(expiry_s.values())):
-                self.receive(reply)
-            else:
-                self.give_up([d for d, time_s in expiry_s.items() if time_s <= channel.now_s()])
-            if len(self.arrived()) >= self._settings.buffer:
+    def fill(self, channel: Channel) -> Waiting[None]:
+        rng, concurrency = (
+            stream(self.rounds.seed, "selection", self.server_round),
+            self.rounds.cohort_size,
+        )
+        size, arrived = self._settings.buffer, self.state.arrivals_s
+        # Replies are read only when they might fill the buffer, so that they train together.
+        while len(arrived) + len(self.unread) < size or len(self.read()) < size:
+            # Bring the number at work back up, with devices that are not in this buffer yet.
+            taken = [*self.ended, *self.in_flight]
+            free = np.setdiff1d(channel.available(), taken, assume_unique=True)
+            devices = uniform_sample(free, concurrency - len(self.in_flight), rng)
+            self.invite(devices, self.rounds.wait_s, 1 / concurrency)
+            if not (
+                expiry_s := {d: sent.sent_s + sent.ttl_s for d, sent in self.in_flight.items()}
+            ):
                 break
-            channel.push(self._refill(channel))
-        return self.ended_work(self.rounds.wait_s)
+            if not (yield from self.replies(min(expiry_s.values()))):
+                self.give_up([d for d, time_s in expiry_s.items() if time_s <= channel.now_s()])
+        if not self.ended:
+            yield from idle(channel, self.rounds.wait_s)
+
+
+def _damped(staleness: dict[int, int], block: Updates) -> Updates:
+    rounds = np.array([staleness[device] for device in block.devices.tolist()], float)
+    return block.weighing(block.weights * (1 + rounds) ** -0.5)

@@ -7,7 +7,7 @@ import numpy as np
 
 from strategies.baselines.settings import FedCsSettings
 from strategies.channels.channel import FleetView
-from strategies.planning.estimator import EstimatingPlanner, Estimator
+from strategies.planning.estimator import EstimatingPlanner, Estimator, times_to_stop_by
 from strategies.planning.plan import RoundPlan
 from strategies.planning.sampling import MOST_POLLED
 from strategies.settings import RoundSettings
@@ -47,6 +47,5 @@ class FedCsPlanner(EstimatingPlanner):
             self.sent.outlook.devices,
             deadline_s,
             stop_in_time=stops,
-            leads_s=self.sent.before_computing_s[:, 0],
-            uploads_s=self.sent.upload_s[:, 0],
+            told=times_to_stop_by(self.sent),
         )

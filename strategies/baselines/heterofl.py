@@ -49,5 +49,5 @@ class HeteroFlPlanner(EstimatingPlanner):
             rounds.wait_s,
             rates[levels],
             equal_weights=True,
-            own_classes_only=self._settings.masked_loss,
+            told={"own_classes_only": self._settings.masked_loss or None},
         )

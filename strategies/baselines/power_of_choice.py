@@ -3,27 +3,29 @@
 import math
 
 import numpy as np
-from flwr.app import ArrayRecord
 
 from strategies.baselines.settings import PowerOfChoiceSettings
 from strategies.channels.channel import Channel, FleetView
-from strategies.channels.scoring import ask_for_scores
+from strategies.channels.scoring import ask, questions, scores_in
 from strategies.planning.plan import Planner, RoundPlan, RoundState
 from strategies.planning.sampling import MOST_POLLED, DataSizes, uniform_sample, weighted_sample
 from strategies.settings import RoundSettings
-from twins.base.arrays import Ints
+from strategies.submodels.policy import SubModelPolicy
+from twins.base.arrays import Arrays, Ints
 from twins.base.streams import stream
 
 
 class PowerOfChoicePlanner(Planner):
     STATE = ("sizes", "reported")
 
-    def __init__(self, rounds: RoundSettings, settings: PowerOfChoiceSettings) -> None:
-        self._rounds, self._settings = rounds, settings
+    def __init__(
+        self, policy: SubModelPolicy, rounds: RoundSettings, settings: PowerOfChoiceSettings
+    ) -> None:
+        self._policy, self._rounds, self._settings = policy, rounds, settings
         self.sizes = DataSizes()
         self.reported: dict[int, float] = {}
 
-    def see_model(self, arrays: ArrayRecord) -> None:
+    def see_model(self, arrays: Arrays) -> None:
         self._arrays = arrays
 
     def plan(self, server_round: int, fleet: FleetView) -> RoundPlan:
@@ -50,5 +52,7 @@ class PowerOfChoicePlanner(Planner):
     def _poll_losses(self, candidates: Ints, channel: Channel) -> dict[int, float]:
         """Send the model out for one forward pass."""
         wait_s = self._rounds.wait_s * self._settings.poll_share
-        scores = ask_for_scores(channel, candidates, self._arrays, wait_s)
+        scores = scores_in(
+            ask(channel, questions(candidates, self._policy.core(self._arrays), wait_s))
+        )
         return {device: score.loss for device, score in scores.items()}

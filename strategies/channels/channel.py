@@ -1,38 +1,27 @@
-"""How a strategy sees devices and time, whether they are real or simulated.
+"""The Channel seam: how a strategy sees devices and time, whether they are real or simulated.
 
 A device is a small integer that stays the same for the whole run; Flower's node ids do not.
 """
 
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
 from typing import Protocol, runtime_checkable
 
-from flwr.app import Message
-
+from strategies.aggregation.intake import Intake
+from strategies.channels.orders import Orders, Reply
 from twins.base.arrays import Ints
 from twins.base.errors import InputError
 from twins.state import Telemetry
-
-EXPIRY_GRACE_S = 15.0
-"""How long after its deadline a message is still delivered."""
 
 
 class NobodyLeftError(InputError):
     """No device can take part, and waiting will not help. It is raised between rounds."""
 
 
-@dataclass(frozen=True)
-class Reply:
-    device: int
-    message: Message
-    elapsed_s: float
-    """From invitation to arrival, on the server's clock."""
-    rejection: str | None = None
-    """Why the channel found it unsound, if it did."""
-
-
 class FleetView(Protocol):
     """All that a planner may know."""
+
+    reading_interval_s: float
+    """Until a reading is this old, a poll has nothing newer."""
 
     def now_s(self) -> float: ...
 
@@ -52,17 +41,13 @@ class FleetView(Protocol):
 
 @runtime_checkable
 class Channel(FleetView, Protocol):
-    """What the round loop waits through."""
+    """Each order that is sent has a ticket, until it is collected or abandoned."""
 
     barred: set[int]
     """Devices that are no longer available to any strategy."""
 
-    @property
-    def population(self) -> int:
-        """How many devices could have taken part."""
-
     def roster(self) -> Ints:
-        """Return those devices."""
+        """Return the devices that could have taken part."""
 
     def connected(self) -> Ints:
         """Return the devices that are online, whether idle or busy."""
@@ -70,31 +55,27 @@ class Channel(FleetView, Protocol):
     def await_devices(self, until_s: float) -> None:
         """Let time pass until a device can take work. Raise NobodyLeftError if none will."""
 
-    def push(self, messages: Sequence[Message]) -> None: ...
+    def send(self, orders: Orders) -> list[int]:
+        """Return a ticket for each device."""
 
-    def detach(self, devices: Collection[int]) -> None:
-        """Let the questions just pushed to these devices outlast the round."""
+    def recall(self, orders: Orders, sent_s: float) -> list[int]:
+        """On resuming, take back work that was in flight. Its replies may never come."""
 
-    def detached(self) -> set[int]:
-        """Return the devices whose detached questions are still open."""
+    def receive(self, tickets: Collection[int], until_s: float, count: int) -> list[int]:
+        """Wait until `count` of these have their replies, or until `until_s`. Return those."""
 
-    def await_answers(self, devices: Collection[int], until_s: float) -> None:
-        """Wait until these devices' detached questions have all ended, or until `until_s`."""
+    def collect(self, tickets: Collection[int], intake: Intake | None = None) -> list[Reply]:
+        """Return replies that have been received, in the order of sending. Their updates go to
+        `intake`, block by block. A simulated device is trained only now."""
 
-    def take_answers(self) -> list[Reply]:
-        """Return the replies to detached questions that have come since the last call."""
+    def abandon(self, tickets: Collection[int]) -> None:
+        """Give up on this work, and on its replies."""
+
+    def lasting(self) -> dict[int, int]:
+        """Return the ticket of each device that has a lasting order."""
+
+    def charge(self, seconds: float) -> None:
+        """Count the time of the server's own work. A wall clock has done so already."""
 
     def announce(self, payments: Mapping[int, float]) -> None:
         """Make a round's payments known. Simulated participants may change their ways."""
-
-    def recall(self, message: Message, sent_s: float) -> None:
-        """On resuming, take back work that was in flight, if its reply can still come."""
-
-    def next_reply(self, until_s: float, wanted: int | None = None) -> Reply | None:
-        """Wait for the next reply; return None at `until_s` if there is none.
-
-        `wanted` says how many more will be read, so that a simulation can skip the rest.
-        """
-
-    def abandon(self, devices: Collection[int] | None = None) -> None:
-        """Give up on these devices' work, or on all that is not detached, and on its replies."""

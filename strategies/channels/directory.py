@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from strategies.channels.channel import Reply
+from strategies.channels.orders import Reply
 from strategies.protocol.contract import Introduction
 from twins.base.arrays import Floats, Ints
 from twins.state import ABILITIES, CAPACITIES, SENSORS, Telemetry
@@ -36,6 +36,7 @@ class NodeDirectory:
     """A device is known by its name, so it keeps its twin when its node id changes."""
 
     STATE = ("names", "clock_s", "polled")
+    reading_interval_s = 0.0
 
     def __init__(self) -> None:
         self.names: list[str] = []

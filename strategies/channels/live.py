@@ -1,17 +1,22 @@
 """The channel to real nodes, on the wall clock."""
 
+import itertools
 import logging
 import math
 from collections import deque
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 from flwr.app import ConfigRecord, Message, MessageType, RecordDict
 from flwr.serverapp import Grid
 
-from strategies.channels.channel import NobodyLeftError, Reply
+from strategies.aggregation.intake import Intake
+from strategies.channels.channel import NobodyLeftError
 from strategies.channels.directory import Heard, NodeDirectory
+from strategies.channels.messages import messages_of, read_reply
+from strategies.channels.orders import Orders, Reply
 from strategies.channels.puller import Puller
 from strategies.protocol.contract import INTRODUCE, UnusableReplyError, printable
 from strategies.protocol.flower_internals import (
@@ -35,14 +40,33 @@ BACKLOG = 10_000
 class _Sent:
     node_id: int
     device: int | None
-    kind: str
     sent_s: float
     expires_s: float
-    awaited: bool
-    """Whether the round in progress wants the reply."""
-    detached: bool = False
+    orders: Orders | None = None
+    """None for a query."""
+    row: int = 0
+    ticket: int | None = None
+    """None if nobody wants the reply."""
     overtaken: bool = False
     """The node has answered a later message, so this one is probably lost."""
+
+    @property
+    def lasting(self) -> bool:
+        return self.ticket is not None and bool(self.orders and self.orders.lasting)
+
+
+class _Answer(NamedTuple):
+    sent: _Sent
+    message: Message
+    elapsed_s: float
+    rejection: str | None
+
+    def read(self, intake: Intake | None) -> Reply:
+        assert self.sent.orders and self.sent.device is not None
+        reply = Reply(self.sent.device, rejection=self.rejection)
+        if not self.rejection:
+            reply = read_reply(self.message, self.sent.orders, self.sent.row, intake)
+        return replace(reply, elapsed_s=self.elapsed_s)
 
 
 class LiveChannel(NodeDirectory):
@@ -74,16 +98,12 @@ class LiveChannel(NodeDirectory):
         """Nodes whose last answer to a query did not let them take part."""
         self._queried_s: dict[int, float] = {}
         self._complaints: dict[int, str] = {}
-        self._arrived: deque[Reply] = deque()
+        self._arrived: dict[int, _Answer] = {}
+        self._tickets = itertools.count()
         self._late: deque[Reply] = deque(maxlen=BACKLOG)
-        self._answers: deque[Reply] = deque(maxlen=BACKLOG)
         self._heard: deque[Heard] = deque(maxlen=BACKLOG)
         self._started = False
         self.barred: set[int] = set()
-
-    @property
-    def population(self) -> int:
-        return len(self.names)
 
     def available(self) -> Ints:
         """Wait, for a bounded time, until some node is free; at the start, until all are."""
@@ -126,57 +146,48 @@ class LiveChannel(NodeDirectory):
                 said = True
                 logging.getLogger("dtfl").warning("No node can take part yet, so the run waits.")
 
-    def push(self, messages: Sequence[Message]) -> None:
-        if self._shared_uplink:
-            for message in messages:
-                config_of(message.content).setdefault("bandwidth-share", 1 / len(messages))
-        self._send(messages, awaited=True)
-        idle = self._ready_devices().tolist()
-        self._query(self.node_id(d) for d in idle if self.age_s(d) > self._settings.stale_s)
-        # A node that restarts loses its question, and must not count as busy until that expires.
-        stale_s = self.now_s() - self._settings.stale_s
-        slow = (s for s in self._sent.values() if s.detached and s.node_id in self._connected)
-        self._query(
-            {s.node_id for s in slow if max(s.sent_s, self._queried_s[s.node_id]) < stale_s}
+    def send(self, orders: Orders) -> list[int]:
+        messages = orders.messages or messages_of(
+            orders, map(self.node_id, orders.devices.tolist())
         )
+        for message in messages if self._shared_uplink and orders.trains else ():
+            config_of(message.content).setdefault("bandwidth-share", 1 / len(messages))
+        tickets = self.recall(orders, self.now_s())
+        for row, sent in self._push(messages).items():
+            sent.orders, sent.row, sent.ticket = orders, row, tickets[row]
+        if orders.trains:
+            self._query_stale()
+        return tickets
 
-    def detach(self, devices: Collection[int]) -> None:
-        for sent in self._sent.values():
-            if sent.awaited and sent.device in devices:
-                sent.awaited, sent.detached = False, True
+    def recall(self, orders: Orders, sent_s: float) -> list[int]:
+        """Send nothing: replies to a run that has ended are gone, so the work counts as late."""
+        return list(itertools.islice(self._tickets, len(orders.devices)))
 
-    def detached(self) -> set[int]:
-        return {s.device for s in self._sent.values() if s.detached and s.device is not None}
-
-    def await_answers(self, devices: Collection[int], until_s: float) -> None:
-        while not self.detached().isdisjoint(devices) and self.now_s() < until_s:
+    def receive(self, tickets: Collection[int], until_s: float, count: int) -> list[int]:
+        while (
+            len(came := [t for t in self._arrived if t in tickets]) < count
+            and self.now_s() < until_s
+        ):
             self._listen(until_s)
+        return came[:count]
 
-    def take_answers(self) -> list[Reply]:
-        return [self._answers.popleft() for _ in range(len(self._answers))]
+    def collect(self, tickets: Collection[int], intake: Intake | None = None) -> list[Reply]:
+        return [self._arrived.pop(ticket).read(intake) for ticket in sorted(tickets)]
+
+    def abandon(self, tickets: Collection[int]) -> None:
+        for sent in self._wanted():
+            if sent.ticket is not None and sent.ticket in tickets:
+                self._arrived.pop(sent.ticket, None)
+                sent.ticket = None
+
+    def lasting(self) -> dict[Any, Any]:
+        return {sent.device: sent.ticket for sent in self._wanted() if sent.lasting}
+
+    def charge(self, seconds: float) -> None:
+        pass
 
     def announce(self, payments: Mapping[int, float]) -> None:
         """Do nothing: paying real participants, from the ledger, is up to the organiser."""
-
-    def recall(self, message: Message, sent_s: float) -> None:
-        """Do nothing: replies to a run that has ended are gone, so the work counts as late."""
-
-    def next_reply(self, until_s: float, wanted: int | None = None) -> Reply | None:
-        while not self._arrived and self.now_s() < until_s:
-            self._listen(until_s)
-        return self._arrived.popleft() if self._arrived else None
-
-    def abandon(self, devices: Collection[int] | None = None) -> None:
-        def dropped(device: int | None) -> bool:
-            return devices is None or device in devices
-
-        self._arrived = deque(reply for reply in self._arrived if not dropped(reply.device))
-        for sent in self._sent.values():
-            sent.awaited &= not dropped(sent.device)
-            sent.detached &= devices is None or sent.device not in devices
-
-    def put_back(self, replies: Sequence[Reply]) -> None:
-        self._arrived.extendleft(reversed(replies))
 
     def take_late_replies(self) -> list[Reply]:
         return [self._late.popleft() for _ in range(len(self._late))]
@@ -193,8 +204,19 @@ class LiveChannel(NodeDirectory):
 
     def _working_devices(self) -> set[int | None]:
         """Return the devices whose reply the round still wants, or has yet to read."""
-        awaited = {sent.device for sent in self._sent.values() if sent.awaited}
-        return awaited | {reply.device for reply in self._arrived}
+        return {sent.device for sent in self._wanted() if not sent.lasting}
+
+    def _wanted(self) -> list[_Sent]:
+        unanswered = (sent for sent in self._sent.values() if sent.ticket is not None)
+        return [*unanswered, *(answer.sent for answer in self._arrived.values())]
+
+    def _query_stale(self) -> None:
+        idle, stale_s = self._ready_devices().tolist(), self._settings.stale_s
+        self._query(self.node_id(device) for device in idle if self.age_s(device) > stale_s)
+        # A node that restarts loses its question, and must not count as busy until that expires.
+        slow = (s for s in self._sent.values() if s.lasting and s.node_id in self._connected)
+        last_s = {s.node_id: max(s.sent_s, self._queried_s[s.node_id]) for s in slow}
+        self._query(node for node, time_s in last_s.items() if time_s < self.now_s() - stale_s)
 
     def _idle_nodes(self) -> set[int]:
         """Return the nodes with no message outstanding, and no reply waiting to be read."""
@@ -214,24 +236,19 @@ class LiveChannel(NodeDirectory):
         self._queried_s.update(dict.fromkeys(node_ids, self.now_s()))
         kind = MessageType.TRAIN if self._through_mod else MessageType.QUERY
         content = RecordDict({INTRODUCE: ConfigRecord()})
-        self._send([Message(content, n, kind, ttl=QUERY_TTL_S) for n in node_ids], awaited=False)
+        self._push([Message(content, node, kind, ttl=QUERY_TTL_S) for node in node_ids])
 
-    def _send(self, messages: Sequence[Message], awaited: bool) -> None:
-        if not messages:
-            return
-        now_s = self.now_s()
-        accepted = set(self.grid.push_messages(messages))
-        for message in messages:
-            about = message.metadata
-            if about.message_id in accepted:  # Flower refuses one whose node has just left.
-                self._sent[about.message_id] = _Sent(
-                    about.dst_node_id,
-                    self.device_of(about.dst_node_id),
-                    MessageType.QUERY if INTRODUCE in message.content else about.message_type,
-                    now_s,
-                    now_s + about.ttl,
-                    awaited,
+    def _push(self, messages: Sequence[Message]) -> dict[int, _Sent]:
+        """Return those that Flower took, by position. It refuses one whose node has just left."""
+        now_s, pushed = self.now_s(), {}
+        accepted = set(self.grid.push_messages(messages)) if messages else set()
+        for row, about in enumerate(message.metadata for message in messages):
+            if about.message_id in accepted:
+                sent = _Sent(
+                    about.dst_node_id, self.device_of(about.dst_node_id), now_s, now_s + about.ttl
                 )
+                pushed[row] = self._sent[about.message_id] = sent
+        return pushed
 
     def _listen(self, until_s: float) -> None:
         """Take in replies until some come, the next pull is due, or `until_s`."""
@@ -250,18 +267,18 @@ class LiveChannel(NodeDirectory):
             self._answering.discard(self._sent.pop(key).node_id)
 
     def _note_life(self, answered: _Sent) -> None:
-        if answered.kind != MessageType.QUERY:
+        if answered.orders:
             return
         node = answered.node_id
         (self._unfit.discard if node in self._answering else self._unfit.add)(node)
         for sent in self._sent.values():
             sent.overtaken |= (
-                sent.node_id == node and sent.detached and sent.sent_s < answered.sent_s
+                sent.node_id == node and sent.lasting and sent.sent_s < answered.sent_s
             )
 
     def _receive(self, sent: _Sent, message: Message) -> None:
         node, elapsed_s, rejection = sent.node_id, self.now_s() - sent.sent_s, None
-        is_query = sent.kind == MessageType.QUERY
+        is_query = sent.orders is None
         self._answering.discard(node)
         if message.has_content():
             try:
@@ -274,15 +291,16 @@ class LiveChannel(NodeDirectory):
                 rejection = str(error)
         if is_query and node not in self._answering:
             self._complain(node, rejection or message.error.reason or "no reason given")
-        if is_query or sent.device is None:
-            return
-        reply = Reply(sent.device, message, elapsed_s, rejection)
-        if sent.awaited:
-            self._arrived.append(reply)
-        elif sent.detached:
-            self._answers.append(reply)
-        elif sent.kind == MessageType.TRAIN and node in self._answering:
-            self._late.append(reply)
+        answer = _Answer(sent, message, elapsed_s, rejection)
+        if sent.ticket is not None:
+            self._arrived[sent.ticket] = answer
+        elif (
+            sent.orders
+            and sent.orders.trains
+            and not (late := answer.read(None)).error
+            and not late.rejection
+        ):
+            self._late.append(replace(late, content=None))
 
     def _check_examples(self, content: RecordDict) -> None:
         if (count := claimed_examples(content)) > (limit := self._settings.max_samples):

@@ -1,29 +1,22 @@
-"""Asks devices to score the model on their own examples."""
+"""Asks devices how well a model fits their data."""
 
 import logging
 import math
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, RecordDict
 
-from strategies.channels.channel import EXPIRY_GRACE_S, Channel, FleetView, Reply
-from strategies.channels.live import LiveChannel
-from strategies.channels.patience import looks_s
-from strategies.protocol.contract import (
-    ARRAYS,
-    CONFIG,
-    LARGEST_REPORT,
-    MAX_EXAMPLES,
-    METRICS,
-    Instruction,
-)
+from strategies.channels.channel import Channel
+from strategies.channels.orders import Orders
+from strategies.channels.waiting import for_all, gather, patiently
+from strategies.protocol.contract import LARGEST_REPORT, MAX_EXAMPLES, printable
+from strategies.submodels.policy import SubModel
 from twins.base.arrays import Floats, Ints
 
-SCOUTING_BATCHES = 4
 CLASS_METRICS = ("class-examples", "class-correct", "class-losses")
 
 
@@ -36,70 +29,71 @@ class Score:
     """Rows of examples, right answers and summed losses. Empty if the device does not say."""
 
 
-def scoring_content(arrays: ArrayRecord, instruction: Instruction) -> RecordDict:
-    return RecordDict({ARRAYS: arrays, CONFIG: ConfigRecord(instruction.to_scalars())})
-
-
-def questions(fleet: FleetView, devices: Ints, content: RecordDict, wait_s: float) -> list[Message]:
-    return [
-        Message(content, fleet.node_id(device), MessageType.EVALUATE, ttl=wait_s + EXPIRY_GRACE_S)
-        for device in sorted(devices.tolist())
-    ]
+def questions(devices: Ints, model: SubModel, wait_s: float, **told: Any) -> Orders:
+    return replace(Orders.of(devices, model, wait_s, **told), trains=False)
 
 
 def ask(
-    channel: Channel, devices: Ints, content: RecordDict, wait_s: float, watch: bool = False
-) -> list[Reply]:
-    """Send an evaluation message to each device, and return the replies that come in time.
+    channel: Channel, asked: Orders, patient: bool = False, log: str = "dtfl"
+) -> dict[int, Mapping[str, Any]]:
+    """Return each device's metrics, if they come in time and are of some examples.
 
-    With `watch`, the wait may be long, and it ends early for a device that leaves.
+    A `patient` wait may be long. It ends early for a device that leaves, and names the silent.
     """
-    until_s = channel.now_s() + wait_s
-    waiting = dict.fromkeys(devices.tolist(), until_s)
-    channel.push(sent := questions(channel, devices, content, wait_s))
-    message_ids = {message.metadata.message_id for message in sent}
-    answers: list[Reply] = []
-    others: list[Reply] = []
-    for look_s in looks_s(channel, waiting) if watch else [until_s]:
-        while waiting and (reply := channel.next_reply(look_s)):
-            if reply.message.metadata.reply_to_message_id in message_ids:
-                answers.append(reply)
-                waiting.pop(reply.device, None)
-            else:
-                others.append(reply)
-    channel.abandon(set(devices.tolist()).difference(reply.device for reply in answers))
-    if isinstance(channel, LiveChannel):  # Only there can training replies arrive meanwhile.
-        channel.put_back(others)
+    until_s = channel.now_s() + float(asked.waits_s.max(initial=0))
+    tickets = channel.send(asked)
+    waiting = patiently(channel, tickets, asked.devices, until_s) if patient else None
+    (came,) = gather(channel, waiting or for_all(tickets, until_s))
+    channel.abandon(set(tickets) - set(came))
+    problems, answers = dict.fromkeys(asked.devices.tolist() * patient, "no reply came in time"), {}
+    for reply in channel.collect(came):
+        problems.pop(reply.device, None)
+        if problem := reply.error or reply.rejection:
+            problems[reply.device] = problem
+        elif examples_in(reply.metrics):
+            answers[reply.device] = reply.metrics
+        elif reply.metrics.get("num-examples") != 0:
+            problems[reply.device] = "its metrics give no positive num-examples"
+    for device, problem in problems.items():
+        name = channel.name(device)
+        logging.getLogger(log).warning("No evaluation from %s: %s", name, printable(problem))
     return answers
 
 
-def ask_for_scores(
-    channel: Channel,
-    devices: Ints,
-    arrays: ArrayRecord,
-    wait_s: float,
-    held_out: bool = False,
-    watch: bool = False,
-) -> dict[int, Score]:
-    """Return the sound answers that come within `wait_s`, by device."""
-    content, scores = scoring_content(arrays, Instruction(held_out=held_out)), {}
-    for reply in ask(channel, devices, content, wait_s, watch):
-        if (score := score_of(reply)) is None:
-            logging.getLogger("dtfl").warning(
-                "The evaluation by %s failed or was rejected.", channel.name(reply.device)
-            )
-        elif score.num_examples:
-            scores[reply.device] = score
-    return scores
+def evaluating_nodes(channel: Channel, final: bool) -> Ints:
+    """Return the nodes that are free. A run's last figure is for the busy ones too."""
+    return np.union1d(channel.available(), channel.connected()) if final else channel.available()
 
 
-def score_of(reply: Reply) -> Score | None:
-    if reply.rejection or reply.message.has_error():
-        return None
-    metrics = reply.message.content.get(METRICS) or ConfigRecord()
-    values = [metrics.get(key) for key in ("num-examples", "loss", "accuracy")]
-    count, loss, accuracy = (v if isinstance(v, int | float) else math.nan for v in values)
-    sound = 0 <= count <= MAX_EXAMPLES and 0 <= loss < LARGEST_REPORT and 0 <= accuracy <= 1
+def examples_in(metrics: Mapping[str, Any]) -> float:
+    count = metrics.get("num-examples")
+    return count if isinstance(count, int | float) and 0 < count <= MAX_EXAMPLES else 0
+
+
+def mean_metrics(each_devices: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
+    """Average each metric by examples, over the devices that give a finite value for it."""
+    given: defaultdict[str, list[tuple[Any, float]]] = defaultdict(list)
+    for metrics in filter(examples_in, each_devices):
+        for key, value in metrics.items():
+            if key != "num-examples" and (np.abs(np.array(value, float)) < LARGEST_REPORT).all():
+                given[key].append((value, examples_in(metrics)))
+    means = {}
+    for key, pairs in given.items():
+        values, weights = zip(*pairs, strict=True)
+        if len({np.shape(value) for value in values}) == 1:
+            means[key] = np.average(np.array(values, float), axis=0, weights=weights).tolist()
+    return means
+
+
+def scores_in(answers: Mapping[int, Mapping[str, Any]]) -> dict[int, Score]:
+    """Return the sound answers of this project's client."""
+    return {device: score for device, own in answers.items() if (score := score_of(own))}
+
+
+def score_of(metrics: Mapping[str, Any]) -> Score | None:
+    values = [metrics.get(key) for key in ("loss", "accuracy")]
+    loss, accuracy = (value if isinstance(value, int | float) else math.nan for value in values)
+    sound = (count := examples_in(metrics)) and 0 <= loss < LARGEST_REPORT and 0 <= accuracy <= 1
     return Score(count, loss, accuracy, _by_class(metrics, count)) if sound else None
 
 

@@ -5,11 +5,13 @@ of batches would outweigh the whole update in a norm.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import flwr.serverapp.strategy as flower
 import numpy as np
 
-from strategies.aggregation.mean import Contribution, MaskedMean
+from strategies.aggregation.aggregator import Updates
+from strategies.aggregation.mean import MaskedMean
 from strategies.submodels.layout import ModelLayout
 from twins.base.arrays import Arrays
 
@@ -21,23 +23,6 @@ PRIVATE = (
 )
 """Statistics of the data must get their noise too."""
 LEAST_VARIANCE_SHARE = 0.1
-
-
-def mean_buffers(
-    layout: ModelLayout, current: Arrays, replies: Sequence[tuple[Arrays, float]]
-) -> Arrays:
-    """Return the weighted mean of each tensor that is not trained. One that no reply has changed,
-    such as a frozen weight, stays exactly as it is."""
-    own = {name: current[name] for name, tensor in layout.tensors.items() if not tensor.trainable}
-    changed = {
-        name: values
-        for name, values in own.items()
-        if not all(np.array_equal(values, arrays[name]) for arrays, _ in replies)
-    }
-    updates = (
-        (Contribution({n: arrays[n] for n in changed}), weight) for arrays, weight in replies
-    )
-    return own | MaskedMean(changed, updates).result()
 
 
 class BufferRule:
@@ -59,13 +44,16 @@ class BufferRule:
         """Return a reply in which the buffers that must not count are unchanged."""
         return reply | {name: current[name] for name in self._hidden}
 
-    def settled(
-        self, current: Arrays, result: Arrays, replies: Sequence[tuple[Arrays, float]]
-    ) -> Arrays:
-        settled = result | (means := mean_buffers(self._layout, current, replies))
+    def settled(self, current: Arrays, result: Arrays, replies: Sequence[Updates]) -> Arrays:
+        own = {name: current[name] for name in current.keys() - self._layout.weights}
+        blocks = (
+            replace(each, arrays={name: each.arrays[name] for name in own}) for each in replies
+        )
+        mean = MaskedMean(own, own).result_of(blocks)
+        settled = result | (means := mean.arrays if mean else own)
         for name in self._its_own:
             if means[name] is not current[name]:
                 settled[name] = result[name]
                 if self._noised and name.endswith("running_var"):
                     settled[name] = np.maximum(result[name], LEAST_VARIANCE_SHARE * current[name])
-        return self._layout.retied(settled)
+        return settled

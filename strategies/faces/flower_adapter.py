@@ -1,44 +1,36 @@
 """Runs one of Flower's own strategies, unchanged, in our round loop."""
 
 import logging
+import math
 import random
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
-from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
-from flwr.serverapp import Grid
+from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
 from flwr.serverapp.exception import AggregationError, InconsistentMessageReplies
 from flwr.serverapp.strategy import FedAvg, Strategy
 
-from strategies.aggregation.mean import as_type, precise
-from strategies.channels.channel import EXPIRY_GRACE_S
+from strategies.aggregation.aggregator import Collector, Mean, Updates
+from strategies.aggregation.intake import Intake
+from strategies.aggregation.mean import as_type, merged_into, precise
+from strategies.channels.channel import Channel
+from strategies.channels.orders import EXPIRY_GRACE_S
+from strategies.channels.waiting import Waiting
 from strategies.faces.buffers import BufferRule
-from strategies.planning.plan import RoundPlan, RoundState
+from strategies.faces.grid import ChannelGrid
+from strategies.planning.plan import RoundPlan
 from strategies.protocol.contract import ARRAYS, Update
 from strategies.protocol.wire import from_record, to_record
-from strategies.rounds.loop import RoundStrategy
+from strategies.rounds.algorithm import Algorithm
+from strategies.rounds.planned import exchange
 from strategies.settings import RoundSettings
-from strategies.submodels.layout import ModelLayout
+from strategies.submodels.policy import SubModelPolicy
 from twins.base.arrays import Arrays
 from twins.base.errors import InputError
 from twins.base.streams import stream
-
-
-class _IdleNodes:
-    """The grid, listing only the nodes that can take work, in an order that never varies."""
-
-    def __init__(self, grid: Grid, node_ids: list[int]) -> None:
-        self._grid, self._node_ids = grid, node_ids
-
-    def get_node_ids(self) -> list[int]:
-        return self._node_ids
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._grid, name)
 
 
 def _variables(strategy: Strategy) -> dict[str, Any]:
@@ -58,18 +50,21 @@ def _set_variables(strategy: Strategy, saved: dict[str, Any]) -> None:
         _set_variables(getattr(strategy, name), inner)
 
 
-class FlowerAdapter(RoundStrategy):
+class FlowerAdapter(Algorithm):
+    """The strategy sees whole models. While ours grows, its dormant units just never change."""
+
     STATE = ("variables",)
 
     def __init__(
         self,
         strategy: Strategy,
-        layout: ModelLayout,
+        policy: SubModelPolicy,
         rounds: RoundSettings,
         vet: Callable[[Message], object] = lambda message: None,
     ) -> None:
         """`vet` raises for a message that the nodes could not follow."""
-        self.strategy, self._layout, self._rounds, self._vet = strategy, layout, rounds, vet
+        super().__init__(policy)
+        self.strategy, self._rounds, self._vet, layout = strategy, rounds, vet, policy.layout
         self._buffers = BufferRule(strategy, layout)
         kinds = {tensor.dtype for tensor in layout.tensors.values()}
         self._widens = not kinds <= {np.dtype(np.float32), np.dtype(np.float64)}
@@ -82,63 +77,65 @@ class FlowerAdapter(RoundStrategy):
     def variables(self, saved: dict[str, Any]) -> None:
         _set_variables(self.strategy, saved)
 
-    def configure_train(
-        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
-    ) -> list[Message]:
-        channel = self.channel(grid)
-        self._devices = {channel.node_id(d): d for d in channel.available().tolist()}
-        self._current = from_record(arrays)
-        shown = self._as_floats(self._current) if self._widens else arrays
-        messages: list[Message] = []
-        if self._devices:
-            self._set_cohort_size(min(self._rounds.cohort_size, len(self._devices)))
-            idle: Any = _IdleNodes(grid, list(self._devices))
-            with self._seeded_and_quiet("selection", server_round):
-                messages = list(self.strategy.configure_train(server_round, shown, config, idle))
+    def exchange(self, channel: Channel) -> Waiting[Mean | None]:
+        grid, state, kept = ChannelGrid(channel, self.layout), self.state, Collector()
+        messages = self._invitations(grid)
+        orders = grid.orders_in(messages)
+        cores = {model: self.policy.core(model.arrays) for model in set(orders.models)}
+        orders = replace(orders, models=[cores[model] for model in orders.models], messages=None)
+        state.plan, state.started_s = (
+            RoundPlan(orders.devices, self._rounds.wait_s),
+            channel.now_s(),
+        )
+        yield from exchange(channel, orders, state, Intake(self.layout, kept), math.inf)
+        # Pass on only sound replies: Flower's strategies raise on a bad one, or average it in.
+        sound, blocks = [], []
+        for device, message in zip(orders.devices.tolist(), messages, strict=True):
+            if (reply := state.finished.get(device)) and reply.num_examples:
+                blocks.append(block := kept.updates.pop(device))
+                whole = merged_into(self.model, block) if block.mask else block.first
+                shown = self._as_floats(self._buffers.shown(self.model, whole))
+                content = Update(shown, reply.num_examples, reply.report).to_content()
+                sound.append(Message(content, reply_to=message))
+        return self._aggregate(sound, blocks) if sound else None
+
+    def _invitations(self, grid: ChannelGrid) -> list[Message]:
+        if not (idle := len(grid.get_node_ids())):
+            return []
+        own = to_record(self.model)
+        shown = self._as_floats(self.model) if self._widens else own
+        self._set_cohort_size(min(self._rounds.cohort_size, idle))
+        with self._seeded_and_quiet("selection", self.server_round):
+            messages = list(
+                self.strategy.configure_train(self.server_round, shown, ConfigRecord(), grid)
+            )
         for message in messages:
             self._vet(message)
-            if self._widens and message.content.get(ARRAYS) is shown:
-                message.content = RecordDict({**message.content, ARRAYS: arrays})
+            if message.content.get(ARRAYS) is shown is not own:
+                message.content = RecordDict({**message.content, ARRAYS: own})
             message.metadata.ttl = self._rounds.wait_s + EXPIRY_GRACE_S
-        devices = np.array(sorted(self._devices[m.metadata.dst_node_id] for m in messages), int)
-        plan = RoundPlan(devices, self._rounds.wait_s)
-        self.state = RoundState(plan, channel.now_s())
-        return messages
+        return [messages[row] for row in np.argsort(grid.devices_of(messages))]
 
-    def aggregate_train(
-        self, server_round: int, replies: Iterable[Message]
-    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
-        """Pass on only sound replies: Flower's strategies raise on a bad one, or average it in."""
-        state, sound, weighted = self.state, [], []
-        for reply in sorted(replies, key=lambda reply: self._devices[reply.metadata.src_node_id]):
-            device = self._devices[reply.metadata.src_node_id]
-            read = partial(Update.from_content, reply.content)
-            if (accepted := self.accept(device, read, self._layout)) and accepted[0].num_examples:
-                update, checked = accepted
-                shown = self._as_floats(self._buffers.shown(self._current, checked.arrays))
-                reply.content = replace(update, arrays=shown).to_content()
-                sound.append(reply)
-                weighted.append((checked.arrays, float(update.num_examples)))
-        if not sound:
-            return None, None
+    def _aggregate(self, sound: list[Message], blocks: list[Updates]) -> Mean | None:
+        state, server_round = self.state, self.server_round
         try:
             with self._seeded_and_quiet("aggregation", server_round):
-                arrays, metrics = self.strategy.aggregate_train(server_round, sound)
+                arrays, _ = self.strategy.aggregate_train(server_round, sound)
         except (AggregationError, InconsistentMessageReplies) as error:
             raise InputError(f"strategy: it cannot use this client's replies. {error}") from error
         if arrays is None:  # Bulyan, for one, does nothing with too few replies.
             reason = f"{type(self.strategy).__name__} made no model from {len(sound)} updates"
             state.rejected.update(dict.fromkeys(state.finished, reason))
             state.finished.clear()
-            return None, metrics
-        settled = self._buffers.settled(self._current, from_record(arrays), weighted)
+            return None
+        settled = self._buffers.settled(self.model, from_record(arrays), blocks)
         # Some return float64, which would double what the next round downloads.
-        tensors = self._layout.tensors.items()
-        return to_record({name: as_type(settled[name], t.dtype) for name, t in tensors}), metrics
+        tensors = self.layout.tensors.items()
+        return Mean({name: as_type(settled[name], tensor.dtype) for name, tensor in tensors})
 
     def _as_floats(self, arrays: Arrays) -> ArrayRecord:
         """Put arrays in the model's order, and in types that Flower's arithmetic is safe in."""
-        tensors = self._layout.tensors.items()
+        tensors = self.layout.tensors.items()
         return to_record({name: np.asarray(arrays[name], precise(t.dtype)) for name, t in tensors})
 
     def _set_cohort_size(self, count: int) -> None:

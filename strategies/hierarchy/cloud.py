@@ -36,7 +36,7 @@ def importance_of(losses: Floats, samples: Floats, temperature: float) -> Floats
 
 
 @dataclass(frozen=True)
-class Orders:
+class Assignment:
     """What the cloud tells one edge. Arrays have an entry for each of its devices."""
 
     edge: int
@@ -55,7 +55,7 @@ class Cloud:
     policy: Policy
     settings: HierarchySettings
     hardware: HardwareSettings
-    simulated: bool = True
+    can_broadcast: bool = True
     deadline_s: float = 0.0
 
     STATE = ("estimator", "queues_j", "losses")
@@ -67,9 +67,9 @@ class Cloud:
     @property
     def broadcasts(self) -> bool:
         """Flower sends each real node its own copy, and so does an edge that prunes."""
-        return self.simulated and not self.settings.guidance
+        return self.can_broadcast and not self.settings.guidance
 
-    def plan(self, server_round: int, fleet: FleetView) -> tuple[Tiers, list[Orders]] | None:
+    def plan(self, server_round: int, fleet: FleetView) -> tuple[Tiers, list[Assignment]] | None:
         outlook = self.estimator.poll(server_round, fleet, MOST_POLLED)
         if not len(devices := outlook.devices):
             return None
@@ -105,8 +105,8 @@ class Cloud:
         # Deadlines allow for a device being slower than its twin believes.
         doubt = np.exp(SPEED_DEVIATIONS * np.sqrt(outlook.speed_variance[:, 0]))
         time_s = problem.solve(edges[None], np.where(attached, clock_shares, 1) / doubt).time_s[0]
-        orders = [
-            Orders(
+        assignments = [
+            Assignment(
                 edge,
                 devices[own := edges == edge],
                 levels[own],
@@ -119,7 +119,9 @@ class Cloud:
         ]
         frequency_ghz = np.where(attached, clock_shares * self.hardware.max_ghz, np.nan)
         round_j, spent_j = budget_j * settings.edge_rounds, np.zeros(len(devices))
-        return Tiers(devices, edges, frequency_ghz, importance, round_j, spent_j, queue_j), orders
+        return Tiers(
+            devices, edges, frequency_ghz, importance, round_j, spent_j, queue_j
+        ), assignments
 
     def learn(self, tiers: Tiers, spent_j: dict[int, float], exchanges: list[RoundState]) -> None:
         """Advance the queues, and note the losses of the model that the round began with."""

@@ -5,7 +5,8 @@ from dataclasses import replace
 import numpy as np
 
 from strategies.channels.channel import FleetView
-from strategies.hierarchy.cloud import Cloud, Orders
+from strategies.hierarchy.cloud import Assignment, Cloud
+from strategies.planning.estimator import times_to_stop_by
 from strategies.planning.foresight import Foresight
 from strategies.planning.plan import Planner, RoundPlan, RoundState
 from strategies.settings import DEFAULT_DEADLINE_S, RoundSettings, TwinSettings
@@ -18,22 +19,22 @@ from twins.integrator import phases_energy_j
 class EdgePlanner(Planner):
     """Invites the edge's devices that are online, as the cloud ordered."""
 
-    def __init__(self, cloud: Cloud, orders: Orders, rounds: RoundSettings) -> None:
-        self._cloud, self._estimator, self._orders = cloud, cloud.estimator, orders
+    def __init__(self, cloud: Cloud, assigned: Assignment, rounds: RoundSettings) -> None:
+        self._cloud, self._estimator, self._assigned = cloud, cloud.estimator, assigned
         self._rounds = rounds
         self.spent_j: dict[int, float] = {}
 
     def plan(self, server_round: int, fleet: FleetView) -> RoundPlan:
-        orders, settings = self._orders, self._cloud.settings
-        rows = np.flatnonzero(np.isin(orders.devices, fleet.available()))
-        outlook = self._outlook(fleet, orders.devices[rows])
-        outlook = replace(outlook, link_mbps=outlook.link_mbps * orders.link_shares[rows, None])
+        assigned, settings = self._assigned, self._cloud.settings
+        rows = np.flatnonzero(np.isin(assigned.devices, fleet.available()))
+        outlook = self._outlook(fleet, assigned.devices[rows])
+        outlook = replace(outlook, link_mbps=outlook.link_mbps * assigned.link_shares[rows, None])
         least_s = DEFAULT_DEADLINE_S * outlook.untimed.any()
-        deadline_s = self._rounds.deadline_s or max(settings.patience * orders.planned_s, least_s)
+        deadline_s = self._rounds.deadline_s or max(settings.patience * assigned.planned_s, least_s)
         self._sent = self._forecast(
-            outlook, orders.levels[rows, None], orders.clock_shares[rows, None], deadline_s
+            outlook, assigned.levels[rows, None], assigned.clock_shares[rows, None], deadline_s
         )
-        return self._plan(server_round, orders.levels[rows], deadline_s)
+        return self._plan(server_round, assigned.levels[rows], deadline_s)
 
     def learn(self, server_round: int, state: RoundState) -> None:
         sent, hardware = self._sent, self._cloud.hardware
@@ -76,7 +77,7 @@ class EdgePlanner(Planner):
             outlook,
             levels,
             settings.local_steps,
-            self._orders.share,
+            self._assigned.share,
             deadline_s,
             stop_in_time=settings.guidance,
             clock_share=clock_shares,
@@ -93,12 +94,13 @@ class EdgePlanner(Planner):
             sent.work.steps[:, 0],
             sent.work.share[:, 0] if sent.uplink.shared else None,
             stop_in_time=settings.guidance,
-            leads_s=sent.before_computing_s[:, 0],
-            uploads_s=sent.upload_s[:, 0],
-            frequencies_ghz=sent.work.clock_share[:, 0] * self._cloud.hardware.max_ghz,
-            edge=self._orders.edge,
-            broadcast_mbps=broadcast_mbps if broadcast_mbps < np.inf else None,
-            full_batch=settings.full_batch,
+            told={
+                **times_to_stop_by(sent),
+                "frequency_ghz": sent.work.clock_share[:, 0] * self._cloud.hardware.max_ghz,
+                "edge": self._assigned.edge,
+                "broadcast_mbps": broadcast_mbps if broadcast_mbps < np.inf else None,
+                "full_batch": settings.full_batch or None,
+            },
         )
 
 
@@ -109,12 +111,12 @@ class GuidedEdgePlanner(EdgePlanner):
     def __init__(
         self,
         cloud: Cloud,
-        orders: Orders,
+        assigned: Assignment,
         rounds: RoundSettings,
         foresight: Foresight,
         twin: TwinSettings,
     ) -> None:
-        super().__init__(cloud, orders, rounds)
+        super().__init__(cloud, assigned, rounds)
         self._foresight, self._twin = foresight, twin
 
     def _outlook(self, fleet: FleetView, devices: Ints) -> Outlook:
@@ -135,7 +137,7 @@ class GuidedEdgePlanner(EdgePlanner):
             self._forecast(outlook, options, clock_shares, deadline_s)
         )
         likely = chance > self._twin.threshold
-        rng = stream(self._rounds.seed, "exploration", server_round, self._orders.edge)
+        rng = stream(self._rounds.seed, "exploration", server_round, self._assigned.edge)
         invited = likely.any(1) | (rng.random(len(levels)) < self._twin.exploration)
         invited[chance.max(1).argmax()] = True
         rows = np.flatnonzero(invited)

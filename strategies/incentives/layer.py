@@ -5,10 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from strategies.aggregation.mean import Weighted
+from strategies.aggregation.aggregator import Aggregator, Collector, Updates
+from strategies.channels.channel import Channel
 from strategies.incentives import payment
 from strategies.incentives.quality import Judge
 from strategies.planning.plan import Payment, RoundState
+from strategies.rounds.part import Part
 from twins.base.arrays import Arrays, Floats
 
 
@@ -20,27 +22,35 @@ class _Claim(NamedTuple):
     elapsed_s: float
 
 
-class Incentives:
+class Incentives(Part):
     STATE = ("reputation", "rounds", "strikes")
 
-    def __init__(self, judge: Judge) -> None:
-        self._judge, self._settings = judge, judge.settings
+    def __init__(self, judge: Judge, channel: Channel) -> None:
+        self._judge, self._settings, self._channel = judge, judge.settings, channel
         self.reputation: dict[int, float] = {}
         self.rounds: dict[int, int] = {}
         self.strikes: dict[int, int] = {}
         """Rounds in a row in which none of the device's updates was used."""
         self._claims: defaultdict[int, list[_Claim]] = defaultdict(list)
 
-    @property
-    def expelled(self) -> set[int]:
+    def barred(self) -> set[int]:
         limit = self._settings.expel_after
         return {device for device, strikes in self.strikes.items() if 0 < limit <= strikes}
 
-    def screen(self, current: Arrays, updates: Weighted, state: RoundState) -> Weighted:
+    def aggregator(self, inner: Aggregator, model: Arrays, state: RoundState) -> Aggregator:
+        return Collector(
+            lambda updates: inner.result_of(self.screen(model, updates, state).values())
+        )
+
+    def after(self, server_round: int, state: RoundState) -> None:
+        state.payments = self.settle()
+        state.expelled = self.barred() - self._channel.barred
+        self._channel.announce({each.device: each.payment for each in state.payments})
+
+    def screen(
+        self, current: Arrays, updates: dict[int, Updates], state: RoundState
+    ) -> dict[int, Updates]:
         """Return the updates that pass. Note the others in `state`, and all of them for payment."""
-        updates = {device: updates[device] for device in sorted(updates) if updates[device][1]}
-        if not updates:
-            return updates
         marks = self._judge.examine(current, updates)
         # An edge may have a single device, so compare with all that the round has seen so far.
         seen = {device: claims[-1].marks for device, claims in self._claims.items()} | marks

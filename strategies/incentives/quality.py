@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import log_softmax
 
-from strategies.aggregation.mean import Contribution, MaskedMean, Weighted
+from strategies.aggregation.aggregator import Updates
+from strategies.aggregation.mean import merged_into
 from strategies.incentives.agreement import agreement
 from strategies.incentives.settings import IncentiveSettings
 from twins.base.arrays import Arrays, Bools, Floats, Ints
@@ -31,7 +32,7 @@ def indicators(predicted: Ints, labels: Ints) -> Floats:
     return np.array([hits.sum() / len(labels), precision.mean(), recall.mean()])
 
 
-def is_noise(current: Arrays, update: Contribution) -> bool:
+def is_noise(current: Arrays, update: Updates) -> bool:
     """Say whether the change to the largest tensor is spread as evenly as white noise is.
 
     Training puts much of it in a few directions. In an m by n matrix of noise, the strongest
@@ -39,7 +40,7 @@ def is_noise(current: Arrays, update: Contribution) -> bool:
     """
     name = max(update.arrays, key=lambda name: update.arrays[name].size)
     start = current[name][update.mask.index(name) if update.mask else ...]
-    change = (update.arrays[name].astype(float) - start) * update.held.get(name, 1)
+    (change,) = (update.arrays[name].astype(float) - start) * update.held.get(name, 1)
     change = change.reshape(len(change), -1)[:MOST_ROWS]
     of_noise = np.sqrt(change.shape).sum() ** 2 / change.size
     if of_noise > TOO_SMALL_TO_TELL:
@@ -55,14 +56,14 @@ class Judge:
     labels: Ints
     settings: IncentiveSettings
 
-    def examine(self, current: Arrays, updates: Weighted) -> dict[int, Floats]:
+    def examine(self, current: Arrays, updates: dict[int, Updates]) -> dict[int, Floats]:
         """Return each update's three indicators, how far it moves the outputs, and its agreement.
 
         A pruned update is merged into the model first. Mere noise counts as moving nothing.
         """
         before, marks = self._logits(current), {}
-        for device, (update, _) in updates.items():
-            logits = self._logits(MaskedMean(current, [(update, 1.0)]).result())
+        for device, update in updates.items():
+            logits = self._logits(merged_into(current, update.weighing(1)))
             effect = 0.0 if is_noise(current, update) else (logits - before).std()
             agrees = agreement(before, logits, self.labels)
             marks[device] = np.append(indicators(logits.argmax(1), self.labels), [effect, agrees])
@@ -95,12 +96,12 @@ class Judge:
         dissents = agrees < np.minimum(usual(agrees) - leeway, usual(agrees) / 2)
         return np.asarray(trained & ~((poor & suspect) | contradicts | dissents))
 
-    def marginal_gains(self, current: Arrays, updates: Weighted) -> Floats:
+    def marginal_gains(self, current: Arrays, updates: dict[int, Updates]) -> Floats:
         """Return how much the validation loss of the mean rises when each update is left out."""
 
         def loss_without(left_out: int | None) -> float:
             others = (update for device, update in updates.items() if device != left_out)
-            chances = log_softmax(self._logits(MaskedMean(current, others).result()), 1)
+            chances = log_softmax(self._logits(merged_into(current, *others)), 1)
             return -float(chances[np.arange(len(self.labels)), self.labels].mean())
 
         return np.array([loss_without(device) for device in updates]) - loss_without(None)

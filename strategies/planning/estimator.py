@@ -1,25 +1,23 @@
 """The twins of a run: polls devices, and prices plans by the twins' formulas."""
 
 from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from strategies.channels.channel import FleetView
-from strategies.channels.directory import NodeDirectory
-from strategies.planning.plan import Finished, Planner, RoundState
+from strategies.channels.orders import Reply
+from strategies.planning.plan import Planner, RoundState
 from strategies.planning.sampling import uniform_sample
-from strategies.protocol.contract import MAX_EXAMPLES, Report, UnusableReplyError
-from strategies.protocol.flower_internals import claimed_examples, report_of
 from strategies.submodels.policy import SubModelPolicy
+from strategies.submodels.pricing import work_of
 from twins.base.arrays import Bools, Floats, Ints
 from twins.base.streams import stream
 from twins.calibration import Measurements, calibrate
 from twins.forecast import Forecast, Outlook, outlook_of
 from twins.radio import Uplink
-from twins.state import TELEMETRY_INTERVAL_S
 from twins.store import TwinStore
 from twins.work import Work, steps_per_epoch
 
@@ -40,15 +38,14 @@ class Estimator:
         self.twins = TwinStore(self.window)
         self.links_to_edges: Floats | None = None
         """[device, edge], where devices can reach more than one edge."""
+        self.widths = self.policy.widths
+        """Those that plans choose from, narrowest first."""
         self._missed: dict[int, Work] = {}
-        self._whole = self.policy.cost(1.0)
-        self.offer(self.policy.widths)
+        self._whole = vars(self.policy.layout.cost(None, self.policy.batch_size))
 
-    def offer(self, widths: Floats) -> None:
-        """Set the widths that plans choose from, narrowest first."""
-        self.widths = widths
-        self.costs = [asdict(self.policy.cost(width)) for width in widths.tolist()]
-        self._cost_columns = {key: np.array([c[key] for c in self.costs]) for key in self.costs[0]}
+    @property
+    def costs(self) -> list[dict[str, Any]]:
+        return [vars(self.policy.cost(width)) for width in self.widths.tolist()]
 
     def poll(self, server_round: int, fleet: FleetView, count: int) -> Outlook:
         """Refresh the twins of up to `count` available devices; return those that hold data."""
@@ -61,10 +58,8 @@ class Estimator:
         self._learn_from_late(fleet)
         self.twins.make_room(devices)
         age_s = fleet.now_s() - self.twins.table["time_s"][devices, -1]
-        # A simulated poll takes time, so ask only if there is news. A real one is free.
-        if len(devices) and (
-            isinstance(fleet, NodeDirectory) or not (age_s < TELEMETRY_INTERVAL_S).all()
-        ):
+        # A poll may take time, so ask only if there is news.
+        if not (age_s < fleet.reading_interval_s).all():
             telemetry = fleet.poll(devices, self.window)
             self.twins.observe(telemetry)
             if (edge_mbps := telemetry.edge_mbps) is not None:
@@ -102,19 +97,22 @@ class Estimator:
 
         The work is what each device would really do, given the abilities that it has declared.
         """
-        samples = self.samples(outlook.devices)[:, None]
-        shrinks, limits_steps, stops = self._abilities(outlook.devices)
-        costs = {name: column[np.asarray(level)] for name, column in self._cost_columns.items()}
-        for name in ("flops_per_sample", "memory_bytes"):
-            costs[name] = np.where(shrinks, costs[name], getattr(self._whole, name))
-        work = Work.of(
-            **costs,
-            **more_work,
-            samples=samples,
-            batch_size=np.where(limits_steps & self.full_batch, samples, self.policy.batch_size),
-            steps=np.where(limits_steps, steps, self._steps_in_epochs(samples)),
+        costs = self.costs
+        work = work_of(
+            {
+                name: np.array([each[name] for each in costs])[np.asarray(level)]
+                for name in costs[0]
+            },
+            self._whole,
+            self._abilities(outlook.devices),
+            self.samples(outlook.devices)[:, None],
+            self.policy.batch_size,
+            self.local_epochs,
+            np.asarray(steps),
+            self.full_batch,
+            deadline_s if stop_in_time else np.inf,
             share=share,
-            budget_s=np.where(stops & stop_in_time, deadline_s, np.inf),
+            **more_work,
         )
         return Forecast.of(outlook, work, self.uplink, deadline_s)
 
@@ -124,9 +122,9 @@ class Estimator:
         self._measure(sent, [state.finished.get(device) for device in devices])
         for device, reply in state.finished.items():
             self._count(device, reply.num_examples)
-        for row in np.flatnonzero(sent.outlook.overhead_s > 0):  # Only real nodes reply late.
-            if devices[row] not in state.finished:
-                self._missed[devices[row]] = sent.work[row : row + 1]
+        for row, device in enumerate(devices):
+            if device not in state.finished:
+                self._missed[device] = sent.work[row : row + 1]
 
     def _count(self, device: int, examples: float) -> None:
         # Only an invitation can tell that an empty node has gained data, so it stays eligible.
@@ -137,17 +135,14 @@ class Estimator:
         for reply in fleet.take_late_replies():
             if (work := self._missed.pop(reply.device, None)) is not None:
                 outlook = outlook_of(self.twins, np.array([reply.device]), fleet.now_s())
-                with suppress(UnusableReplyError):
-                    report = Report.from_scalars(report_of(reply.message.content))
-                    forecast = Forecast.of(outlook, work, self.uplink, reply.elapsed_s)
-                    claimed = claimed_examples(reply.message.content)
-                    examples = int(claimed) if 1 <= claimed <= MAX_EXAMPLES else 0
-                    self._measure(forecast, [Finished(reply.elapsed_s, examples, report)], True)
-                    if examples:
-                        self._count(reply.device, examples)
+                self._measure(
+                    Forecast.of(outlook, work, self.uplink, reply.elapsed_s), [reply], True
+                )
+                if reply.num_examples:
+                    self._count(reply.device, reply.num_examples)
 
-    def _measure(self, sent: Forecast, replies: list[Finished | None], late: bool = False) -> None:
-        def column(read: Callable[[Finished], float | None]) -> Floats:
+    def _measure(self, sent: Forecast, replies: list[Reply | None], late: bool = False) -> None:
+        def column(read: Callable[[Reply], float | None]) -> Floats:
             return np.array([reply and read(reply) for reply in replies], float)
 
         elapsed_s = column(lambda reply: reply.elapsed_s)
@@ -170,6 +165,11 @@ class Estimator:
         steps = np.where(recount, self._steps_in_epochs(samples), sent.work.steps)
         work = replace(sent.work, samples=samples, steps=steps)
         return Forecast.of(sent.outlook, work, sent.uplink, sent.deadline_s)
+
+
+def times_to_stop_by(sent: Forecast) -> dict[str, Floats]:
+    """Return what a real device cannot measure, and needs to be told to stop in time."""
+    return {"lead_s": sent.before_computing_s[:, 0], "upload_s": sent.upload_s[:, 0]}
 
 
 class EstimatingPlanner(Planner):

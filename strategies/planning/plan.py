@@ -1,29 +1,20 @@
 """What a planner decides for a round, and what it is told afterwards."""
 
-import math
 from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from flwr.app import ArrayRecord, Message
 
 from strategies.channels.channel import FleetView
-from strategies.protocol.contract import Report
+from strategies.channels.orders import Orders, Reply
 from strategies.submodels.layout import Cost
-from twins.base.arrays import Bools, Floats, Ints
+from twins.base.arrays import Arrays, Bools, Floats, Ints
 from twins.base.errors import InputError
 
 if TYPE_CHECKING:
     from predictor.evidence import Evidence
-
-
-@dataclass(frozen=True)
-class Horizon:
-    """How far a run goes, unless it reaches a target first."""
-
-    rounds: float = math.inf
-    until_s: float = math.inf
 
 
 @dataclass(frozen=True)
@@ -49,32 +40,18 @@ class RoundPlan:
     steps: Ints | None = None
     shares: Floats | None = None
     stop_in_time: bool = False
-    leads_s: Floats | None = None
-    uploads_s: Floats | None = None
-    """The time expected outside computing and uploading, and for uploading. A real device cannot
-    measure these, and needs them to stop in time."""
     quorum: int | None = None
     """Close the round once this many devices have replied."""
     equal_weights: bool = False
     """Average the updates equally rather than by their numbers of examples."""
-    own_classes_only: bool = False
-    """Devices train, and are averaged into, only the outputs of the classes that they hold."""
+    patience_s: Floats | None = None
+    """Where it is beyond the deadline, how long the round waits for a device that stays online."""
+    told: Mapping[str, Any] = field(default_factory=dict)
+    """Further fields of the devices' `Instruction`, each for all of them or with an entry each."""
     probability: Floats | None = None
     explored: Bools | None = None
     candidates: Candidates | None = None
     skip_reason: str = ""
-    frequencies_ghz: Floats | None = None
-    edge: int | None = None
-    broadcast_mbps: float | None = None
-    full_batch: bool = False
-    scouts: Ints | None = None
-    """Devices that are not invited, but asked to score the model. They may answer rounds later."""
-    patience_s: Floats | None = None
-    """Where it is beyond the deadline, how long the round waits for a device that stays online."""
-    fixed_weights: Floats | None = None
-    """Where it is not 0, the share of the mean that a device's update makes up."""
-    model_width: float = 1.0
-    """The share of the model that is awake. No device gets more, and scouts score that part."""
 
     def __post_init__(self) -> None:
         """Take lists too, and refuse a plan that would make wrong records. Users write planners."""
@@ -102,26 +79,16 @@ class RoundPlan:
             raise InputError(f"strategy: a plan's shares sum to {self.shares.sum():.4g}, above 1")
 
     @property
-    def waits_s(self) -> dict[int, float]:
+    def waits_s(self) -> Floats:
         """How long the round may wait for each device."""
         patience_s = np.zeros(len(self.devices)) if self.patience_s is None else self.patience_s
-        waits_s = np.maximum(patience_s, self.deadline_s)
-        return dict(zip(self.devices.tolist(), waits_s.tolist(), strict=True))
+        return np.maximum(patience_s, self.deadline_s)
 
     @classmethod
     def skip(
         cls, reason: str, deadline_s: float, candidates: Candidates | None = None
     ) -> "RoundPlan":
         return cls(np.zeros(0, np.int64), deadline_s, candidates=candidates, skip_reason=reason)
-
-
-@dataclass(frozen=True)
-class Finished:
-    """A sound reply, without its arrays."""
-
-    elapsed_s: float
-    num_examples: int
-    report: Report
 
 
 @dataclass(frozen=True)
@@ -159,7 +126,7 @@ class RoundState:
     costs: dict[int, Cost] = field(default_factory=dict)
     """Of each device's sub-model; a device without an entry has the whole model."""
     arrivals_s: dict[int, float] = field(default_factory=dict)
-    finished: dict[int, Finished] = field(default_factory=dict)
+    finished: dict[int, Reply] = field(default_factory=dict)
     rejected: dict[int, str] = field(default_factory=dict)
     errors: dict[int, str] = field(default_factory=dict)
     waited_s: float = 0.0
@@ -168,13 +135,33 @@ class RoundState:
     exchanges: "list[RoundState] | None" = None
     """For a round of several exchanges, each of them."""
     tiers: Tiers | None = None
-    scouting: list[Message] = field(default_factory=list)
+    model_width: float = 1.0
+    """The share of the model that was awake."""
     scored: set[int] = field(default_factory=set)
-    """The messages to this round's scouts, and whose scores came, whenever they were asked."""
+    """The scouts whose scores came, whenever they were asked."""
     screened_out: set[int] = field(default_factory=set)
     """Devices that finished, but whose updates were too poor to use."""
     expelled: set[int] = field(default_factory=set)
     payments: list[Payment] = field(default_factory=list)
+
+    def note_sent(self, orders: Orders) -> None:
+        pairs = zip(orders.devices.tolist(), orders.models, strict=True)
+        self.costs.update({device: model.cost for device, model in pairs if model.cost})
+
+    def note(self, replies: Iterable[Reply]) -> None:
+        for reply in replies:
+            if reply.error:
+                self.errors[reply.device] = reply.error
+                continue
+            self.arrivals_s[reply.device] = reply.elapsed_s
+            if reply.rejection:
+                self.rejected[reply.device] = reply.rejection
+            else:
+                self.finished[reply.device] = reply
+        # Sums over them must not depend on the order of arrival.
+        rows = {device: row for row, device in enumerate(self.plan.devices.tolist())}
+        order = sorted(self.finished, key=lambda device: rows.get(device, device))
+        self.finished = {device: self.finished[device] for device in order}
 
     @property
     def outcomes(self) -> dict[int, str]:
@@ -202,17 +189,13 @@ class Planner(ABC):
     @abstractmethod
     def plan(self, server_round: int, fleet: FleetView) -> RoundPlan: ...
 
-    def see_horizon(self, horizon: Horizon) -> None:
-        """Take note of how long the run is, before its first round and on resuming."""
-        return
+    def own_parts(self) -> list[Any]:
+        """Return the parts of the round that come with this planner."""
+        return []
 
-    def see_model(self, arrays: ArrayRecord) -> None:
+    def see_model(self, arrays: Arrays) -> None:
         """Take note of the global model, just before `plan`."""
         return
-
-    def starting_model(self, arrays: ArrayRecord) -> ArrayRecord:
-        """Return the model that the round just planned starts from."""
-        return arrays
 
     def learn(self, server_round: int, state: RoundState) -> None:
         """Take note of how the round went."""

@@ -4,21 +4,17 @@ Both of Flower's APIs carry flat dictionaries of scalars beside the arrays, so e
 contract is a dataclass whose fields become hyphenated keys. A field left at None is not sent.
 """
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Self
 
 from flwr.app import ArrayRecord, ConfigRecord, MetricRecord, RecordDict
 
-from strategies.protocol.records import entries, filled
 from twins.state import ABILITIES, SENSOR_HIGH, SENSOR_LOW, SENSORS
 
 ARRAYS, CONFIG, METRICS, REPORT = "arrays", "config", "metrics", "report"
 INTRODUCE = "dtfl-introduce"
 """An empty record of this name makes a message of any type a telemetry query."""
-KEPT_WEIGHTS = "kept-weights"
-"""In a reply pruned after training: the array of packed bits that says which weights are sent."""
 HELD_CLASSES = "held-classes"
 """In a reply trained on its own classes only: the array that says which those are."""
 MAX_EXAMPLES = 10**8
@@ -56,8 +52,6 @@ class Abilities(NamedTuple):
 
     def heeded(self, config: Mapping[str, Any]) -> ConfigRecord:
         """Return an invitation's config without what the node's training cannot follow."""
-        if all(self):
-            return filled(ConfigRecord, dict(config))
         needs = ("mask", "activation-scaling"), ("local-steps", "full-batch"), ("time-budget-s",)
         ignored = {key for able, keys in zip(self, needs, strict=True) if not able for key in keys}
         return ConfigRecord({key: value for key, value in config.items() if key not in ignored})
@@ -135,14 +129,13 @@ class Instruction(Hyperparameters):
     flipped_labels: bool | None = None
     added_noise: float | None = None
     """A simulated fleet sets these two, to make a device misbehave."""
+    padded: bool | None = None
+    """Train the sub-model inside the whole model, as a device that cannot shrink must."""
     simulated: bool | None = None
     """A simulated fleet supplies this device's state, so the node measures nothing."""
 
-    def within(self, abilities: Abilities) -> "Instruction":
-        return self if all(abilities) else self.from_scalars(abilities.heeded(self.to_scalars()))
 
-
-@dataclass(frozen=True)
+@dataclass
 class Report(_Scalars):
     """What a device says about its work. All of it is optional, and none of it is trusted."""
 
@@ -159,12 +152,15 @@ class Report(_Scalars):
     cost: float | None = None
     """What it claims the round cost: the seconds from invitation to reply, if it is honest."""
 
-    def __post_init__(self) -> None:
-        for name, value in vars(self).items():
+    @classmethod
+    def from_scalars(cls, scalars: Mapping[str, Any]) -> Self:
+        report = super().from_scalars(scalars)
+        for name, value in vars(report).items():
             if value is not None and not (
                 type(value) in (int, float) and 0 <= value < LARGEST_REPORT
             ):
                 raise UnusableReplyError(f"it reports {name} = {str(value)[:40]}")
+        return report
 
 
 @dataclass(frozen=True)
@@ -219,7 +215,7 @@ class Update:
     """A device's answer to an invitation."""
 
     arrays: ArrayRecord
-    num_examples: int
+    num_examples: float
     report: Report
 
     def __post_init__(self) -> None:
@@ -227,24 +223,20 @@ class Update:
         if type(count) not in (int, float) or not 0 <= count <= MAX_EXAMPLES:
             raise UnusableReplyError(f"it claims {str(count)[:40]} examples")
 
+    @property
+    def metrics(self) -> dict[str, Any]:
+        return {"num-examples": self.num_examples, "train_loss": self.report.loss or 0.0}
+
     def to_content(self) -> RecordDict:
         """Lay the reply out as Flower's strategies expect: one ArrayRecord, one MetricRecord."""
-        metrics = {"num-examples": self.num_examples, "train_loss": self.report.loss or 0.0}
-        report = filled(ConfigRecord, self.report.to_scalars())
-        return filled(
-            RecordDict,
-            {ARRAYS: self.arrays, METRICS: filled(MetricRecord, metrics), REPORT: report},
-        )
+        metrics, report = MetricRecord(self.metrics), ConfigRecord(self.report.to_scalars())
+        return RecordDict({ARRAYS: self.arrays, METRICS: metrics, REPORT: report})
 
     @classmethod
     def from_content(cls, content: RecordDict) -> "Update":
-        arrays, metrics, report = map(entries(content).get, (ARRAYS, METRICS, REPORT))
+        arrays, metrics, report = map(content.get, (ARRAYS, METRICS, REPORT))
         if not (isinstance(arrays, ArrayRecord) and isinstance(metrics, MetricRecord)):
             raise UnusableReplyError(f"it lacks the records {ARRAYS!r} and {METRICS!r}")
-        count: Any = entries(metrics).get("num-examples")
-        said = {"loss": entries(metrics).get("train_loss"), **(entries(report) if report else {})}
+        count: Any = metrics.get("num-examples")
+        said = {"loss": metrics.get("train_loss"), **(report or {})}
         return cls(arrays, count, Report.from_scalars(said))
-
-
-def kept_weight_count(weights: int, pruning_ratio: float) -> int:
-    return math.ceil(round(weights * (1 - pruning_ratio), 6))

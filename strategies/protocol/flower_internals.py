@@ -3,17 +3,16 @@
 from contextlib import suppress
 from typing import Any
 
-from flwr.app import ConfigRecord, Message, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
 from flwr.common import Code, FitIns, FitRes, Parameters, Status
 from flwr.compat.common import recorddict_compat
 from flwr.server.client_proxy import ClientProxy
 from flwr.serverapp import Grid
 from flwr.supercore.task_identity import TaskIdentity
 
-from strategies.protocol.contract import CONFIG, REPORT
-from strategies.protocol.records import entries
+from strategies.protocol.contract import ARRAYS, CONFIG, REPORT
 
-_FIT_CONFIG, _FIT_METRICS = "fitins.config", "fitres.metrics"
+_FIT_ARRAYS, _FIT_CONFIG, _FIT_METRICS = "fitins.parameters", "fitins.config", "fitres.metrics"
 
 
 def allow_messages_outside_a_run() -> None:
@@ -27,13 +26,6 @@ def allow_messages_outside_a_run() -> None:
 def set_message_id(message: Message, message_id: str) -> None:
     """Name a message as Flower's own grids do when it is pushed."""
     message.metadata.__dict__["_message_id"] = message_id
-
-
-def with_content(message: Message, content: RecordDict) -> Message:
-    """Return the same message, id and all, with other content."""
-    other = Message.__new__(Message)
-    other.__dict__.update(_metadata=message.metadata, _content=content, _error=None)
-    return other
 
 
 def blank_run() -> Any:
@@ -72,16 +64,16 @@ def fit_res_of(content: RecordDict) -> FitRes:
 
 
 def is_fit_instruction(content: RecordDict) -> bool:
-    return _FIT_CONFIG in entries(content)
+    return _FIT_CONFIG in content
 
 
-def config_key(content: RecordDict) -> str:
-    """Return where an invitation of either API holds its scalars."""
-    return _FIT_CONFIG if is_fit_instruction(content) else CONFIG
+def arrays_in(content: RecordDict) -> ArrayRecord:
+    """Return the model in an invitation of either API."""
+    return content.array_records[_FIT_ARRAYS if is_fit_instruction(content) else ARRAYS]
 
 
 def config_of(content: RecordDict) -> ConfigRecord:
-    scalars = entries(content).get(config_key(content))
+    scalars = content.get(_FIT_CONFIG if is_fit_instruction(content) else CONFIG)
     return scalars if isinstance(scalars, ConfigRecord) else ConfigRecord()
 
 
@@ -100,8 +92,8 @@ def connected_nodes(grid: Grid) -> dict[int, str]:
 
 def report_of(content: RecordDict) -> ConfigRecord:
     """Return the record in which a reply of either API reports, adding one if there is none."""
-    key = _FIT_METRICS if _FIT_METRICS in entries(content) else REPORT
-    report = entries(content).get(key)
+    key = _FIT_METRICS if _FIT_METRICS in content else REPORT
+    report = content.get(key)
     if not isinstance(report, ConfigRecord):
         report = content[key] = ConfigRecord()
     return report

@@ -1,21 +1,21 @@
 """NumPy arrays to and from Flower's ArrayRecord, which holds them as `.npy` bytes.
 
-Flower's own conversion formats and parses a header for every array, which would take most of a
-round on the batched engine. Here each header is handled once, and reading copies nothing.
+Flower's own conversion formats and parses a header for every array, and trusts what it says. Here
+each header is handled once, and reading checks it and copies nothing.
 """
 
 import io
 import math
-from collections.abc import Mapping
-from functools import cached_property, lru_cache
+from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 from flwr.app import Array, ArrayRecord
+from flwr.common import Parameters
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
-from strategies.protocol.records import entries, filled
 from twins.base.arrays import Arrays
 
 NUMPY_STYPE = "numpy.ndarray"
@@ -40,26 +40,10 @@ def _parse(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
         raise ValueError("an array's header is unreadable") from error
 
 
-def _bytes_of(values: NDArray[Any]) -> bytes:
-    return b"".join((_header(values.dtype, values.shape)[1], np.ascontiguousarray(values).data))
-
-
 def encode(values: NDArray[Any]) -> Array:
-    dtype, _ = _header(values.dtype, values.shape)
-    return Array(dtype, values.shape, NUMPY_STYPE, _bytes_of(values))
-
-
-class LocalArray(Array):
-    """An array that stays in this process, and becomes bytes only if someone asks for them."""
-
-    def __init__(self, values: NDArray[Any]) -> None:
-        values, (dtype, _) = values.view(), _header(values.dtype, values.shape)
-        values.setflags(write=False)
-        self.__dict__.update(dtype=dtype, shape=values.shape, stype=NUMPY_STYPE, values=values)
-
-    @cached_property
-    def data(self) -> bytes:  # type: ignore[override]
-        return _bytes_of(self.__dict__["values"])
+    dtype, header = _header(values.dtype, values.shape)
+    data = b"".join((header, np.ascontiguousarray(values).data))
+    return Array(dtype, values.shape, NUMPY_STYPE, data)
 
 
 def decode(data: bytes) -> NDArray[Any]:
@@ -74,12 +58,19 @@ def decode(data: bytes) -> NDArray[Any]:
     return values.reshape(shape, order="F" if fortran_order else "C")
 
 
-def to_record(arrays: Mapping[str, NDArray[Any]], local: bool = False) -> ArrayRecord:
-    """A `local` record shares the arrays' memory, and must not be sent to another process."""
-    convert = LocalArray if local else encode
-    return filled(ArrayRecord, {name: convert(values) for name, values in arrays.items()})
+def to_record(arrays: Mapping[str, NDArray[Any]]) -> ArrayRecord:
+    return ArrayRecord({name: encode(values) for name, values in arrays.items()})
 
 
 def from_record(record: ArrayRecord) -> Arrays:
-    held = ((name, vars(array)) for name, array in entries(record).items())
-    return {name: decode(own["data"]) if "data" in own else own["values"] for name, own in held}
+    return {name: decode(array.data) for name, array in record.items()}
+
+
+def to_parameters(record: ArrayRecord) -> Parameters:
+    return Parameters([array.data for array in record.values()], NUMPY_STYPE)
+
+
+def to_named_record(parameters: Parameters, names: Iterable[str]) -> ArrayRecord:
+    """Name the tensors by position. Their bytes say their own shapes and types."""
+    pairs = zip(names, parameters.tensors, strict=False)
+    return ArrayRecord({name: Array("", (), NUMPY_STYPE, data) for name, data in pairs})

@@ -1,10 +1,10 @@
 """Trains a new model narrow, where rounds are short, and widens it as learning slows."""
 
 import numpy as np
-from flwr.app import ArrayRecord
 
+from strategies.channels.channel import FleetView
 from strategies.planning.plan import RoundState
-from strategies.protocol.wire import from_record, to_record
+from strategies.rounds.part import Horizon, Part
 from strategies.submodels.layout import ModelLayout
 from strategies.submodels.masks import Mask, input_gain
 from strategies.submodels.policy import SubModelPolicy
@@ -24,33 +24,42 @@ PACED_FROM, WHOLE_FROM = 1 / 3, 2 / 3
 """Between these shares of a run's rounds, the model widens whether or not learning has slowed."""
 
 
-class Growth:
+def why_no_growth(layout: ModelLayout) -> str | None:
+    """Growth needs a narrow core that can stand for the model."""
+    reasons = {
+        "none of its layers can shrink": not layout.group_sizes,
+        "it has frozen layers": any(t.uses and not t.trainable for t in layout.tensors.values()),
+        "a norm makes its output depend on the dormant units": not layout.separable,
+    }
+    return next((reason for reason, holds in reasons.items() if holds), None)
+
+
+class Growth(Part):
     """`width` is the share of each layer's units that are awake. No device trains the others."""
 
     STATE = ("width", "losses", "spent_s", "widened_s", "partly_trained")
 
-    def __init__(self, width: float) -> None:
-        self.width = self._first_width = width
-        self.new_weights: Arrays | None = None
-        """If given, any other starting weights are somebody's own, and stay whole."""
+    def __init__(self, policy: SubModelPolicy) -> None:
+        self._policy, self._first_width = policy, policy.awake
         self.losses: list[float] = []
         """The median that devices reported, in each round that delivered."""
         self.spent_s = self.widened_s = self._progress = 0.0
         self.partly_trained = False
         """In the last round, devices were sent sub-models and none trained the whole model."""
 
-    def inspect(self, policy: SubModelPolicy, model: ArrayRecord) -> None:
-        """Settle the first width. A model that has been trained before needs all its units."""
-        while self._is_new and self.width * min(policy.layout.group_sizes) < FEWEST_UNITS:
-            self.widen()
-        if self._is_new and (new := self.new_weights):
-            given = from_record(model)
-            if not all(np.array_equal(given.get(name, ()), new[name]) for name in new):
-                self.width = 1.0
+    @property
+    def width(self) -> float:
+        return self._policy.awake
 
-    def keep_up(self, progress: float) -> None:
-        """Widen in time to train all of the model. `progress` is the share of the rounds begun."""
-        self._progress = progress
+    @width.setter
+    def width(self, width: float) -> None:
+        self._policy.awake = width
+
+    def before(self, server_round: int, model: Arrays, fleet: FleetView, horizon: Horizon) -> None:
+        """Widen until every layer has enough units, and in time to train all of the model."""
+        while self._is_new and self.width * min(self._policy.layout.group_sizes) < FEWEST_UNITS:
+            self.widen()
+        progress = self._progress = server_round / horizon.rounds
         left = np.clip((WHOLE_FROM - progress) / (WHOLE_FROM - PACED_FROM), 0, 1)
         while self.width < self._first_width**left:
             self.widen()
@@ -60,9 +69,10 @@ class Growth:
         """Late in a run, sub-models must not keep leaving the same units out."""
         return self.partly_trained and self._progress >= WHOLE_FROM
 
-    def prepared(self, policy: SubModelPolicy, model: ArrayRecord) -> ArrayRecord:
-        if self._is_new and (awake := policy.core(model, self.width).mask):
-            return to_record(muted(policy.layout, from_record(model), awake))
+    def planned(self, server_round: int, model: Arrays, state: RoundState) -> Arrays:
+        state.model_width = self.width
+        if self._is_new and (awake := self._policy.core(model).mask):
+            return muted(self._policy.layout, model, awake)
         return model
 
     @property
@@ -76,7 +86,9 @@ class Growth:
     def widen(self) -> None:
         self.width, self.widened_s = self.next_width, self.spent_s
 
-    def learn(self, state: RoundState) -> None:
+    def after(self, server_round: int, state: RoundState) -> None:
+        if not len(state.plan.devices):
+            return
         pruned = {device for device, cost in state.costs.items() if cost.pruning_ratio}
         self.partly_trained = bool(pruned) and state.finished.keys() <= pruned
         if self.width == 1 or not state.finished:

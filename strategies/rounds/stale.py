@@ -1,24 +1,24 @@
-"""What strategies share whose devices may still be working when a round ends."""
+"""Asynchronous rounds: devices may still be working when the model steps."""
 
 from abc import abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord, RecordDict
 
-from strategies.aggregation.mean import Contribution, precise
-from strategies.aggregation.server_optimiser import ServerOptimiser
-from strategies.channels.channel import Channel, Reply
-from strategies.faces.buffers import mean_buffers
-from strategies.planning.plan import RoundPlan, RoundState
-from strategies.protocol.contract import ARRAYS, CONFIG, Instruction, Update
-from strategies.protocol.wire import from_record, to_record
-from strategies.rounds.loop import RoundStrategy, training_metrics
-from strategies.settings import RoundSettings
-from strategies.submodels.layout import ModelLayout
-from twins.base.arrays import Arrays, Floats
+from strategies.aggregation.aggregator import Aggregator, Changed, Mean, Updates, equally
+from strategies.aggregation.intake import Intake
+from strategies.aggregation.mean import precise
+from strategies.channels.channel import Channel
+from strategies.channels.orders import Orders
+from strategies.channels.waiting import Wait, Waiting
+from strategies.planning.plan import RoundPlan
+from strategies.rounds.algorithm import Algorithm
+from strategies.settings import RoundSettings, ServerSettings
+from strategies.submodels.policy import SubModel, SubModelPolicy
+from twins.base.arrays import Arrays, Ints
 
 
 class Dispatch(NamedTuple):
@@ -26,28 +26,24 @@ class Dispatch(NamedTuple):
     sent_s: float
     ttl_s: float
     share: float | None
+    awake: float = 1.0
 
 
-class Delta(NamedTuple):
-    """An update's trainable weights, less those that it started from."""
+class Stale(Algorithm):
+    """Devices train all that is awake. A round's `state` lists the work that ended in it."""
 
-    change: Arrays
-    staleness: int
-
-
-class StaleStrategy(RoundStrategy):
-    """Devices train the whole model. A round's `state` lists the work that ended in that round."""
-
-    STATE: tuple[str, ...] = ("optimiser", "models", "dispatches", "incentives")
+    STATE: tuple[str, ...] = ("models", "dispatches")
 
     def __init__(
-        self, layout: ModelLayout, rounds: RoundSettings, optimiser: ServerOptimiser
+        self, policy: SubModelPolicy, rounds: RoundSettings, server: ServerSettings | None = None
     ) -> None:
-        self.layout, self.rounds, self.optimiser = layout, rounds, optimiser
+        super().__init__(policy, server)
+        self.rounds = rounds
         self.in_flight: dict[int, Dispatch] = {}
         self.models: dict[int, Arrays] = {}
         """The global model of each round that some work in flight started from."""
-        self._resumed = False
+        self._tickets: dict[int, int] = {}
+        self._starts: dict[int, SubModel] = {}
 
     @property
     def dispatches(self) -> Mapping[int, Sequence[Any]]:
@@ -56,95 +52,100 @@ class StaleStrategy(RoundStrategy):
     @dispatches.setter
     def dispatches(self, saved: Mapping[int, Sequence[Any]]) -> None:
         self.in_flight = {device: Dispatch(*fields) for device, fields in saved.items()}
-        self._resumed = True
 
     @abstractmethod
-    def weights(self, deltas: Sequence[Delta]) -> Floats:
-        """Return the factor by which each delta enters the model."""
+    def fill(self, channel: Channel) -> Waiting[None]:
+        """The closing rule: invite, wait and give up, until the model is to step."""
 
-    def open_round(
-        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, channel: Channel
-    ) -> None:
-        self.server_round, self._arrays, self._channel = server_round, arrays, channel
-        self._config = config
-        self.models[server_round] = from_record(arrays)
+    @abstractmethod
+    def weighing(self, mean: Aggregator, staleness: dict[int, int]) -> Aggregator:
+        """Return what weighs the updates. Each has been moved to start from today's model."""
+
+    def step_size(self, mean: Mean) -> float:
+        return 1.0
+
+    def exchange(self, channel: Channel) -> Waiting[Mean | None]:
+        self._channel, self.models[self.server_round] = channel, self.model
         self.ended: dict[int, Dispatch] = {}
-        self.replies: dict[int, Reply] = {}
-        self._started_s = channel.now_s()
-        if self._resumed:
-            for device, sent in self.in_flight.items():
-                start = to_record(self.models[sent.server_round])
-                channel.recall(self._message(device, start, channel), sent.sent_s)
-            self._resumed = False
-
-    def invite(self, device: int, ttl_s: float, share: float | None) -> Message:
-        self.in_flight[device] = Dispatch(self.server_round, self._channel.now_s(), ttl_s, share)
-        return self._message(device, self._arrays, self._channel)
-
-    def _message(self, device: int, arrays: ArrayRecord, channel: Channel) -> Message:
-        dispatch = self.in_flight[device]
-        instruction = Instruction(dispatch.server_round, bandwidth_share=dispatch.share)
-        config = ConfigRecord({**self._config, **instruction.to_scalars()})
-        content = RecordDict({ARRAYS: arrays, CONFIG: config})
-        return Message(content, channel.node_id(device), MessageType.TRAIN, ttl=dispatch.ttl_s)
-
-    def receive(self, reply: Reply) -> None:
-        self.ended[reply.device] = self.in_flight.pop(reply.device)
-        self.replies[reply.device] = reply
-
-    def arrived(self) -> set[int]:
-        """Return the devices that have replied in this round with an update, not an error."""
-        replies = self.replies.items()
-        return {d for d, reply in replies if not (reply.rejection or reply.message.has_error())}
-
-    def give_up(self, devices: list[int]) -> None:
-        self._channel.abandon(devices)
-        self.ended.update({device: self.in_flight.pop(device) for device in devices})
-
-    def ended_work(self, deadline_s: float) -> list[Message]:
-        """Set `state`, and return what `exchange` returns."""
-        devices = np.array(sorted(self.ended), np.int64)
-        waiting = f"no update came, and {len(self.in_flight)} devices are still awaited"
-        plan = RoundPlan(devices, deadline_s, skip_reason=waiting if self.in_flight else "")
-        self.state = RoundState(plan, self._started_s)
-        self.state.sent_s = {device: dispatch.sent_s for device, dispatch in self.ended.items()}
-        return [reply.message for reply in self.replies.values() if self.note_reply(reply)]
-
-    def aggregate_train(
-        self, server_round: int, replies: Iterable[Message]
-    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
-        state, current, changes, sent = self.state, self.models[server_round], {}, {}
-        trained = [name for name, tensor in self.layout.tensors.items() if tensor.trainable]
-        for device in sorted(state.arrivals_s):
-            read = partial(Update.from_content, self.replies[device].message.content)
-            if (sound := self.accept(device, read, self.layout)) and sound[0].num_examples:
-                first_round = self.ended[device].server_round
-                start, own = self.models[first_round], sound[1].arrays
-                change = {
-                    name: np.subtract(own[name], start[name], dtype=precise(start[name].dtype))
-                    for name in trained
-                }
-                sent[device] = own
-                changes[device] = Delta(change, server_round - first_round)
-        if self.incentives:  # Each is judged as it would enter today's model.
-            moved_to = {
-                device: (
-                    Contribution(sent[device] | {n: current[n] + change[n] for n in trained}),
-                    1.0,
-                )
-                for device, (change, _) in changes.items()
-            }
-            changes = {d: changes[d] for d in self.incentives.screen(current, moved_to, state)}
-        deltas = list(changes.values())
+        self.unread: list[int] = []
+        self._staleness: dict[int, int] = {}
+        self._bases: dict[int, SubModel] = {}
+        weighed = self.weighing(self.mean(self.model), self._staleness)
+        rebase = partial(_rebased, self.model, self._bases, self.layout.weights)
+        aggregator = Changed(rebase, self.through_parts(weighed, self.model, self.state))
+        self._intake = Intake(self.layout, aggregator)
+        for device in [device for device in self.in_flight if device not in self._tickets]:
+            sent = self.in_flight[device]
+            (self._tickets[device],) = channel.recall(self._orders([device], sent), sent.sent_s)
+        yield from self.fill(channel)
+        self.read()
+        self._list_ended()
+        mean = aggregator.result()
         needed = {dispatch.server_round for dispatch in self.in_flight.values()}
-        self.models = {key: model for key, model in self.models.items() if key in needed}
-        if not deltas:
-            return None, None
-        weights = self.weights(deltas).astype(np.float32)
-        # Stale changes of a variance could take it below zero, so buffers are averaged as they are.
-        replied = [(sent[d], w) for d, w in zip(changes, weights.tolist(), strict=True)]
-        target = current | mean_buffers(self.layout, current, replied)
-        for name in trained:
-            step = sum(w * d.change[name] for w, d in zip(weights, deltas, strict=True))
-            target[name] = np.asarray(current[name] + step, current[name].dtype)
-        return to_record(self.optimiser.step(current, target)), training_metrics(state)
+        self.models = {number: model for number, model in self.models.items() if number in needed}
+        self._starts = {number: start for number, start in self._starts.items() if number in needed}
+        if not mean or (size := self.step_size(mean)) == 1:
+            return mean
+        moved = {
+            n: self.model[n] + size * (mean.arrays[n] - self.model[n]) for n in self.layout.weights
+        }
+        return replace(mean, arrays=mean.arrays | moved)
+
+    def invite(self, devices: Ints, ttl_s: float, share: float | None) -> None:
+        sent = Dispatch(self.server_round, self._channel.now_s(), ttl_s, share, self.policy.awake)
+        if invited := devices.tolist():
+            self.in_flight.update(dict.fromkeys(invited, sent))
+            tickets = self._channel.send(self._orders(invited, sent))
+            self._tickets.update(zip(invited, tickets, strict=True))
+
+    def replies(self, until_s: float, wanted: int = 1) -> Waiting[bool]:
+        """Wait for so many of the devices at work, and say whether they came."""
+        devices = {self._tickets[device]: device for device in self.in_flight}
+        self.unread += (came := (yield Wait(devices, until_s, wanted)))
+        self._end([devices[ticket] for ticket in came])
+        return len(came) == wanted
+
+    def read(self) -> set[int]:
+        """Take in the replies that have come. Return who has sent an update in this round."""
+        self.state.note(self._channel.collect(self.unread, self._intake))
+        self.unread = []
+        return set(self.state.arrivals_s)
+
+    def give_up(self, devices: Collection[int]) -> None:
+        self._channel.abandon([self._tickets[device] for device in devices])
+        self._end(devices)
+
+    def _end(self, devices: Collection[int]) -> None:
+        for device in devices:
+            sent = self.ended[device] = self.in_flight.pop(device)
+            del self._tickets[device]
+            self._staleness[device] = self.server_round - sent.server_round
+            self._bases[device] = self._starts[sent.server_round]
+
+    def _orders(self, devices: list[int], sent: Dispatch) -> Orders:
+        if (number := sent.server_round) not in self._starts:
+            self._starts[number] = replace(self.policy, awake=sent.awake).core(self.models[number])
+        told = {"server_round": number, "bandwidth_share": sent.share}
+        orders = Orders.of(np.array(devices), self._starts[number], 0, **told)
+        return replace(orders, ttl_s=np.full(len(devices), sent.ttl_s))
+
+    def _list_ended(self) -> None:
+        state, ended = self.state, dict(sorted(self.ended.items()))
+        waiting = f"no update came, and {len(self.in_flight)} devices are still awaited"
+        reason = waiting if self.in_flight else ""
+        state.plan = RoundPlan(np.array(list(ended), int), self.rounds.wait_s, skip_reason=reason)
+        state.sent_s = {device: sent.sent_s for device, sent in ended.items()}
+        state.costs = {device: base.cost for device, base in self._bases.items() if base.cost}
+
+
+def _rebased(
+    current: Arrays, starts: dict[int, SubModel], weight_names: list[str], block: Updates
+) -> Updates:
+    """Add each device's change to today's weights. Buffers stay as they came, since stale changes
+    of a variance could take it below zero."""
+    today, moved = block.mask.slice(current) if block.mask else current, {}
+    for name in weight_names:
+        before = np.stack([starts[device].arrays[name] for device in block.devices.tolist()])
+        moved[name] = np.subtract(block.arrays[name], before, dtype=precise(before.dtype))
+        moved[name] += today[name]
+    return equally(replace(block, arrays=block.arrays | moved))

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from strategies.protocol.contract import kept_weight_count
+from strategies.protocol.codecs import PLAIN, Codec
 from strategies.submodels.masks import Mask
 from twins.base.arrays import Arrays, Floats, Ints, Shape
 from twins.work import TRAINING_PASSES
@@ -64,15 +64,20 @@ class ModelLayout:
         return {name: tensor.shape for name, tensor in self.tensors.items()}
 
     @cached_property
+    def weights(self) -> list[str]:
+        """The names of the tensors that are trained."""
+        return [name for name, tensor in self.tensors.items() if tensor.trainable]
+
+    @cached_property
     def weight_count(self) -> int:
-        return sum(math.prod(tensor.shape) for tensor in self.tensors.values() if tensor.trainable)
+        return sum(math.prod(self.shapes[name]) for name in self.weights)
 
     def retied(self, arrays: Arrays) -> Arrays:
         """Give each second name of a tensor the values of its first."""
         return {name: arrays[self.tensors[name].tied_to or name] for name in arrays}
 
-    def cost(self, mask: Mask | None, batch_size: int, ratio_after_training: float = 0.0) -> Cost:
-        """Return the cost of training what `mask` keeps, and perhaps pruning it afterwards."""
+    def cost(self, mask: Mask | None, batch_size: int, codec: Codec = PLAIN) -> Cost:
+        """Return the cost of training what `mask` keeps, and of sending it back through `codec`."""
         shapes = mask.shapes if mask else self.shapes
         size_bytes = weight_bytes = weights = 0
         multiply_adds, activations = self.attention_multiply_adds, 0.0
@@ -83,17 +88,14 @@ class ModelLayout:
             weights += count * tensor.trainable
             multiply_adds += count * tensor.uses
             activations += math.prod(shapes[name][:1]) * tensor.uses
-        sent = kept_weight_count(weights, ratio_after_training)
-        upload_bytes = size_bytes
-        if ratio_after_training:
-            upload_bytes += (weights + 7) // 8 - (weights - sent) * weight_bytes // weights
+        upload_bytes = size_bytes - weight_bytes + codec.size_bytes(weights, weight_bytes)
         return Cost(
             download_bytes=round(self.wire_scale * (size_bytes + len(mask.packed if mask else ""))),
             upload_bytes=round(self.wire_scale * upload_bytes),
             flops_per_sample=TRAINING_PASSES * 2 * multiply_adds,
             memory_bytes=COPIES_IN_MEMORY * size_bytes
             + BYTES_PER_ACTIVATION * activations * batch_size,
-            pruning_ratio=1 - sent / self.weight_count,
+            pruning_ratio=1 - codec.kept(weights) / self.weight_count,
         )
 
     def mask(self, width: float, orders: Sequence[Ints] | None = None) -> Mask | None:

@@ -4,10 +4,7 @@ import json
 from dataclasses import dataclass
 
 import numpy as np
-from flwr.app import ArrayRecord
 
-from strategies.protocol.contract import Instruction
-from strategies.protocol.wire import from_record, to_record
 from strategies.submodels.layout import ModelLayout
 from strategies.submodels.masks import Mask, input_gain
 from twins.base.arrays import Arrays, Shape
@@ -27,7 +24,7 @@ class Outline:
         tensors = layout.tensors.items()
         return cls(
             layout.shapes,
-            [name for name, each in tensors if each.trainable],
+            layout.weights,
             [name for name, each in tensors if each.scalable and each.uses and len(each.shape) > 1],
         )
 
@@ -48,35 +45,27 @@ class Padding:
     goes into the weights for the time of training, as the node's forward pass is not ours.
     """
 
-    def __init__(self, outline: Outline, instruction: Instruction) -> None:
-        self._shapes = outline.shapes
-        self._mask = Mask.unpack(instruction.mask or b"", outline.shapes)
-        scaling = instruction.activation_scaling or 0.0
+    def __init__(self, outline: Outline, mask: Mask, scaling: float) -> None:
+        self._shapes, self._mask = outline.shapes, mask
         self._gains = {
-            name: input_gain(outline.shapes[name], self._mask.shapes[name], scaling)
-            for name in outline.scaled
+            n: input_gain(outline.shapes[n], mask.shapes[n], scaling) for n in outline.scaled
         }
 
-    def expand(self, record: ArrayRecord) -> ArrayRecord:
-        arrays = from_record(record)
-        for key, name in self._names(arrays, self._mask.shapes):
-            whole = np.zeros(self._shapes[name], arrays[key].dtype)
-            whole[self._mask.index(name)] = arrays[key] * self._gains.get(name, 1)
-            arrays[key] = whole
-        return to_record(arrays)
+    def expand(self, small: Arrays) -> Arrays:
+        _require(small, self._mask.shapes)
+        whole = dict(small)
+        for name, shape in self._shapes.items():
+            whole[name] = np.zeros(shape, small[name].dtype)
+            whole[name][self._mask.index(name)] = small[name] * self._gains.get(name, 1)
+        return whole
 
-    def cut(self, record: ArrayRecord) -> ArrayRecord:
-        arrays = from_record(record)
-        for key, name in self._names(arrays, self._shapes):
-            kept = arrays[key][self._mask.index(name)]
-            arrays[key] = kept / self._gains[name] if name in self._gains else kept
-        return to_record(arrays)
+    def cut(self, whole: Arrays) -> Arrays:
+        _require(whole, self._shapes)
+        small = self._mask.slice({name: whole[name] for name in self._shapes})
+        return whole | small | {name: small[name] / gain for name, gain in self._gains.items()}
 
-    @staticmethod
-    def _names(arrays: Arrays, shapes: dict[str, Shape]) -> list[tuple[str, str]]:
-        """Pair each key with its tensor's name. Flower's older API numbers the tensors."""
-        pairs = list(zip(arrays if "0" in arrays else shapes, shapes, strict=False))
-        for key, name in pairs:
-            if key not in arrays or arrays[key].shape != shapes[name]:
-                raise ValueError(f"the arrays have no {name} of shape {shapes[name]}")
-        return pairs
+
+def _require(arrays: Arrays, shapes: dict[str, Shape]) -> None:
+    for name, shape in shapes.items():
+        if name not in arrays or arrays[name].shape != shape:
+            raise ValueError(f"the arrays have no {name} of shape {shape}")

@@ -1,36 +1,39 @@
 """Cuts a round's sub-models out of the global model."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cache, cached_property
+from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 from flwr.app import ArrayRecord
 
-from strategies.protocol.wire import from_record, to_record
+from strategies.protocol.codecs import PLAIN, Codec, codec_of
+from strategies.protocol.wire import to_record
 from strategies.settings import PruningSettings
 from strategies.submodels.layout import Cost, ModelLayout
 from strategies.submodels.masks import Mask
-from twins.base.arrays import Floats, Ints
+from twins.base.arrays import Arrays, Floats, Ints
 from twins.base.streams import stream
 
 
 @dataclass(frozen=True, eq=False)
 class SubModel:
-    arrays: ArrayRecord
-    mask: Mask | None
-    ratio_after_training: float
-    cost: Cost
+    """What a device is sent, and how it is to send that back."""
 
-    @property
-    def packed_mask(self) -> bytes | None:
-        return self.mask.packed if self.mask else None
+    arrays: Arrays
+    mask: Mask | None = None
+    scaling: float = 0.0
+    codec: Codec = PLAIN
+    cost: Cost | None = None
+
+    @cached_property
+    def record(self) -> ArrayRecord:
+        return to_record(self.arrays)
 
 
-@dataclass(frozen=True)
+@dataclass
 class SubModelPolicy:
-    """Turns a width into a sub-model, in either pruning mode."""
+    """Turns a width into a sub-model, in either pruning mode. Widths are shares of `awake`."""
 
     layout: ModelLayout
     settings: PruningSettings
@@ -38,6 +41,9 @@ class SubModelPolicy:
     seed: int
     choices: tuple[float, ...] = ()
     """Widths to offer in place of the settings' evenly spaced ones."""
+    awake: float = 1.0
+    """The share of each layer's units that may be trained. Growth raises it."""
+    _costs: dict[tuple[float, float], Cost] = field(default_factory=dict, init=False)
 
     @property
     def widths(self) -> Floats:
@@ -46,64 +52,54 @@ class SubModelPolicy:
             self.choices or np.linspace(self.settings.min_width, 1, self.settings.levels)
         )
 
-    @property
-    def can_grow(self) -> bool:
-        """Say whether the narrow sub-models are a lasting core, which can stand for the model."""
-        settings = self.settings
-        nested = settings.mode == "structured" and settings.units in ("magnitude", "prefix")
-        frozen = any(each.uses and not each.trainable for each in self.layout.tensors.values())
-        cuts = self._mask(settings.min_width) is not None
-        return nested and cuts and self.layout.separable and not frozen
+    def cost(self, width: float) -> Cost:
+        if (key := (self.awake, width)) not in self._costs:
+            mask = self.layout.mask(self._units(width))
+            self._costs[key] = self.layout.cost(mask, self.batch_size, self._codec(width))
+        return self._costs[key]
 
-    @cached_property
-    def cost(self) -> Callable[[float], Cost]:
-        """The cost of a width."""
-        return cache(lambda w: self.layout.cost(self._mask(w), self.batch_size, self._ratio(w)))
-
-    def scaling(self, width: float, model_width: float) -> float:
-        """A device scales by its share of the whole model; make that its share of what is awake."""
-        return self.settings.scaling * max(0.0, 1 - math.log(model_width, width))
+    def scaling(self, share: float) -> float:
+        """A device scales by its `share` of all units; make that its share of what is awake."""
+        return self.settings.scaling * max(0.0, 1 - math.log(self.awake, share))
 
     def cut(
-        self, server_round: int, model: ArrayRecord, devices: Ints, widths: Floats
+        self, server_round: int, model: Arrays, devices: Ints, widths: Floats
     ) -> list[SubModel]:
         """Return each device's sub-model. Devices that get the same one share the object."""
-        arrays = from_record(model)
         personal = self.settings.units == "random"
         orders: list[Ints] | None = None
         made: dict[float, SubModel] = {}
         submodels = []
         for device, width in zip(devices.tolist(), widths.tolist(), strict=True):
-            if width < 1 and (personal or orders is None):
-                orders = self._orders(server_round, device, model)
             if width not in made or (personal and width < 1):
-                mask, ratio = self._mask(width, orders), self._ratio(width)
-                record = to_record(mask.slice(arrays)) if mask else model
-                cost = self.layout.cost(mask, self.batch_size, ratio)
-                made[width] = SubModel(record, mask, ratio, cost)
+                if (share := self._units(width)) < 1 and (personal or orders is None):
+                    orders = self._orders(server_round, device, model)
+                mask = self.layout.mask(share, orders)
+                arrays, scaling = (mask.slice(model), self.scaling(share)) if mask else (model, 0.0)
+                made[width] = SubModel(arrays, mask, scaling, self._codec(width), self.cost(width))
             submodels.append(made[width])
         return submodels
 
-    def core(self, model: ArrayRecord, width: float) -> SubModel:
+    def core(self, model: Arrays) -> SubModel:
         """Return the part of the model that is awake."""
-        return self.cut(0, model, np.zeros(1, np.int64), np.array([width]))[0]
+        return self.cut(0, model, np.zeros(1, np.int64), np.ones(1))[0]
 
-    def _mask(self, width: float, orders: list[Ints] | None = None) -> Mask | None:
-        return self.layout.mask(width, orders) if self.settings.mode == "structured" else None
+    def _units(self, width: float) -> float:
+        return self.awake * (width if self.settings.mode == "structured" else 1)
 
-    def _ratio(self, width: float) -> float:
-        return 0.0 if self.settings.mode == "structured" else 1 - width**2
+    def _codec(self, width: float) -> Codec:
+        return codec_of(0.0 if self.settings.mode == "structured" else 1 - width**2)
 
-    def _orders(self, server_round: int, device: int, model: ArrayRecord) -> list[Ints]:
-        sizes = self.layout.group_sizes
+    def _orders(self, server_round: int, device: int, model: Arrays) -> list[Ints]:
+        """Unless units go by their weights, those awake are the first ones."""
+        awake = [math.ceil(round(self.awake * size, 6)) for size in self.layout.group_sizes]
         match self.settings.units:
             case "magnitude":
-                magnitudes = self.layout.magnitudes(from_record(model))
-                return [np.argsort(-group, kind="stable") for group in magnitudes]
+                return [np.argsort(-each, kind="stable") for each in self.layout.magnitudes(model)]
             case "prefix":
-                return [np.arange(size) for size in sizes]
+                return [np.arange(size) for size in awake]
             case "rolling":
-                return [(np.arange(size) - (server_round - 1)) % size for size in sizes]
+                return [(np.arange(size) - (server_round - 1)) % size for size in awake]
             case "random":
                 rng = stream(self.seed, "units", server_round, device)
-                return [rng.permutation(size) for size in sizes]
+                return [rng.permutation(size) for size in awake]

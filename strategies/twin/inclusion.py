@@ -2,18 +2,20 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
+from strategies.aggregation.aggregator import Aggregator
 from strategies.channels.channel import Channel, FleetView
-from strategies.channels.patience import SLACK
-from strategies.channels.scoring import SCOUTING_BATCHES
 from strategies.planning.estimator import Estimator
-from strategies.planning.plan import Horizon, RoundPlan, RoundState
+from strategies.planning.patience import SLACK
+from strategies.planning.plan import RoundPlan, RoundState
+from strategies.rounds.part import Horizon, Part
 from strategies.twin.neglect import Neglect
-from strategies.twin.scouting import Scouting
-from strategies.twin.seats import Seats
-from twins.base.arrays import Floats, Ints
+from strategies.twin.scouting import SCOUTING_BATCHES, Scouting
+from strategies.twin.seats import Reserved, Seats
+from twins.base.arrays import Arrays, Floats, Ints
 from twins.work import TRAINING_PASSES
 
 USUAL_QUANTILE = 0.75
@@ -21,11 +23,11 @@ RECENT_LOSSES = 8
 UNKNOWN = [np.inf, np.inf]
 
 
-class Inclusion:
+class Inclusion(Part):
     """Scouting asks every device for a score. Where a few devices hold what the model lacks, they
     get seats; where the slow do as a group, `neglect` rises.
 
-    A round calls `prepare`, `amend` and `learn` in turn. A fleet without a clock has no scouts.
+    A fleet that cannot be sent orders, as under Flower's older `Server`, has no scouts.
     """
 
     STATE = ("scouting", "seats", "recent", "usual")
@@ -39,37 +41,39 @@ class Inclusion:
         self.usual: dict[int, list[float]] = {}
         """For each open question, their mean and upper quartile in the round when it was asked."""
 
-    def prepare(self, server_round: int, fleet: FleetView, horizon: Horizon) -> Ints:
-        """Wait for the answers that are due, and return the free devices that have a seat."""
+    def before(self, server_round: int, model: Arrays, fleet: FleetView, horizon: Horizon) -> None:
+        """Wait for the answers that are due, and find the free devices that have a seat."""
         self._channel = fleet if isinstance(fleet, Channel) else None
         self._horizon, self._heard = horizon, set[int]()
         if self._channel:
             holders = self.seats.holders(server_round, horizon)
             self.scouting.wait(server_round, self._channel, horizon, holders)
             self._listen(server_round - 1, self._channel)
-        self._seated = self.seats.holders(server_round, horizon)
-        if len(self._seated):
-            self._seated = np.intersect1d(self._seated, fleet.available(), assume_unique=True)
-        return self._seated
+        self.seated = self.seats.holders(server_round, horizon)
+        if len(self.seated):
+            self.seated = np.intersect1d(self.seated, fleet.available(), assume_unique=True)
 
-    def amend(self, server_round: int, plan: RoundPlan) -> RoundPlan:
-        """Weigh the seated and allow them time, and choose the scouts."""
-        if (seated := np.isin(plan.devices, self._seated)).any():
-            weights = np.zeros(len(seated))
-            weights[seated] = self._weights(plan.devices[seated], plan)
-            plan = replace(plan, fixed_weights=weights, patience_s=self._patience_s(plan))
-        if self._channel and self.sends_scouts and len(plan.devices):
+    def planned(self, server_round: int, model: Arrays, state: RoundState) -> Arrays:
+        """Weigh the seated and allow them time, and ask the scouts."""
+        plan, channel, self._shares, self._scouts = state.plan, self._channel, {}, []
+        if len(seated := plan.devices[np.isin(plan.devices, self.seated)]):
+            self._shares = dict(zip(seated.tolist(), self._weights(seated, plan), strict=True))
+            state.plan = replace(plan, patience_s=self._patience_s(plan))
+        if channel and self.sends_scouts and len(plan.devices):
             # A real node that is still at old work is asked too, and answers when it has done.
-            there, asked = self._channel.connected(), [*plan.devices, *self._channel.detached()]
-            others = there[~np.isin(there, asked)]
-            plan = replace(plan, scouts=self.scouting.choose(server_round, self._channel, others))
-        return plan
+            there, awake = channel.connected(), partial(self._estimator.policy.core, model)
+            others = there[~np.isin(there, [*plan.devices, *channel.lasting()])]
+            self._scouts = self.scouting.ask(server_round, channel, others, awake).tolist()
+        return model
 
-    def learn(self, server_round: int, state: RoundState) -> None:
+    def aggregator(self, inner: Aggregator, model: Arrays, state: RoundState) -> Aggregator:
+        return Reserved(self._shares, inner) if self._shares else inner
+
+    def after(self, server_round: int, state: RoundState) -> None:
         used = sorted(state.finished.keys() - state.screened_out)
         reported = ((device, state.finished[device].report.first_loss) for device in used)
         losses = {device: loss for device, loss in reported if loss is not None}
-        seated = set(np.intersect1d(self._seated, state.plan.devices).tolist())
+        seated = set(np.intersect1d(self.seated, state.plan.devices).tolist())
         others = [loss for device, loss in losses.items() if device not in seated]
         recent = self.recent = [*self.recent, *others][-max(RECENT_LOSSES, len(others)) :]
         usual = UNKNOWN
@@ -83,8 +87,7 @@ class Inclusion:
                 self.seats.note_absence(device)
                 self.scouting.follow_up(device, urgent=False)
         if self._channel:
-            scouts = () if state.plan.scouts is None else state.plan.scouts.tolist()
-            self.usual.update(dict.fromkeys(scouts, usual))
+            self.usual.update(dict.fromkeys(self._scouts, usual))
             self._listen(server_round, self._channel)
         state.scored = self._heard
         self.seats.tally.end_round()
@@ -100,7 +103,7 @@ class Inclusion:
         """A device that is in every round counts by its part of the fleet's data, not of the
         cohort's, unless its seat is worth more."""
         polled = plan.candidates.devices if plan.candidates else plan.devices
-        population = self._channel.population if self._channel else len(polled)
+        population = len(self._channel.roster() if self._channel else polled)
         examples = self._estimator.samples(polled).mean() * population
         return np.maximum(self._estimator.samples(seated) / examples, self.seats.weights(seated))
 

@@ -2,34 +2,33 @@
 
 import logging
 import math
-from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
-import numpy as np
-from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result
 
 from strategies.channels.channel import Channel
 from strategies.channels.live import LiveChannel
-from strategies.channels.scoring import ask
+from strategies.channels.messages import messages_of
+from strategies.channels.scoring import ask, evaluating_nodes, examples_in, mean_metrics, questions
 from strategies.planning.sampling import uniform_sample
 from strategies.protocol.contract import (
     ARRAYS,
     CONFIG,
     LARGEST_REPORT,
-    METRICS,
     Instruction,
-    printable,
 )
-from strategies.rounds.loop import EvaluateFn, Listener, RoundEnded
+from strategies.rounds.loop import RoundEnded
 from strategies.settings import (
     DEFAULT_DEADLINE_S,
     NodeSettings,
 )
 from strategies.submodels.layout import ModelLayout
 from strategies.submodels.padding import Outline
+from strategies.submodels.policy import SubModel
 from strategies.twin.strategy import TwinStrategy
 from twins.base.errors import InputError
 from twins.base.streams import stream
@@ -89,10 +88,8 @@ class TwinFedAvg(TwinStrategy):
         self._expected_nodes, self._nodes = min_available_nodes, nodes
         self._outline = Outline.of(layout).to_text()
 
-    def channel(self, grid: Grid) -> Channel:
-        if not isinstance(grid, Channel) and (self.live is None or self.live.grid is not grid):
-            self.live = LiveChannel(grid, self._nodes, self._expected_nodes, through_mod=True)
-        return super().channel(grid)
+    def _connect(self, grid: Grid) -> LiveChannel:
+        return LiveChannel(grid, self._nodes, self._expected_nodes, through_mod=True)
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
@@ -104,14 +101,6 @@ class TwinFedAvg(TwinStrategy):
         config = ConfigRecord({**config, "outline": self._outline})
         return super().configure_train(server_round, arrays, config, grid)
 
-    def aggregate_train(
-        self, server_round: int, replies: Iterable[Message]
-    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
-        replies = list(replies)
-        arrays, _ = super().aggregate_train(server_round, replies)
-        accepted = {self._fleet.node_id(device) for device in self.state.finished}
-        return arrays, _mean_metrics(r for r in replies if r.metadata.src_node_id in accepted)
-
     def start(
         self,
         grid: Grid,
@@ -120,11 +109,9 @@ class TwinFedAvg(TwinStrategy):
         timeout: float = 3600,
         train_config: ConfigRecord | None = None,
         evaluate_config: ConfigRecord | None = None,
-        evaluate_fn: EvaluateFn | None = None,
+        evaluate_fn: Callable[[int, ArrayRecord], MetricRecord | None] | None = None,
         *,
-        on_round: Listener | None = None,
-        first_round: int = 1,
-        until_s: float = math.inf,
+        on_round: Callable[[RoundEnded], object] = lambda event: None,
     ) -> Result:
         evaluations: dict[int, MetricRecord] = {}
         channel, heard = self.channel(grid), set[int]()
@@ -132,35 +119,23 @@ class TwinFedAvg(TwinStrategy):
         def names_of(devices: Iterable[int]) -> str:
             return ", ".join(sorted(map(channel.name, devices)))
 
-        def after_round(event: RoundEnded) -> bool | None:
-            number, done, invited = event.server_round, event.state.finished, event.outcomes
+        def after_round(event: RoundEnded) -> None:
+            number, done, invited = event.server_round, event.state.finished, event.state.outcomes
             _LOG.info("Round %d: %d of %d invited nodes finished", number, len(done), len(invited))
             for note in event.notes:
                 _LOG.warning("%s", note)
-            final = number == num_rounds
-            config = ConfigRecord({**(evaluate_config or {}), "server-round": number})
-            content = RecordDict({ARRAYS: event.arrays, CONFIG: config})
-            replies = self._evaluate(channel, number, content, timeout, final)
-            if metrics := _mean_metrics(replies.values()):
-                evaluations[number] = metrics
-                examples, names = sum(map(_examples_in, replies.values())), names_of(replies)
+            answers = self._evaluate(channel, event, evaluate_config or {})
+            if metrics := mean_metrics(answers.values()):
+                evaluations[number] = MetricRecord(metrics)
+                examples, names = sum(map(examples_in, answers.values())), names_of(answers)
                 _LOG.info("Round %d was evaluated on %d examples of %s", number, examples, names)
             if self._inclusion:
-                self._inclusion.hear_losses(number, _losses_in(replies))
+                self._inclusion.hear_losses(number, _losses_in(answers))
             heard.update(done)
-            return on_round(event) if on_round else None
+            on_round(event)
 
-        result = super().start(
-            grid,
-            initial_arrays,
-            num_rounds,
-            timeout,
-            train_config,
-            evaluate_fn=evaluate_fn,
-            on_round=after_round,
-            first_round=first_round,
-            until_s=until_s,
-        )
+        arguments = grid, initial_arrays, num_rounds, timeout, train_config
+        result = super().start(*arguments, evaluate_fn=evaluate_fn, on_round=after_round)
         result.evaluate_metrics_clientapp = evaluations
         _LOG.info("%s", result)
         if unheard := set(channel.roster().tolist()) - heard:
@@ -168,61 +143,30 @@ class TwinFedAvg(TwinStrategy):
         return result
 
     def _evaluate(
-        self,
-        channel: Channel,
-        server_round: int,
-        content: RecordDict,
-        timeout_s: float,
-        final: bool,
-    ) -> dict[int, Message]:
+        self, channel: Channel, event: RoundEnded, config: Mapping[str, Any]
+    ) -> dict[int, Mapping[str, Any]]:
         if not self._fraction_evaluate:
             return {}
-        nodes, wait_s = channel.available(), self._evaluate_wait_s
-        if final:
-            nodes = np.union1d(nodes, channel.connected())
-            wait_s += self.state.plan.deadline_s  # A node may still be at its last work.
-        rng, wait_s = stream(self.policy.seed, "evaluation", server_round), min(wait_s, timeout_s)
+        number, final = event.server_round, event.server_round == self.horizon.rounds
+        nodes, rng = (
+            evaluating_nodes(channel, final),
+            stream(self.policy.seed, "evaluation", number),
+        )
         devices = uniform_sample(nodes, math.ceil(self._fraction_evaluate * len(nodes)), rng)
-        problems, replies = dict.fromkeys(devices.tolist(), f"no reply within {wait_s:g} s"), {}
-        for reply in ask(channel, devices, content, wait_s, watch=final):
-            if reply.rejection or reply.message.has_error():
-                problems[reply.device] = reply.rejection or reply.message.error.reason or "an error"
-            elif not _examples_in(reply.message):
-                problems[reply.device] = f"its {METRICS!r} give no positive num-examples"
-            else:
-                del problems[reply.device]
-                replies[reply.device] = reply.message
-        for device, problem in problems.items():
-            _LOG.warning("No evaluation from %s: %s", channel.name(device), printable(problem))
-        return replies
+        # In the end, a node may still be at its last work.
+        wait_s = min(
+            self._evaluate_wait_s + final * event.state.plan.deadline_s, self.horizon.longest_wait_s
+        )
+        asked = questions(devices, SubModel(event.arrays), wait_s, server_round=number)
+        messages = messages_of(asked, map(channel.node_id, devices.tolist()), config)
+        return ask(channel, replace(asked, messages=messages), patient=True, log=_LOG.name)
 
 
-def _examples_in(reply: Message) -> float:
-    count = reply.content.metric_records.get(METRICS, MetricRecord()).get("num-examples")
-    return count if isinstance(count, int | float) and 0 < count < LARGEST_REPORT else 0
-
-
-def _losses_in(replies: Mapping[int, Message]) -> dict[int, float]:
+def _losses_in(answers: Mapping[int, Mapping[str, Any]]) -> dict[int, float]:
     """Return the losses of the nodes that give exactly one metric whose name ends in "loss"."""
     losses = {}
-    for device, reply in sorted(replies.items()):
-        metrics = reply.content.metric_records[METRICS]
+    for device, metrics in sorted(answers.items()):
         match [value for key, value in metrics.items() if key.lower().endswith("loss")]:
             case [int(loss) | float(loss)] if 0 <= loss < LARGEST_REPORT:
                 losses[device] = float(loss)
     return losses
-
-
-def _mean_metrics(replies: Iterable[Message]) -> MetricRecord | None:
-    """Average each metric by examples, over the replies that give a finite value for it."""
-    given: defaultdict[str, list[tuple[Any, float]]] = defaultdict(list)
-    for reply in filter(_examples_in, replies):
-        for key, value in reply.content.metric_records[METRICS].items():
-            if key != "num-examples" and (np.abs(np.array(value, float)) < LARGEST_REPORT).all():
-                given[key].append((value, _examples_in(reply)))
-    means = MetricRecord()
-    for key, pairs in given.items():
-        alike = (pair for pair in pairs if np.shape(pair[0]) == np.shape(pairs[0][0]))
-        values, weights = zip(*alike, strict=True)
-        means[key] = np.average(values, 0, weights).tolist()
-    return means or None

@@ -4,13 +4,13 @@ import math
 from dataclasses import dataclass, replace
 
 import numpy as np
-from flwr.app import ArrayRecord
 
 from predictor.evidence import Evidence
 from strategies.channels.channel import FleetView
-from strategies.channels.patience import patience_s
+from strategies.planning.estimator import times_to_stop_by
 from strategies.planning.foresight import Foresight
-from strategies.planning.plan import Candidates, Horizon, Planner, RoundPlan, RoundState
+from strategies.planning.patience import patience_s
+from strategies.planning.plan import Candidates, Planner, RoundPlan, RoundState
 from strategies.planning.sampling import weighted_sample
 from strategies.rounds.growth import Growth
 from strategies.settings import DEFAULT_DEADLINE_S, RoundSettings, TwinSettings
@@ -71,21 +71,19 @@ class TwinPlanner(Planner):
         "ranking",
         "neglect",
         "inclusion",
-        "growth",
         "fixed_deadline_s",
         "back_off",
         "idle_rounds",
     )
 
-    def __init__(self, foresight: Foresight, rounds: RoundSettings, settings: TwinSettings) -> None:
+    def __init__(
+        self, foresight: Foresight, growth: Growth, rounds: RoundSettings, settings: TwinSettings
+    ) -> None:
         self.foresight, self.estimator = foresight, foresight.estimator
         self.rounds, self.settings = rounds, settings
         self.ranking = Ranking()
-        self.neglect, self.horizon = Neglect(), Horizon()
+        self.neglect, self.growth = Neglect(), growth
         self.inclusion = self._inclusion()
-        # The seven features are learnt for one deadline and one size of model.
-        grows = self.estimator.policy.can_grow and not foresight.needs_fixed_deadline
-        self.growth = Growth(settings.start_width if grows else 1.0)
         self.fixed_deadline_s = rounds.deadline_s
         self.back_off = 1.0
         self.idle_rounds = 0
@@ -97,22 +95,12 @@ class TwinPlanner(Planner):
         scouting = Scouting(self.estimator, self.rounds, self.settings.scouts)
         return Inclusion(self.estimator, scouting, self.neglect)
 
-    def see_horizon(self, horizon: Horizon) -> None:
-        self.horizon = horizon
+    def own_parts(self) -> list[Inclusion]:
+        return [self.inclusion] if self.inclusion else []
 
-    def see_model(self, arrays: ArrayRecord) -> None:
-        self.growth.inspect(self.estimator.policy, arrays)
-
-    def starting_model(self, arrays: ArrayRecord) -> ArrayRecord:
-        return self.growth.prepared(self.estimator.policy, arrays)
-
-    def plan(self, server_round: int, fleet: FleetView) -> RoundPlan:
-        self.growth.keep_up(server_round / self.horizon.rounds)
-        self._seated = np.zeros(0, np.int64)
-        if self.inclusion:
-            self._seated = self.inclusion.prepare(server_round, fleet, self.horizon)
-        plan = replace(self._plan(server_round, fleet), model_width=self.growth.width)
-        return self.inclusion.amend(server_round, plan) if self.inclusion else plan
+    @property
+    def _seated(self) -> Ints:
+        return self.inclusion.seated if self.inclusion else np.zeros(0, np.int64)
 
     def _poll(self, server_round: int, fleet: FleetView) -> Outlook:
         """Poll a sample of the fleet, and the seated whether or not they are in it."""
@@ -126,7 +114,7 @@ class TwinPlanner(Planner):
             self.estimator.twins, np.union1d(others[:room], self._seated), fleet.now_s()
         )
 
-    def _plan(self, server_round: int, fleet: FleetView) -> RoundPlan:
+    def plan(self, server_round: int, fleet: FleetView) -> RoundPlan:
         self._sent = None
         outlook = self._poll(server_round, fleet)
         if not len(outlook.devices):
@@ -173,8 +161,7 @@ class TwinPlanner(Planner):
             choice.steps,
             choice.shares if self.estimator.uplink.shared else None,
             self.settings.stop_in_time,
-            leads_s=self._sent.before_computing_s[:, 0],
-            uploads_s=self._sent.upload_s[:, 0],
+            told=times_to_stop_by(self._sent),
             probability=probability[choice.rows],
             explored=explored,
             candidates=candidates,
@@ -186,9 +173,6 @@ class TwinPlanner(Planner):
         if self._sent is not None:
             self.foresight.learn(server_round, self._sent, state)
             self.ranking.learn(server_round, state)
-            self.growth.learn(state)
-        if self.inclusion:
-            self.inclusion.learn(server_round, state)
         if state.plan.candidates is not None:
             factor = 0.7 if state.finished or state.errors or state.rejected else 2.0
             self.back_off = float(np.clip(self.back_off * factor, 1, LARGEST_BACK_OFF))
@@ -246,22 +230,22 @@ class TwinPlanner(Planner):
         growth, estimator = self.growth, self.estimator
 
         def round_s(width: float) -> float:
-            estimator.offer(width * estimator.policy.widths)
+            growth.width = width
             times_s = outlook.lead_s + self._average_job_s(outlook)
             quick_s = float(np.quantile(times_s, self.settings.deadline_quantile))
             # Time that a given deadline leaves over is free.
             return max(quick_s, self.fixed_deadline_s / self.settings.max_work)
 
-        while growth.width < 1 and round_s(growth.next_width) < HARDLY_LONGER * round_s(
-            growth.width
+        estimator.widths = estimator.policy.widths
+        while (width := growth.width) < 1 and round_s(growth.next_width) < HARDLY_LONGER * round_s(
+            width
         ):
             growth.widen()
         if growth.owes_whole and estimator.policy.settings.mode == "structured":
-            estimator.offer(np.ones(1))
+            estimator.widths = np.ones(1)
             lightest = self._lightest(outlook, self._deadline_s(outlook))
-            if (self.foresight.probability(lightest) > self.settings.threshold).any():
-                return
-        estimator.offer(growth.width * estimator.policy.widths)
+            if not (self.foresight.probability(lightest) > self.settings.threshold).any():
+                estimator.widths = estimator.policy.widths
 
     def _deadline_s(self, outlook: Outlook) -> float:
         """Leave time for the quicker devices to train all that is awake on an average share, and
@@ -372,9 +356,8 @@ class TwinPlanner(Planner):
             outlook, levels, steps, shares, deadline_s, settings.stop_in_time
         )
         probability, steps_taken = self.foresight.outcome(options)
-        value = (
-            self.estimator.widths[levels] ** settings.width_value * steps_taken**settings.step_value
-        )
+        widths = self.growth.width * self.estimator.widths[levels]
+        value = widths**settings.width_value * steps_taken**settings.step_value
         worth = np.where(probability > settings.threshold, probability**CAUTION * value, -np.inf)
 
         by_share = worth.reshape(len(rows), len(units), -1)

@@ -1,20 +1,27 @@
 """Asks every device in turn how well the model fits its data, and waits for slow answers."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from strategies.channels.channel import Channel
-from strategies.channels.patience import looks_s, patience_s
-from strategies.channels.scoring import SCOUTING_BATCHES, Score, score_of
+from strategies.channels.orders import Reply
+from strategies.channels.scoring import Score, questions, score_of
+from strategies.channels.waiting import gather, patiently
 from strategies.planning.estimator import Estimator
-from strategies.planning.plan import Horizon
+from strategies.planning.patience import patience_s
+from strategies.rounds.part import Horizon
 from strategies.settings import RoundSettings
+from strategies.submodels.policy import SubModel
 from twins.base.arrays import Ints
 from twins.base.streams import stream
 from twins.forecast import outlook_of
 
+SCOUTING_BATCHES = 4
+QUESTION_TTL_S = 86_400.0
+"""A scout's answer counts however late it comes, but Flower needs a limit."""
 SHORTEST_PASS = 10
 """Rounds. A pass through the fleet takes a third of those within which every device is asked."""
 STAGES = 6
@@ -42,12 +49,16 @@ class Scouting:
         """By device. One that was never asked has zeros."""
         self.sent_s: dict[int, float] = {}
         """When each question that is still open was sent."""
+        self._came: list[Reply] = []
 
-    def choose(self, server_round: int, channel: Channel, idle: Ints) -> Ints:
-        """Return the devices to ask now, and note that they are asked."""
+    def ask(
+        self, server_round: int, channel: Channel, idle: Ints, model: Callable[[], SubModel]
+    ) -> Ints:
+        """Send the model to those of the `idle` whose turn it is, and return them."""
         self._make_room(int(idle.max(initial=-1)))
-        one_pass = max(SHORTEST_PASS, channel.population // self._rounds.cohort_size)
-        count = max(self._fewest, math.ceil(channel.population / one_pass))
+        population = len(channel.roster())
+        one_pass = max(SHORTEST_PASS, population // self._rounds.cohort_size)
+        count = max(self._fewest, math.ceil(population / one_pass))
         known = self.asked_in[idle] > 0
         new, due = idle[~known], idle[known & (self.due_in[idle] <= server_round)]
         rng = stream(self._rounds.seed, "scouts", server_round)
@@ -58,6 +69,9 @@ class Scouting:
         self.asked_in[scouts] = server_round
         self.due_in[scouts] = server_round + 2 * min(server_round, one_pass)
         self.sent_s.update(dict.fromkeys(scouts.tolist(), channel.now_s()))
+        if len(scouts):
+            told = {"server_round": server_round, "local_steps": SCOUTING_BATCHES}
+            channel.send(replace(questions(scouts, model(), QUESTION_TTL_S, **told), lasting=True))
         return scouts
 
     def follow_up(self, device: int, urgent: bool) -> None:
@@ -70,7 +84,8 @@ class Scouting:
         that have yet to score a model that was trained for that long."""
         stages, into_stage = divmod(server_round - 1, _stage(horizon))
         reasons = ([URGENT] if into_stage else [URGENT, IN_TURN]) if stages else []
-        asked = np.array(sorted(channel.detached() & self.sent_s.keys()), np.int64)
+        tickets = self._receive(channel)
+        asked = np.array(sorted(tickets), np.int64)
         devices = asked[np.isin(self.waiting[asked], reasons) | np.isin(asked, needed)]
         if not len(devices):
             return
@@ -79,23 +94,28 @@ class Scouting:
         job = self._estimator.forecast(outlook, -1, SCOUTING_BATCHES, 1, np.inf)
         sent_s = [self.sent_s[device] for device in devices.tolist()]
         until_s = np.minimum(sent_s + patience_s(job), horizon.until_s)
-        awaited = dict(zip(devices.tolist(), until_s.tolist(), strict=True))
-        for look_s in looks_s(channel, awaited):
-            channel.await_answers(awaited, look_s)
-            for device in awaited.keys() - channel.detached():
-                del awaited[device]
-        self.waiting[list(channel.detached().intersection(devices.tolist()))] = EXCUSED
+        awaited = [tickets[device] for device in devices.tolist()]
+        (came,) = gather(channel, patiently(channel, awaited, devices, until_s))
+        self._came += channel.collect(came)
+        self.waiting[devices[~np.isin(awaited, came)]] = EXCUSED
+
+    def _receive(self, channel: Channel) -> dict[int, int]:
+        """Take in the replies that have come, and return the tickets of the other questions."""
+        if tickets := set(channel.lasting().values()):
+            self._came += channel.collect(channel.receive(tickets, channel.now_s(), len(tickets)))
+        return channel.lasting()
 
     def take(self, channel: Channel, horizon: Horizon) -> list[Answer]:
         """Return the sound answers that have come since the last call."""
-        answers = []
-        for reply in channel.take_answers():
+        still_open, answers = self._receive(channel), []
+        while self._came:
+            reply = self._came.pop(0)
             self.sent_s.pop(reply.device, None)
             asked_in = int(self.asked_in[reply.device])
             self.waiting[reply.device] = EXCUSED if asked_in > _stage(horizon) else IN_TURN
-            if (score := score_of(reply)) and score.num_examples:
+            if score := score_of(reply.metrics):
                 answers.append(Answer(reply.device, score, asked_in, reply.elapsed_s))
-        for device in self.sent_s.keys() - channel.detached():  # The question was lost.
+        for device in self.sent_s.keys() - still_open.keys():  # The question was lost.
             del self.sent_s[device]
             self.due_in[device] = 0
         return answers

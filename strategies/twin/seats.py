@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from strategies.planning.plan import Horizon
+from strategies.aggregation.aggregator import Aggregator, Mean, Updates
+from strategies.rounds.part import Horizon
 from strategies.twin.class_tally import ClassTally
 from strategies.twin.scouting import Answer
 from twins.base.arrays import Floats, Ints
@@ -21,6 +22,27 @@ SEATS_PER_CLASS = 3
 CATCHING_UP = 1.5
 LEAST_WEIGHT, LARGEST_WEIGHT, LARGEST_TOTAL_WEIGHT = 0.05, 0.25, 0.6
 """Bounds on the share of the mean that seats bring, whatever devices say of their losses."""
+LEAST_FREE_SHARE = 0.05
+
+
+class Reserved(Aggregator):
+    """Some devices' updates make up given shares of the mean, and the others share the rest."""
+
+    def __init__(self, shares: dict[int, float], inner: Aggregator) -> None:
+        self._shares, self._inner, self._others = shares, inner, 0.0
+        self._seated: list[Updates] = []
+
+    def add(self, block: Updates) -> None:
+        if (seated := np.isin(block.devices, list(self._shares)) & (block.weights > 0)).any():
+            self._seated += block[seated].singly()
+            block = block[~seated]
+        self._inner.add(block)
+        self._others += block.weights.sum()
+
+    def result(self) -> Mean | None:
+        shares = np.array([self._shares[each.devices[0]] for each in self._seated])
+        weights = shares * (self._others or 1) / max(1 - shares.sum(), LEAST_FREE_SHARE)
+        return self._inner.result_of(map(Updates.weighing, self._seated, weights))
 
 
 class Seat(NamedTuple):

@@ -3,9 +3,10 @@
 from pathlib import Path
 
 from predictor.settings import PredictorSettings
-from strategies.faces.fit_face import FitFace
+from strategies.faces.faces import Faces
 from strategies.planning.estimator import Estimator
 from strategies.planning.foresight import Foresight
+from strategies.rounds.growth import Growth, why_no_growth
 from strategies.settings import (
     PruningSettings,
     RoundSettings,
@@ -16,12 +17,12 @@ from strategies.submodels.layout import ModelLayout
 from strategies.submodels.policy import SubModelPolicy
 from strategies.twin.paper_planner import PaperPlanner
 from strategies.twin.planner import TwinPlanner
-from twins.base.arrays import Arrays
+from twins.base.errors import InputError
 from twins.radio import Uplink
 from twins.settings import HardwareSettings
 
 
-class TwinStrategy(FitFace):
+class TwinStrategy(Faces):
     """Invites the devices that are predicted to finish, each with its own mask, steps and share.
 
     `configure_train` (Flower's Message API) and `configure_fit` (`flwr.server.strategy`) are two
@@ -36,12 +37,10 @@ class TwinStrategy(FitFace):
     uplink
         How a bandwidth share becomes a rate.
     rounds, twin, pruning, predictor, hardware, server
-        The config keys of those topics; each has defaults.
+        The config keys of those topics; each has defaults. Growth mutes most of a model, so it
+        needs `rounds` with a `start_width`, and weights that are new.
     cache_dir
         Where the pre-trained predictor is kept. With None it is trained for every run.
-    new_weights
-        Growth mutes most of a model, so it needs a `twin` that was given a `start_width`. With
-        this, it also needs the run to start from exactly these weights.
     """
 
     def __init__(
@@ -58,20 +57,23 @@ class TwinStrategy(FitFace):
         hardware: HardwareSettings | None = None,
         server: ServerSettings | None = None,
         cache_dir: Path | None = None,
-        new_weights: Arrays | None = None,
     ) -> None:
-        rounds, twin = rounds or RoundSettings(), twin or TwinSettings()
-        if "start_width" not in twin.model_fields_set:
-            twin = twin.model_copy(update={"start_width": 1.0})
-        predictor = predictor or PredictorSettings()
-        policy = SubModelPolicy(layout, pruning or PruningSettings(), batch_size, rounds.seed)
-        estimator = Estimator(
-            policy, local_epochs, uplink or Uplink(shared=False), predictor.window
-        )
+        rounds, predictor = rounds or RoundSettings(), predictor or PredictorSettings()
+        awake = rounds.start_width or 1.0
+        if awake < 1 and (reason := why_no_growth(layout)):
+            raise InputError(f"start_width: this model cannot grow, as {reason}")
+        pruning, uplink = pruning or PruningSettings(), uplink or Uplink(shared=False)
+        policy = SubModelPolicy(layout, pruning, batch_size, rounds.seed, awake=awake)
+        estimator = Estimator(policy, local_epochs, uplink, predictor.window)
         self.twins = estimator.twins
         self.foresight = Foresight(estimator, predictor, hardware or HardwareSettings(), cache_dir)
-        kind = PaperPlanner if twin.allocation == "least-pruning" else TwinPlanner
-        planner = kind(self.foresight, rounds, twin)
-        planner.growth.new_weights = new_weights
+        planner = twin_planner(self.foresight, rounds, twin or TwinSettings())
         self._inclusion = planner.inclusion
-        super().__init__(planner, policy, server)
+        super().__init__(planner, policy, server, planner.growth)
+
+
+def twin_planner(foresight: Foresight, rounds: RoundSettings, twin: TwinSettings) -> TwinPlanner:
+    if foresight.needs_fixed_deadline and foresight.estimator.policy.awake < 1:
+        raise InputError("start-width: the seven features are learnt for one size of model")
+    kind = PaperPlanner if twin.allocation == "least-pruning" else TwinPlanner
+    return kind(foresight, Growth(foresight.estimator.policy), rounds, twin)

@@ -19,8 +19,8 @@ import dtfl_flower as dtfl
 from dtfl_flower.launch.superlink import PrivateFlower
 from dtfl_flower.tasks.models.calling import study
 from dtfl_flower.tasks.models.shrinking import shrink
-from simulation.grids.batch_grid import BatchGrid
 from strategies.channels import live
+from strategies.faces.grid import LocalGrid
 from strategies.protocol.contract import Instruction
 from strategies.protocol.flower_internals import allow_messages_outside_a_run
 from strategies.protocol.wire import from_record, to_record
@@ -40,16 +40,22 @@ def no_waiting(monkeypatch):
     torch.manual_seed(0)
 
 
-class Nodes(BatchGrid):
+class Nodes(LocalGrid):
     """Runs a ClientApp in this process, and turns its exceptions into errors as Flower does."""
 
     def __init__(self, app, count=2):
-        super().__init__(count, lambda messages: [self.replies.pop(id(m)) for m in messages])
+        super().__init__()
         self.app, self.replies, self.sizes = app, {}, []
         self.contexts = {
             node: Context(1, node, {"partition-id": n, "num-partitions": count}, RecordDict(), {})
-            for n, node in enumerate(self.get_node_ids())
+            for n, node in enumerate(range(2, count + 2))
         }
+
+    def get_node_ids(self):
+        return list(self.contexts)
+
+    def answer(self, messages, timeout_s):
+        return [self.replies.pop(id(message)) for message in messages]
 
     def push_messages(self, messages):
         ids = super().push_messages(messages)

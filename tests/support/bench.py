@@ -5,10 +5,18 @@ from flwr.app import ArrayRecord
 
 import dtfl_flower as dtfl
 from dtfl_flower.config.schema import make_config
-from dtfl_flower.running.engines import batched_grid
+from dtfl_flower.running.engines import simulated_channel
 from dtfl_flower.running.factories import build_strategy
-from strategies.planning.plan import Finished, RoundPlan, RoundState
+from dtfl_flower.tasks.models.state import arrays_of
+from strategies.channels.messages import messages_of
+from strategies.channels.orders import Orders, Reply
+from strategies.faces.grid import ChannelGrid
+from strategies.planning.plan import RoundPlan, RoundState
 from strategies.protocol.contract import Report
+from strategies.protocol.wire import from_record
+from strategies.rounds.loop import play_rounds
+from strategies.rounds.part import Horizon
+from strategies.submodels.policy import SubModel
 
 MLP_MEGABITS = 4810 * 32e-6
 
@@ -33,29 +41,44 @@ def recorded(folder, values):
 class Bench:
     def __init__(self, values):
         self.experiment = dtfl.Experiment(make_config(values))
-        self.grid, self.strategy = batched_grid(self.experiment), build_strategy(self.experiment)
-        self.start = ArrayRecord(self.experiment.model.state_dict())
+        self.channel = simulated_channel(self.experiment, self.experiment.clients.work)
+        self.strategy = build_strategy(self.experiment, self.channel)
+        self.grid = ChannelGrid(self.channel, self.strategy.layout)
+        self.start = {name: own.copy() for name, own in arrays_of(self.experiment.model).items()}
         self.pushes = []
-        push = self.grid.push
+        send = self.channel.send
 
-        def noting_push(messages):
-            self.pushes.append((self.grid.now_s(), list(messages)))
-            push(messages)
+        def noting_send(orders):
+            self.pushes.append((self.channel.now_s(), orders))
+            return send(orders)
 
-        self.grid.push = noting_push
+        self.channel.send = noting_send
 
     @property
     def sent(self):
-        return [message for _, messages in self.pushes for message in messages]
+        """As the messages that real nodes would get."""
+        return [
+            message
+            for _, orders in self.pushes
+            for message in messages_of(orders, map(self.channel.node_id, orders.devices.tolist()))
+        ]
+
+    def rounds(self, count):
+        return play_rounds(self.strategy, self.channel, self.start, Horizon(count))
 
     def run(self, rounds):
-        events = []
-        self.strategy.start(self.grid, self.start, rounds, on_round=events.append)
-        return events
+        return list(self.rounds(rounds))
+
+    def trained(self, device, arrays, **told):
+        """Return what one device makes of these arrays."""
+        orders = Orders.of(np.array([device]), SubModel(arrays), 60.0, **told)
+        (piece,) = self.experiment.clients.train(orders)
+        return piece.block.first
 
 
-def flat(record):
-    return np.concatenate([array.numpy().ravel() for array in record.values()])
+def flat(arrays):
+    arrays = from_record(arrays) if isinstance(arrays, ArrayRecord) else arrays
+    return np.concatenate([values.ravel() for values in arrays.values()])
 
 
 def ended_round(invited, replies, waited_s=10.0):
@@ -63,5 +86,7 @@ def ended_round(invited, replies, waited_s=10.0):
     state = RoundState(RoundPlan(np.array(invited), waited_s), 0.0, waited_s=waited_s)
     for device, (seconds, examples, loss) in replies.items():
         state.arrivals_s[device] = seconds
-        state.finished[device] = Finished(seconds, examples, Report(1, loss, loss**2))
+        state.finished[device] = Reply(
+            device, examples, Report(1, loss, loss**2), elapsed_s=seconds
+        )
     return state

@@ -10,8 +10,8 @@ from dtfl_flower.config.schema import FLOWER_DEFAULTS, config_from_flower
 from dtfl_flower.console import plain_console
 from dtfl_flower.node.holding import DATA
 from dtfl_flower.running.runner import run_config
-from simulation.grids.batch_grid import LocalGrid
 from strategies.channels import live
+from strategies.faces.grid import LocalGrid
 
 
 class InProcessNodes(LocalGrid):

@@ -1,13 +1,11 @@
 """Runs cells as tasks on a Ray cluster whose nodes share no files with this machine."""
 
-import logging
 import os
 import socket
 import tempfile
 import threading
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
 import ray
 import tomli_w
@@ -19,14 +17,13 @@ from dtfl_flower.config.opt_outs import opted_out_environment
 from dtfl_flower.config.references import references_in
 from dtfl_flower.config.schema import Values, flatten, make_config, read_toml
 from dtfl_flower.config.user_code import running_code_digest
+from dtfl_flower.running.ray_engine import CONNECT_WAIT_S, connect
 from dtfl_flower.sweep.attempt import Attempt
 from dtfl_flower.sweep.cell_run import run_attempt
 from dtfl_flower.sweep.cells import Cell
 from dtfl_flower.sweep.inputs import input_paths, packed, unpack
 from twins.base.errors import InputError
 from twins.base.storage import replacing
-
-CONNECT_WAIT_S = 5.0
 
 Shipment = dict[str, tuple[str, Any]]
 """By config key: a name on the nodes (a folder's ends in /), and a reference to its bytes."""
@@ -36,7 +33,7 @@ class RayPool:
     def __init__(self, address: str, workers: int | None, cells: list[Cell]) -> None:
         self._owns_connection = not ray.is_initialized()
         if self._owns_connection:
-            _connect(address)
+            connect(address, "ray-address")
         elif address != "auto":
             raise InputError('ray-address: Ray is already connected here; pass "auto" to use it')
         self._shipped: dict[str, Any] = {}
@@ -97,18 +94,6 @@ class RayPool:
 
 def _gpus_for(cell: Cell) -> int:
     return int(cell.values["device"] == "cuda")
-
-
-def _connect(address: str) -> None:
-    try:
-        if address != "auto":  # Ray itself keeps trying a dead address for minutes.
-            parts = urlsplit(address if "://" in address else f"//{address}")
-            if not (parts.hostname and parts.port):
-                raise ValueError('it should be HOST:PORT, ray://HOST:PORT or "auto"')
-            socket.create_connection((parts.hostname, parts.port), CONNECT_WAIT_S).close()
-        ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
-    except (OSError, ValueError, RuntimeError) as error:
-        raise InputError(f"ray-address: cannot connect to {address!r} ({error})") from error
 
 
 def _restore_paths(path: Path, cell: Cell, shipment: Shipment) -> None:

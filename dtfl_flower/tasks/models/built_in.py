@@ -16,7 +16,7 @@ from dtfl_flower.tasks.models.copying import copy_model
 from dtfl_flower.tasks.models.draws import drawn_from_seed
 from dtfl_flower.tasks.models.examples import example_for
 from dtfl_flower.tasks.models.state import arrays_of
-from strategies.aggregation.mean import LARGEST_BUFFER
+from strategies.aggregation.intake import LARGEST_BUFFER
 from twins.base.errors import InputError
 from twins.base.streams import stream
 

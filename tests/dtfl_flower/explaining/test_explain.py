@@ -21,7 +21,7 @@ SMALL = {
     "num-server-rounds": 5,
     "deadline-s": 0.03,
     "twin.threshold": 0.7,
-    "twin.start-width": 1.0,
+    "start-width": 1.0,
     "twin.exploration": 0.25,
     "checkpoint-every-s": 0,
 }

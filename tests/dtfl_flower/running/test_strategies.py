@@ -11,8 +11,7 @@ from paths import ROOT
 import dtfl_flower as dtfl
 from dtfl_flower.config.registry import FLOWER_STRATEGIES, STRATEGIES
 from dtfl_flower.config.schema import FIELDS
-from dtfl_flower.running.factories import FACTORIES
-from simulation.grids.fleet_grid import POLL_S
+from simulation.grids.channel import POLL_S
 
 SMALL = {"num-clients": 12, "cohort-size": 4, "partition": "dirichlet", "samples-per-client": 20}
 SMALL |= {"hierarchy.edge-rounds": 1}
@@ -27,7 +26,9 @@ def conditions(bench):
     return states.sensors, states.gflops, states.online, split, np.concatenate(weights)
 
 
-@pytest.mark.parametrize("name", [n for n in STRATEGIES + FLOWER_STRATEGIES if n != "twin-paper"])
+@pytest.mark.parametrize(
+    "name", [n for n in (*STRATEGIES, *FLOWER_STRATEGIES) if n != "twin-paper"]
+)
 def test_every_strategy_trains_under_the_same_conditions(name):
     bench = Bench({**SMALL, "strategy": name})
     events = bench.run(2)
@@ -41,7 +42,7 @@ def test_every_strategy_trains_under_the_same_conditions(name):
 )
 def test_polls_are_paid_on_the_clock(name, polls):
     bench = Bench({**SMALL, "strategy": name})
-    bench.grid.clock_s = 100.0
+    bench.channel.clock_s = 100.0
     bench.run(1)
     assert bench.pushes[0][0] == pytest.approx(100 + polls * POLL_S)
 
@@ -84,7 +85,7 @@ def test_a_users_factory_or_planner(own):
     made, named = (Bench({**SMALL, "strategy": n}).run(1)[0] for n in ("own:median", "FedMedian"))
     np.testing.assert_array_equal(flat(made.arrays), flat(named.arrays))
     (event,) = Bench({**SMALL, "fleet": "ideal", "strategy": "own:FirstOnly"}).run(1)
-    assert event.outcomes == {0: "completed"}
+    assert event.state.outcomes == {0: "completed"}
     with pytest.raises(dtfl.InputError, match="neither a Strategy nor a Planner"):
         Bench({"strategy": "own:nothing"})
 
@@ -97,9 +98,8 @@ def test_the_example_selector_settles_on_the_quickest(tmp_path):
     assert rows[rows["round"] == 4].device.tolist() == ["d01", "d03"]
 
 
-def test_every_strategy_has_a_factory_and_a_place_in_the_example_sweep():
+def test_every_strategy_has_a_place_in_the_example_sweep():
     sweep = tomllib.loads((ROOT / "examples/every_strategy.toml").read_text())
-    assert set(FACTORIES) == set(STRATEGIES)
     assert {*sweep["grid"]["strategy"], *sweep["strategies"]} == {*STRATEGIES, *FLOWER_STRATEGIES}
 
 

@@ -11,8 +11,7 @@ from dtfl_flower.tasks.models.built_in import build_model
 from dtfl_flower.tasks.models.description import describe_model
 from dtfl_flower.tasks.models.shrinking import shrink
 from dtfl_flower.tasks.models.state import shapes_of
-from strategies.protocol.magnitude import keep_largest
-from strategies.protocol.wire import from_record, to_record
+from strategies.protocol.codecs import LargestWeights
 from strategies.settings import PruningSettings
 from strategies.submodels.policy import SubModelPolicy
 
@@ -81,10 +80,10 @@ def test_costs_are_what_is_really_computed_and_sent_and_fall_with_pruning(name):
     model, layout = described(name)
     policy = SubModelPolicy(layout, PruningSettings(mode="structured"), batch_size=4, seed=0)
     widths = np.array([0.25, 0.625, 1.0])
-    submodels = policy.cut(1, to_record(arrays_of(model)), np.arange(3), widths)
+    submodels = policy.cut(1, arrays_of(model), np.arange(3), widths)
     for width, submodel in zip(widths, submodels, strict=True):
         small, cost = shrink(model, submodel.mask), submodel.cost
-        sent = from_record(submodel.arrays)
+        sent = submodel.arrays
         assert {key: values.shape for key, values in sent.items()} == shapes_of(small)
         assert cost == policy.cost(width)
         assert cost.flops_per_sample == 3 * forward_flops(small)
@@ -115,8 +114,8 @@ def test_a_sub_model_computes_as_the_whole_with_pruned_units_zeroed(name):
 @pytest.mark.parametrize("ratio", [0.1, 0.5, 0.91])
 def test_pruning_after_training_is_charged_for_what_it_sends(name, ratio):
     model, layout = described(name)
-    reply = keep_largest(arrays_of(model), list(dict(model.named_parameters())), ratio)
-    whole, cost = layout.cost(None, 4), layout.cost(None, 4, ratio)
+    reply = LargestWeights(ratio).encode(arrays_of(model), list(dict(model.named_parameters())))
+    whole, cost = layout.cost(None, 4), layout.cost(None, 4, LargestWeights(ratio))
     assert cost.upload_bytes == sum(values.nbytes for values in reply.values()) < whole.upload_bytes
     assert cost.download_bytes == whole.download_bytes
     assert cost.flops_per_sample == whole.flops_per_sample

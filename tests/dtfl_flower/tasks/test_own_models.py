@@ -13,7 +13,8 @@ from torch.nn.utils.rnn import pack_padded_sequence
 import dtfl_flower as dtfl
 from dtfl_flower.client_app import app
 from dtfl_flower.tasks.models.shrinking import shrink
-from strategies.aggregation.mean import Contribution, MaskedMean
+from strategies.aggregation.aggregator import Updates
+from strategies.aggregation.mean import MaskedMean
 from strategies.protocol.flower_internals import allow_messages_outside_a_run
 
 RNG = np.random.default_rng(0)
@@ -177,8 +178,8 @@ def test_batch_statistics_are_averaged_over_the_devices_that_held_them():
     for width, value in ((0.25, 2), (0.5, 6)):
         mask = layout.mask(width)
         sent = {name: np.full_like(values, value) for name, values in mask.slice(start).items()}
-        mean.add(Contribution(sent, mask), 1.0)
-    result = mean.result()
+        mean.add(Updates.of_one(0, sent, 1.0, mask))
+    result = mean.result().arrays
     assert result["norm.running_var"].tolist() == [4, 4, 6, 6, 1, 1, 1, 1]
     assert repr(result["norm.num_batches_tracked"]) == "array(4)"
 

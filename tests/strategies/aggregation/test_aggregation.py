@@ -11,20 +11,22 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
+from strategies.aggregation.aggregator import Updates
+from strategies.aggregation.intake import Intake
+from strategies.aggregation.mean import MaskedMean
+from strategies.faces.faces import Faces
 from strategies.planning.plan import Planner, RoundPlan
+from strategies.protocol.codecs import KEPT_WEIGHTS, PLAIN, LargestWeights
 from strategies.protocol.contract import (
     ARRAYS,
     CONFIG,
-    KEPT_WEIGHTS,
     METRICS,
     REPORT,
     Report,
     Update,
 )
 from strategies.protocol.flower_internals import allow_messages_outside_a_run
-from strategies.protocol.magnitude import keep_largest
 from strategies.protocol.wire import from_record, to_record
-from strategies.rounds.planned import PlannedStrategy
 from strategies.settings import PruningSettings
 from strategies.submodels.layout import ModelLayout, TensorLayout
 from strategies.submodels.policy import SubModelPolicy
@@ -58,7 +60,7 @@ class Round(Planner):
         allow_messages_outside_a_run()
         self.widths, settings = np.array(widths, float), {"units": "magnitude", **pruning}
         policy = SubModelPolicy(LAYOUT, PruningSettings(**settings), batch_size=1, seed=0)
-        self.strategy = PlannedStrategy(self, policy)
+        self.strategy = Faces(self, policy)
         self.strategy.channel = lambda grid: FLEET
         self.sent = self.strategy.configure_train(
             server_round, to_record(START), ConfigRecord(), None
@@ -76,6 +78,10 @@ class Round(Planner):
             1, [replies[i] for i in order or range(len(replies))]
         )
         return arrays and from_record(arrays)
+
+
+def keep_largest(arrays, names, ratio):
+    return LargestWeights(ratio).encode(arrays, names)
 
 
 def content(arrays, examples=1):
@@ -228,3 +234,29 @@ def test_pruning_keeps_the_largest_weights_across_tensors(seed, dropped):
     kept = np.abs(weights).argsort().argsort() >= dropped
     assert_array_equal(np.concatenate([pruned["hidden"], pruned["out"]]), weights[kept])
     assert_array_equal(np.unpackbits(pruned[KEPT_WEIGHTS]), kept)
+
+
+@given(st.integers(0, 10**6), st.integers(1, 6), st.integers(0, 6))
+def test_blocks_and_merged_parts_give_the_mean_of_each_weights_holders(seed, count, split):
+    rng, whole = np.random.default_rng(seed), MaskedMean(START, ["batches"])
+    part, sums, totals = whole.part(), np.zeros(4), np.zeros(4)
+    for number in range(count):
+        mask, size = LAYOUT.mask(rng.choice([0.25, 0.75]), [rng.permutation(4)]), rng.integers(1, 4)
+        arrays = {name: rng.normal(size=(size, *shape)) for name, shape in mask.shapes.items()}
+        arrays["batches"], weights = np.full(size, 7), rng.uniform(1, 9, size)
+        (part if number < split else whole).add(Updates(np.arange(size), arrays, weights, mask))
+        sums[mask.kept["out"][1]] += weights @ arrays["out"][:, 0]
+        totals[mask.kept["out"][1]] += weights.sum()
+    whole.merge(part)
+    mean = whole.result().arrays
+    expected = np.divide(sums, totals, out=START["out"][0].astype(float), where=totals > 0)
+    assert_allclose(mean["out"][0], expected, atol=1e-5)
+    assert mean["batches"] is START["batches"]
+
+
+def test_one_bad_device_in_a_block_is_left_out_alone():
+    arrays = {name: np.stack([values] * 3) for name, values in model([1] * 4, [1] * 4).items()}
+    arrays["out"][1:, 0, 0] = np.nan, 4
+    intake = Intake(LAYOUT, MaskedMean(START))
+    assert list(intake.take(Updates(np.arange(5, 8), arrays, np.ones(3)), PLAIN, False)) == [6]
+    assert intake.aggregator.result().arrays["out"].tolist() == [[2.5, 1, 1, 1]]

@@ -52,7 +52,7 @@ def test_a_parameter_that_nobody_held_keeps_its_value_and_its_momentum():
 
 @pytest.mark.parametrize("strategy", ["twin", "oracle", "fedrolex", "refl", "fedbuff"])
 def test_it_combines_with_our_strategies(strategy):
-    values = {**EVERYONE, "strategy": strategy, "twin.start-width": 1.0}
+    values = {**EVERYONE, "strategy": strategy, "start-width": 1.0}
     plain = Bench(values)
     change = flat(plain.run(1)[0].arrays) - flat(plain.start)
     (event,) = Bench({**values, "server.optimiser": "adam"}).run(1)

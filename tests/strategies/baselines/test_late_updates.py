@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 from bench import Bench, flat, recorded, timed_fleet
 
-from dtfl_flower.training.clients import Invitation
-from strategies.protocol.contract import Instruction
-from strategies.rounds.stale import Delta
+from strategies.baselines.refl import stale_weights
+from strategies.channels.orders import Orders, Reply
 
 ROUGH = {
     "num-clients": 30,
@@ -22,8 +21,7 @@ ROUGH = {
 
 
 def change(bench, device, server_round, arrays):
-    invitation = Invitation(device, arrays, Instruction(server_round))
-    return flat(bench.experiment.clients.train([invitation])[0].arrays) - flat(arrays)
+    return flat(bench.trained(device, arrays, server_round=server_round)) - flat(arrays)
 
 
 def test_fedbuff_damps_each_change_from_its_own_start(tmp_path):
@@ -49,16 +47,11 @@ def test_fedbuff_replaces_each_finisher_at_once(tmp_path):
 
 
 def test_refl_weights_by_hand():
-    strategy = Bench({"strategy": "refl"}).strategy
-
-    def delta(value, staleness):
-        return Delta({name: np.array([value]) for name in strategy.layout.tensors}, staleness)
-
-    weights = strategy.weights([delta(1.0, 0), delta(3.0, 0), delta(4.0, 1), delta(6.0, 3)])
+    weights = stale_weights(np.array([[1.0], [3], [4], [6]]), np.array([0, 0, 1, 3]))
     by_hand = np.array(
         [1, 1, 0.65 / 2 + 0.35 * (1 - np.exp(-4 / 16)), 0.65 / 4 + 0.35 * (1 - np.exp(-1))]
     )
-    assert weights == pytest.approx(by_hand / by_hand.sum())
+    assert weights == pytest.approx(by_hand)
 
 
 def test_refl_prefers_devices_that_stay_for_a_round_and_then_leave():
@@ -95,7 +88,7 @@ def test_late_work_takes_refl_places_only_on_a_shared_band(tmp_path, uplink):
     values = {"strategy": "refl", "cohort-size": 4, "refl.factor": 1.0, "deadline-s": 6.0}
     bench = Bench(timed_fleet(tmp_path, np.linspace(1, 9, 30)) | values | {"uplink": uplink})
     bench.run(8)
-    invited = [len(messages) for _, messages in bench.pushes]
+    invited = [len(orders.devices) for _, orders in bench.pushes]
     if uplink == "shared":
         shares = [message.content["config"]["bandwidth-share"] for message in bench.sent]
         assert shares == pytest.approx([1 / 4] * len(shares))
@@ -112,15 +105,13 @@ def test_each_invitation_is_recorded_once_unless_it_is_still_in_flight(tmp_path,
     rows, names = run.clients, list(bench.experiment.fleet.names)
 
     invited = [
-        (message.metadata.dst_node_id, round(time_s, 3))
-        for time_s, messages in bench.pushes
-        for message in messages
+        (device, round(time_s, 3)) for time_s, orders in bench.pushes for device in orders.devices
     ]
     unfinished = [(d, sent.sent_s) for d, sent in bench.strategy.in_flight.items()]
     ended = list(zip(map(names.index, rows.device), rows.started_s, strict=True))
     assert unfinished
     assert sorted(invited) == sorted(
-        (bench.grid.node_id(device), round(time_s, 3)) for device, time_s in ended + unfinished
+        (device, round(time_s, 3)) for device, time_s in ended + unfinished
     )
     assert set(rows.outcome) == {"completed", "late", "offline"}
     assert run.summary["energy_j"] == pytest.approx(rows.energy_j.sum())
@@ -133,8 +124,13 @@ def test_each_invitation_is_recorded_once_unless_it_is_still_in_flight(tmp_path,
 def test_errors_do_not_close_a_round(tmp_path, strategy):
     values = {"strategy": strategy, "fedbuff.buffer": 1, "refl.target-ratio": 0.5}
     bench = Bench(timed_fleet(tmp_path, [1, 2]) | values)
-    answer = bench.grid._inner.handle
-    bench.grid._inner.handle = lambda messages: [
-        reply for reply in answer(messages) if reply.metadata.src_node_id != bench.grid.node_id(0)
-    ]
-    assert bench.run(1)[0].outcomes == {0: "error", 1: "completed"}
+    work = bench.channel.workers
+
+    def first_fails(orders, intake):
+        return [
+            work(Orders.of_rows([(orders, row)]), intake)[0] if device else Reply(0, error="broken")
+            for row, device in enumerate(orders.devices)
+        ]
+
+    bench.channel.workers = first_fails
+    assert bench.run(1)[0].state.outcomes == {0: "error", 1: "completed"}

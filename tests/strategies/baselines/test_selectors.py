@@ -4,17 +4,15 @@ import numpy as np
 import pytest
 from bench import Bench, ended_round, timed_fleet
 
-from dtfl_flower.training.clients import Invitation
-from simulation.grids.fleet_grid import POLL_S
+from simulation.grids.channel import POLL_S
 from strategies.planning.sampling import weighted_sample
-from strategies.protocol.contract import Instruction
 
 
 def test_over_selection_invites_130_percent_and_closes_at_the_kth_reply(tmp_path):
     fleet = timed_fleet(tmp_path, range(1, 21))
     (event,) = Bench({**fleet, "strategy": "over-selection", "cohort-size": 10}).run(1)
     invited = event.state.plan.devices.tolist()
-    assert [event.outcomes[d] for d in invited] == ["completed"] * 10 + ["discarded"] * 3
+    assert [event.state.outcomes[d] for d in invited] == ["completed"] * 10 + ["discarded"] * 3
     assert event.clock_s == pytest.approx(2 * (invited[9] + 1))
 
 
@@ -27,7 +25,7 @@ def test_weighted_draws_follow_the_weights_that_remain():
 
 def oort(values=None):
     bench = Bench({"strategy": "oort", "fleet": "ideal", "cohort-size": 10, **(values or {})})
-    return bench.strategy.planner, bench.grid
+    return bench.strategy.planner, bench.channel
 
 
 def test_oort_scores_by_hand():
@@ -95,27 +93,32 @@ def test_fedcs_takes_the_largest_set_that_fits(tmp_path, uplink, deadline_s):
 
     most = max(size for size in range(9) if any(map(fits, combinations(range(8), size))))
     assert sorted(event.state.finished) == sorted(np.argsort(transfer_s)[:most])
-    assert len(event.outcomes) == most
+    assert len(event.state.outcomes) == most
 
 
 def test_power_of_choice_takes_the_highest_losses_and_waits_for_them(tmp_path):
     values = {"strategy": "power-of-choice", "cohort-size": 3, "partition": "dirichlet"}
     bench = Bench(timed_fleet(tmp_path, [1, 1, 1, 1, 1, 4]) | values)
     clients = bench.experiment.clients
-    losses = [clients.evaluate(Invitation(d, bench.start, Instruction()))[0].loss for d in range(6)]
+
+    def examples_of(device):
+        rows = clients.partition.indices(device)
+        return clients.data.x_train[rows], clients.data.y_train[rows]
+
+    losses = [clients.evaluator(bench.start, *examples_of(d)).loss for d in range(6)]
     (event,) = bench.run(1)
     assert event.state.plan.devices.tolist() == sorted(np.argsort(losses)[-3:])
     assert event.state.plan.equal_weights
     assert event.state.started_s == pytest.approx(bench.pushes[0][0] + 4)
     assert bench.pushes[0][0] >= POLL_S
-    polls = bench.grid.take_settlements()[:6]
+    polls = bench.channel.take_settlements()[:6]
     assert sum(poll.energy_j for poll in polls) == pytest.approx(9, abs=1e-3)
 
 
 def test_power_of_choice_passes_over_candidates_that_left_during_the_poll(tmp_path):
     fleet = timed_fleet(tmp_path, [1, 1, 10], leaves_s={0: 9})
     (event,) = Bench({**fleet, "strategy": "power-of-choice", "cohort-size": 2}).run(1)
-    assert event.outcomes == {1: "completed", 2: "completed"}
+    assert event.state.outcomes == {1: "completed", 2: "completed"}
 
 
 def test_a_straggler_does_not_keep_an_infinite_reported_loss():
@@ -124,7 +127,7 @@ def test_a_straggler_does_not_keep_an_infinite_reported_loss():
     bench = Bench(values)
     planner = bench.strategy.planner
     planner.learn(1, ended_round([0, 1, 2], {0: (1.0, 10, 1.0), 1: (1.0, 10, 3.0)}))
-    assert planner.plan(2, bench.grid).devices.tolist() == [1, 3]
+    assert planner.plan(2, bench.channel).devices.tolist() == [1, 3]
 
 
 def test_the_oracle_loses_nothing_where_fedavg_does():
@@ -133,7 +136,7 @@ def test_the_oracle_loses_nothing_where_fedavg_does():
 
     def outcomes(strategy):
         events = Bench({**values, "strategy": strategy}).run(8)
-        return [outcome for event in events for outcome in event.outcomes.values()]
+        return [outcome for event in events for outcome in event.state.outcomes.values()]
 
     foreseen = outcomes("oracle")
     assert set(foreseen) == {"completed"} and len(foreseen) > 30

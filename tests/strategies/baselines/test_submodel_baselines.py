@@ -2,9 +2,7 @@ import numpy as np
 import pytest
 from bench import Bench, timed_fleet
 
-from dtfl_flower.training.clients import Invitation
-from strategies.protocol.contract import ARRAYS, CONFIG, Instruction
-from strategies.protocol.wire import from_record
+from strategies.protocol.contract import CONFIG
 from strategies.submodels.masks import Mask
 
 
@@ -39,16 +37,9 @@ def test_heterofl_averages_each_entry_equally_over_its_holders(tmp_path):
     values |= {"partition": "dirichlet", "dirichlet-alpha": 0.02}
     bench = Bench(timed_fleet(tmp_path, [6, 12]) | values | {"hardware.gflops": 1e4})
     (event,) = bench.run(1)
-    wide, narrow = bench.experiment.clients.train(
-        [
-            Invitation(device, m.content[ARRAYS], Instruction.from_scalars(m.content[CONFIG]))
-            for device, m in enumerate(bench.sent)
-        ]
-    )
-    assert wide.num_examples != narrow.num_examples
-    old, new, wide, narrow = map(
-        from_record, (bench.start, event.arrays, wide.arrays, narrow.arrays)
-    )
+    blocks = {p.rows[0]: p.block for p in bench.experiment.clients.train(bench.pushes[0][1])}
+    assert blocks[0].weights != blocks[1].weights
+    old, new, wide, narrow = bench.start, event.arrays, blocks[0].first, blocks[1].first
     first, *_, last = old
     np.testing.assert_allclose(new[first][:16], (wide[first][:16] + narrow[first]) / 2, atol=1e-6)
     np.testing.assert_allclose(new[first][16:32], wide[first][16:], atol=1e-6)

@@ -12,14 +12,18 @@ from pulling import InstantPuller
 from torch import nn
 
 import dtfl_flower as dtfl
-from simulation.grids.batch_grid import LocalGrid
 from strategies.channels import live
 from strategies.channels.directory import NodeDirectory
+from strategies.channels.orders import Orders
 from strategies.channels.puller import Puller
 from strategies.faces.flower_adapter import FlowerAdapter
+from strategies.faces.grid import LocalGrid
 from strategies.protocol import wire
 from strategies.protocol.contract import Introduction, Report, Update
 from strategies.protocol.wire import from_record, to_record
+from strategies.rounds.loop import play_rounds
+from strategies.rounds.part import Horizon
+from strategies.submodels.policy import SubModel
 from twins.base.snapshot import capture, restore
 
 MODEL = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2))
@@ -54,7 +58,7 @@ class Nodes(LocalGrid):
             if kind == "train":
                 sent = from_record(message.content["arrays"])
                 arrays = to_record({name: values + node.change for name, values in sent.items()})
-                report = Report(message.content["config"]["local-steps"], 1.0, 1.0, 0.01)
+                report = Report(message.content["config"].get("local-steps"), 1.0, 1.0, 0.01)
                 content, delay_s = (
                     Update(arrays, node.examples, report).to_content(),
                     node.training_s,
@@ -79,7 +83,7 @@ class Nodes(LocalGrid):
 def play(monkeypatch, session_cache):
     """Run `twin` on three nodes. `script` maps a round to what happens once it has ended."""
 
-    def play_rounds(rounds, script=None, **settings):
+    def play_twin(rounds, script=None, **settings):
         grid, events = Nodes("a", "b", "c"), []
         monkeypatch.setattr(live, "Puller", InstantPuller)
         monkeypatch.setattr(live.LiveChannel, "now_s", lambda self: grid.time_s)
@@ -93,10 +97,12 @@ def play(monkeypatch, session_cache):
         start = to_record({name: t.numpy() for name, t in MODEL.state_dict().items()})
         strategy.start(grid, start, rounds, on_round=on_round)
         names = strategy.live.names
-        outcomes = [{names[d]: what for d, what in event.outcomes.items()} for event in events]
+        outcomes = [
+            {names[d]: what for d, what in event.state.outcomes.items()} for event in events
+        ]
         return grid, strategy, events, outcomes
 
-    return play_rounds
+    return play_twin
 
 
 def change(node_id, **values):
@@ -125,7 +131,7 @@ def test_a_late_reply_teaches_the_twin_but_never_enters_the_model(play):
     )
     assert not any("b" in later for later in outcomes[4:])
     assert strategy.twins.table["overhead_s"][1] > events[3].state.plan.deadline_s
-    assert max(values.max() for values in from_record(events[-1].arrays).values()) < 1
+    assert max(values.max() for values in events[-1].arrays.values()) < 1
     # Left idle, it goes stale, and it alone is queried.
     assert {name for name, kind, _ in grid.log[3:] if kind == "query"} == {"b"}
 
@@ -167,9 +173,7 @@ def test_an_absurd_reply_is_rejected_and_harms_nothing(play, fault, reason):
     _, strategy, events, outcomes = play(2, {1: change(11, **fault)})
     assert outcomes[1] == {"a": "completed", "b": "rejected", "c": "completed"}
     assert reason in events[1].notes[0]
-    np.testing.assert_allclose(
-        from_record(events[1].arrays)["2.bias"], MODEL[2].bias.detach() + 0.02, atol=1e-6
-    )
+    np.testing.assert_allclose(events[1].arrays["2.bias"], MODEL[2].bias.detach() + 0.02, atol=1e-6)
     assert np.nanmax(strategy.twins.table["sensors"]) <= 1
     assert np.isfinite(strategy.twins.table["log_gflops"][:3]).all()
 
@@ -239,10 +243,12 @@ def test_a_device_whose_reply_is_unread_is_not_available(play):
     """Or a score asked of it would be confused with that update."""
     grid, strategy, events, _ = play(1)
     channel = strategy.live
-    channel.push(strategy.configure_train(2, events[0].arrays, ConfigRecord(), grid))
-    first = channel.next_reply(grid.time_s + 60)
+    asked = Orders.of(np.arange(3), SubModel(events[0].arrays), 60.0, local_steps=1)
+    tickets = channel.send(asked)
+    (first,) = channel.collect(channel.receive(tickets, grid.time_s + 60, 1))
     assert channel.available().tolist() == [first.device]
-    assert {channel.next_reply(grid.time_s).device for _ in range(2)} == {0, 1, 2} - {first.device}
+    others = channel.collect(channel.receive(tickets, grid.time_s, 2))
+    assert {reply.device for reply in others} == {0, 1, 2} - {first.device}
 
 
 @pytest.mark.parametrize("flower", [FedAvg, partial(QFedAvg, 0.1)])
@@ -253,10 +259,9 @@ def test_flowers_strategies_get_replies_in_the_models_own_form(play, monkeypatch
             array.stype = "other"
         return record
 
-    grid, _, events, _ = play(1)
+    _, twin, events, _ = play(1)
     monkeypatch.setitem(globals(), "to_record", mangled)
-    adapter = FlowerAdapter(flower(), dtfl.describe_model(MODEL, (4,)), dtfl.RoundSettings())
-    config = ConfigRecord({"local-steps": 1})
-    result = adapter.start(grid, events[0].arrays, 1, train_config=config)
-    assert len(adapter.state.finished) == 3
-    assert list(result.arrays) == list(MODEL.state_dict())
+    adapter = FlowerAdapter(flower(), twin.policy, dtfl.RoundSettings())
+    (event,) = play_rounds(adapter, twin.live, events[0].arrays, Horizon(1))
+    assert len(event.state.finished) == 3
+    assert list(event.arrays) == list(MODEL.state_dict())

@@ -1,7 +1,6 @@
 """Slow, busy and absent real nodes, scripted on a clock that moves only when the server waits."""
 
 from dataclasses import dataclass
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,11 +11,10 @@ from torch import nn
 import dtfl_flower as dtfl
 from dtfl_flower.records.coverage import Coverage
 from dtfl_flower.running.evaluators import _Federated
-from simulation.grids.batch_grid import LocalGrid
 from strategies.channels import live
-from strategies.channels.channel import Reply
-from strategies.channels.patience import LEAST_PATIENCE_S
 from strategies.channels.scoring import score_of
+from strategies.faces.grid import LocalGrid
+from strategies.planning.patience import LEAST_PATIENCE_S
 from strategies.protocol.contract import INTRODUCE, Introduction, Report, Update
 from strategies.protocol.wire import to_record
 
@@ -151,9 +149,7 @@ def test_impossible_figures_for_classes_are_dropped(lie):
     def by_class(changes):
         metrics = {"num-examples": 20, "loss": 1.0, "accuracy": 0.5, "class-losses": [9.0, 11.0]}
         metrics |= {"class-examples": [10, 10], "class-correct": [5, 5], **changes}
-        content = RecordDict({"metrics": MetricRecord(metrics)})
-        message = SimpleNamespace(content=content, has_error=lambda: False)
-        return score_of(Reply(0, message, 1.0)).by_class.tolist()
+        return score_of(metrics).by_class.tolist()
 
     assert by_class({}) == [[10, 10], [5, 5], [9, 11]]
     assert by_class(lie) == [[], [], []]

@@ -12,7 +12,6 @@ from torch import nn
 
 from dtfl_flower.config.registry import FLOWER_STRATEGIES
 from dtfl_flower.training.clients import Clients
-from strategies.protocol.wire import from_record
 
 SMALL = {"fleet": "ideal", "num-clients": 4, "partition": "dirichlet", "model": "own:model"}
 ARGUMENTS = {"FedAvgM": "server_momentum=0.9", "MultiKrum": "num_nodes_to_select=2"}
@@ -35,16 +34,17 @@ def play(monkeypatch):
         monkeypatch.setitem(sys.modules, "own", SimpleNamespace(**{"model": model, **own}))
         replies, train = {}, Clients.train
 
-        def noting(self, invitations, *others, **named):
-            updates = train(self, invitations, *others, **named)
-            for invitation, update in zip(invitations, updates, strict=True):
-                replies[invitation.device] = from_record(update.arrays), update.num_examples
-            return updates
+        def noting(self, orders):
+            for piece in train(self, orders):
+                replies.update(
+                    {o.devices[0]: (o.first, o.weights[0]) for o in piece.block.singly()}
+                )
+                yield piece
 
         monkeypatch.setattr(Clients, "train", noting)
         bench = Bench(SMALL | {"batch-size": 128} | values)
-        models = [from_record(event.arrays) for event in bench.run(rounds)]
-        start = from_record(bench.start)
+        models = [event.arrays for event in bench.run(rounds)]
+        start = bench.start
         for name, values in models[-1].items():
             assert values.dtype == start[name].dtype
             assert np.isfinite(values).all()

@@ -43,7 +43,7 @@ def test_proximal_mu_reaches_the_client():
 def test_stragglers_are_lost_and_the_clock_moves_until_somebody_is_online(tmp_path):
     fleet = timed_fleet(tmp_path, [1, 50], leaves_s={0: 5, 1: 5})
     first, second = Bench({**fleet, "strategy": "FedAdam", "deadline-s": 10.0}).run(2)
-    assert first.outcomes == second.outcomes == {0: "completed", 1: "late"}
+    assert first.state.outcomes == second.state.outcomes == {0: "completed", 1: "late"}
     # The trace starts again 1e6 s after its last row.
     assert (first.clock_s, second.clock_s) == pytest.approx((10, 3e6 + 10), abs=1e-3)
     assert flat(second.arrays).dtype == np.float32
@@ -52,7 +52,7 @@ def test_stragglers_are_lost_and_the_clock_moves_until_somebody_is_online(tmp_pa
 def test_updates_that_make_no_model_are_not_recorded_as_completed():
     values = {"strategy": "Bulyan", "flower.arguments": "num_malicious_nodes=1"}
     (event,) = Bench(SMALL | values).run(1)
-    assert list(event.outcomes.values()) == ["rejected"] * 4
+    assert list(event.state.outcomes.values()) == ["rejected"] * 4
     assert "Bulyan made no model from 4 updates" in event.notes[-1]
 
 

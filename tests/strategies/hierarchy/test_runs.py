@@ -3,9 +3,6 @@ import pytest
 from bench import MLP_MEGABITS, Bench, flat, recorded, timed_fleet
 
 import dtfl_flower as dtfl
-from dtfl_flower.training.clients import Invitation
-from strategies.protocol.contract import Instruction
-from strategies.protocol.wire import from_record, to_record
 
 SQUARE = {
     "strategy": "hierarchical",
@@ -37,19 +34,18 @@ def test_one_edge_and_one_edge_round_is_flowers_fedavg(name):
 def test_edges_and_cloud_weigh_by_samples():
     values = {"strategy": "hierfavg", "fleet": "ideal", "num-clients": 5, "partition": "dirichlet"}
     bench = Bench({**values, "hierarchy.edges": 2, "hierarchy.edge-rounds": 3, "deadline-s": 99})
-    clients, instruction = bench.experiment.clients, Instruction(local_steps=5, full_batch=True)
+    clients = bench.experiment.clients
 
     def mean(models, weights):
-        tensors = [from_record(model) for model in models]
-        means = {k: np.average([t[k] for t in tensors], 0, weights) for k in tensors[0]}
-        return to_record({name: values.astype("f4") for name, values in means.items()})
+        means = {k: np.average([t[k] for t in models], 0, weights) for k in models[0]}
+        return {name: values.astype("f4") for name, values in means.items()}
 
     sizes, edge_models = clients.partition.sizes, []
     for members in ([0, 2, 4], [1, 3]):
         model = bench.start
         for _ in range(3):
-            updates = clients.train([Invitation(d, model, instruction) for d in members])
-            model = mean([update.arrays for update in updates], sizes[members])
+            updates = [bench.trained(d, model, local_steps=5, full_batch=True) for d in members]
+            model = mean(updates, sizes[members])
         edge_models.append(model)
     expected = mean(edge_models, [sizes[::2].sum(), sizes[1::2].sum()])
     np.testing.assert_allclose(flat(bench.run(1)[0].arrays), flat(expected), atol=1e-5)

@@ -4,13 +4,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.metrics import accuracy_score, precision_score, recall_score
 
-from strategies.aggregation.mean import Contribution
+from strategies.aggregation.aggregator import Collector, Updates
+from strategies.channels.orders import Reply
 from strategies.incentives.agreement import agreement
 from strategies.incentives.layer import Incentives
 from strategies.incentives.payment import ebflim
 from strategies.incentives.quality import Judge, indicators
 from strategies.incentives.settings import IncentiveSettings
-from strategies.planning.plan import Finished, RoundPlan, RoundState
+from strategies.planning.plan import RoundPlan, RoundState
 from strategies.protocol.contract import Report
 from strategies.submodels.masks import Mask
 
@@ -26,16 +27,18 @@ def model_with(mistakes):
 
 def layer(**settings):
     chosen = IncentiveSettings(**{"scheme": "ebflim", **settings})
-    return Incentives(Judge(lambda arrays: arrays["logits"], LABELS, chosen))
+    return Incentives(Judge(lambda arrays: arrays["logits"], LABELS, chosen), None)
 
 
 def play(incentives, mistakes, costs, reports, order=None):
     state = RoundState(RoundPlan(np.arange(len(costs)), 60.0), 0.0)
-    updates = {}
+    screening = incentives.aggregator(Collector(), NOTHING, state)
     for device in order or range(len(costs)):
-        state.finished[device] = Finished(costs[device], 10, Report(cost=reports[device]))
-        updates[device] = Contribution(model_with(mistakes[device])), 10.0
-    incentives.screen(NOTHING, updates, state)
+        state.finished[device] = Reply(
+            device, 10, Report(cost=reports[device]), elapsed_s=costs[device]
+        )
+        screening.add(Updates.of_one(device, model_with(mistakes[device]), 10.0))
+    screening.result()
     return incentives.settle()
 
 
@@ -121,7 +124,7 @@ def test_the_threshold_is_relative_and_repeat_offenders_can_be_expelled():
         ledger = play(incentives, [6, 6, 6, 9], [1.0] * 4, [1.0] * 4)
         assert [each.quality for each in ledger] == pytest.approx([1, 1, 1, 0.5])
         assert [each.payment for each in ledger] == pytest.approx([100 / 3] * 3 + [0])
-        assert incentives.expelled == expelled
+        assert incentives.barred() == expelled
 
 
 def test_marginal_shares_follow_leave_one_out():
@@ -133,8 +136,8 @@ def test_a_pruned_update_is_judged_merged_into_the_global_model():
     current, judge = model_with(6), layer()._judge
     rows = np.arange(12) < 3
     mask = Mask({"logits": (rows, np.ones(3, bool))})
-    pruned = Contribution(mask.slice(model_with(0)), mask)
-    marks = judge.examine(current, {0: (pruned, 1), 1: (Contribution(model_with(0)), 1)})
+    pruned = Updates.of_one(0, mask.slice(model_with(0)), 1, mask)
+    marks = judge.examine(current, {0: pruned, 1: Updates.of_one(0, model_with(0), 1)})
     quality = judge.quality(np.array(list(marks.values())))
     assert quality == pytest.approx([0.75, 1])
 
@@ -150,9 +153,9 @@ def test_agreement_sees_labels_and_ignores_skew():
 
 
 def accepted_beside_four_good_updates(logits):
-    updates = dict.fromkeys(range(4), (Contribution(model_with(0)), 1))
+    updates = dict.fromkeys(range(4), Updates.of_one(0, model_with(0), 1))
     judge = layer()._judge
-    marks = judge.examine(NOTHING, {**updates, 4: (Contribution({"logits": logits}), 1)})
+    marks = judge.examine(NOTHING, {**updates, 4: Updates.of_one(0, {"logits": logits}, 1)})
     *good, accepted = judge.passes(np.array(list(marks.values())))
     assert all(good)
     return accepted

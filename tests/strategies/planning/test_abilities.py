@@ -11,9 +11,10 @@ from toys import telemetry_of
 import dtfl_flower as dtfl
 from dtfl_flower.client_app import app
 from strategies.channels.directory import NodeDirectory
-from strategies.planning.plan import Finished, RoundPlan, RoundState
-from strategies.protocol.contract import Instruction, Introduction, Report, UnusableReplyError
-from strategies.protocol.wire import from_record, to_record
+from strategies.channels.orders import Reply
+from strategies.planning.plan import RoundPlan, RoundState
+from strategies.protocol.contract import Introduction, Report, UnusableReplyError
+from strategies.protocol.wire import to_record
 from strategies.submodels.padding import Outline, Padding
 from twins.base.snapshot import capture, restore
 from twins.forecast import outlook_of
@@ -25,7 +26,9 @@ LACKS = ("cannot-shrink", "cannot-limit-steps", "cannot-stop-early")
 
 
 def estimator_of(*abilities, samples=100.0):
-    experiment = dtfl.Experiment(dtfl.load_config({"local-epochs": 2, "fleet": "real"}))
+    experiment = dtfl.Experiment(
+        dtfl.load_config({"local-epochs": 2, "fleet": "real", "start-width": 1.0})
+    )
     estimator = experiment.estimator(experiment.policy(dtfl.PruningSettings()))
     for device, able in enumerate(abilities):
         telemetry = telemetry_of(device, [5.0], samples, link_mbps=8.0)
@@ -49,7 +52,7 @@ def test_speed_is_learnt_from_the_examples_that_a_node_turns_out_to_hold():
     estimator, outlook = estimator_of([0, 0, 0], samples=np.nan)
     compute_s = 2 * 20_000 * WHOLE_FLOPS / 0.5e9  # Just the speed that its twin assumes.
     state = RoundState(RoundPlan(np.array([0]), 60.0), 0.0)
-    state.finished[0] = Finished(compute_s + 0.02, 20_000, Report(compute_s=compute_s))
+    state.finished[0] = Reply(0, 20_000, Report(compute_s=compute_s), elapsed_s=compute_s + 0.02)
     estimator.calibrate(estimator.forecast(outlook, 0, 3, 1.0, 60.0), state)
     outlook = outlook_of(estimator.twins, np.array([0]), 9.0)
     assert estimator.forecast(outlook, 0, 3, 1.0, 60.0).compute_s.item() == pytest.approx(compute_s)
@@ -83,8 +86,8 @@ SMALL = {"strategy": "fedavg", "num-clients": 4, "samples-per-client": 96, "flee
 
 
 def half_model(bench, **config):
-    mask = bench.experiment.layout_for(dtfl.PruningSettings()).mask(0.5)
-    arrays = to_record(mask.slice(from_record(bench.start)))
+    mask = bench.experiment.policy(dtfl.PruningSettings()).layout.mask(0.5)
+    arrays = to_record(mask.slice(bench.start))
     config = ConfigRecord({"mask": mask.packed, "local-steps": 2, **config})
     return Message(RecordDict({"arrays": arrays, "config": config}), 2, "train")
 
@@ -92,7 +95,7 @@ def half_model(bench, **config):
 def simulated_reply(lack=None, **config):
     bench = Bench(SMALL | ({f"participants.{lack}": 1.0} if lack else {}))
     (reply,) = bench.grid.send_and_receive([half_model(bench, **config)])
-    return reply.content, bench.grid.take_settlements()[0]
+    return reply.content, bench.channel.take_settlements()[0]
 
 
 def test_a_simulated_device_that_cannot_shrink_learns_the_same_at_the_whole_cost():
@@ -122,7 +125,7 @@ def test_simulated_and_real_nodes_take_the_steps_that_they_can(lack, budget_s, s
 def test_the_twin_planner_asks_each_device_for_what_it_then_does():
     bench = Bench({"num-clients": 12} | {f"participants.{lack}": 0.5 for lack in LACKS})
     events, sizes = bench.run(4), bench.experiment.clients.partition.sizes
-    unable = np.flatnonzero(~bench.grid.participants.abilities.any(1))
+    unable = np.flatnonzero(~bench.channel.participants.abilities.any(1))
     assert len(unable) == 6
     steps = [
         (asked, event.state.finished[device].report.local_steps, -(-sizes[device] // 32))
@@ -134,12 +137,11 @@ def test_the_twin_planner_asks_each_device_for_what_it_then_does():
     assert all(asked == done == epoch for asked, done, epoch in steps)
 
 
-def test_padding_follows_numbered_tensors_and_leaves_extra_arrays_alone():
-    bench = Bench(SMALL)
-    asked = Instruction.from_scalars(half_model(bench).content["config"])
-    padding = Padding(Outline.of(bench.experiment.layout), asked)
-    shapes = (32, 64), (32,), (10, 32), (10,), (3,)
-    sent = to_record({str(n): np.full(shape, n + 1.0) for n, shape in enumerate(shapes)})
+def test_padding_leaves_extra_arrays_alone():
+    layout = Bench({}).strategy.layout
+    padding = Padding(Outline.of(layout), mask := layout.mask(0.5), 0.0)
+    shapes = mask.shapes | {"extra": (3,)}
+    sent = {name: np.full(shape, n + 1.0) for n, (name, shape) in enumerate(shapes.items())}
     whole = padding.expand(sent)
     assert (flat(whole).size, flat(whole).sum()) == (4810 + 3, flat(sent).sum())
     assert (flat(padding.cut(whole)) == flat(sent)).all()

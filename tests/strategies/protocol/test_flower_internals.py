@@ -5,12 +5,9 @@ import inspect
 import numpy as np
 import pytest
 from flwr.app import (
-    Array,
-    ArrayRecord,
     ConfigRecord,
     Message,
     MessageType,
-    MetricRecord,
     RecordDict,
 )
 from flwr.client import NumPyClient
@@ -20,9 +17,8 @@ from flwr.server.client_proxy import ClientProxy
 from flwr.supercore.task_identity import TaskIdentity
 from flwr.superlink.grid.inmemory_grid import InMemoryGrid
 
-from simulation.grids.batch_grid import BatchGrid
+from strategies.faces.grid import ChannelGrid
 from strategies.protocol import flower_internals as internals
-from strategies.protocol.records import entries, filled
 
 
 def test_messages_need_an_identity_and_get_one(monkeypatch):
@@ -55,11 +51,11 @@ def test_a_blank_run_has_an_id_and_no_config():
 
 def test_flowers_simulation_grid_is_recognised():
     assert internals.is_simulation(InMemoryGrid.__new__(InMemoryGrid))
-    assert not internals.is_simulation(BatchGrid(1, list))
+    assert not internals.is_simulation(ChannelGrid(None, None))
 
 
 def test_a_node_proxy_is_named_after_its_node():
-    proxy = internals.node_proxy(5, BatchGrid(1, list))
+    proxy = internals.node_proxy(5, ChannelGrid(None, None))
     assert isinstance(proxy, ClientProxy)
     assert proxy.cid == "5"
 
@@ -85,29 +81,9 @@ def test_a_numpy_client_understands_our_fit_message_and_we_its_reply():
 
 def test_a_message_api_record_is_not_taken_for_a_fit():
     content = RecordDict({"config": ConfigRecord()})
-    assert internals.config_key(content) == "config"
+    assert not internals.is_fit_instruction(content)
     assert internals.fit_res_of(content).status.code != Code.OK
     assert internals.report_of(content) is content["report"]
-
-
-@pytest.mark.parametrize(
-    ("kind", "entry"),
-    [(ConfigRecord, "text"), (MetricRecord, 2.5), (ArrayRecord, Array(np.ones(2)))],
-)
-def test_a_filled_record_is_the_one_that_flower_would_build(kind, entry):
-    ours, theirs = filled(kind, {"key": entry}), kind({"key": entry})
-    assert ours.object_id == theirs.object_id
-    assert entries(theirs) == {"key": entry}
-    assert filled(RecordDict, {"r": ours}).object_id == RecordDict({"r": theirs}).object_id
-
-
-def test_a_message_with_other_content_is_answered_as_the_first_would_be():
-    internals.allow_messages_outside_a_run()
-    first, content = Message(RecordDict(), 2, "train"), RecordDict({"c": ConfigRecord({"a": 1})})
-    internals.set_message_id(first, "seven")
-    other = internals.with_content(first, content)
-    assert (other.content, other.has_error(), len(first.content)) == (content, False, 0)
-    assert Message(content, reply_to=other).metadata.reply_to_message_id == "seven"
 
 
 def test_the_simulation_still_sleeps_for_its_pull_interval():

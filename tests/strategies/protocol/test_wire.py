@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from strategies.protocol.contract import Instruction
-from strategies.protocol.wire import decode, encode, from_record, to_record
+from strategies.protocol.wire import decode, encode
 from strategies.submodels.masks import Mask
 
 TENSORS = arrays.arrays(
@@ -83,14 +83,3 @@ def test_an_instruction_sends_what_is_set_and_ignores_keys_it_does_not_know():
     instruction = Instruction(3, local_steps=0, mask=b"\x01")
     assert instruction.to_scalars() == {"server-round": 3, "local-steps": 0, "mask": b"\x01"}
     assert Instruction.from_scalars({**instruction.to_scalars(), "colour": 0.1}) == instruction
-
-
-def test_a_local_record_shares_memory_and_is_an_ordinary_one_to_flower():
-    values = np.arange(6, dtype=np.float32).reshape(2, 3).T
-    record = to_record({"w": values}, local=True)
-    shared = from_record(record)["w"]
-    assert np.shares_memory(shared, values)
-    assert not shared.flags.writeable
-    assert record["w"].numpy().tolist() == values.tolist()
-    record["w"].data = Array(2 * values).data
-    assert from_record(record)["w"].tolist() == (2 * values).tolist()

@@ -1,11 +1,13 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
 from bench import Bench, ended_round, flat, recorded
-from flwr.app import ArrayRecord
 from torch import nn
 
 import dtfl_flower as dtfl
+from dtfl_flower.config.registry import STRATEGIES
 from dtfl_flower.records.recorder import Recorder
 from dtfl_flower.tasks.models.built_in import build_model
 from dtfl_flower.tasks.models.description import describe_model
@@ -22,15 +24,13 @@ def arrays_of(model):
 
 def first_round(bench):
     """Of a run that is long enough to start narrow."""
-    events = []
-    bench.strategy.start(bench.grid, bench.start, 30, on_round=lambda e: not events.append(e))
-    return events[0]
+    return next(bench.rounds(30))
 
 
 def widths(losses):
-    grower, found = Growth(0.25), []
+    grower, found = Growth(SimpleNamespace(awake=0.25)), []
     for loss in losses:
-        grower.learn(ended_round([0], {0: (1.0, 10, float(loss))}))
+        grower.after(1, ended_round([0], {0: (1.0, 10, float(loss))}))
         found.append(grower.width)
     return found
 
@@ -64,7 +64,7 @@ def test_devices_train_only_what_is_awake_and_scale_by_their_share_of_that():
     bench = Bench({"pruning.units": "prefix"})
     event = first_round(bench)
     shapes = bench.strategy.policy.layout.shapes
-    assert event.state.plan.model_width == 0.25
+    assert event.state.model_width == 0.25
     for message in bench.sent:
         asked = Instruction.from_scalars(message.content["config"])
         kept = Mask.unpack(asked.mask, shapes).shapes["3.weight"]
@@ -73,21 +73,16 @@ def test_devices_train_only_what_is_awake_and_scale_by_their_share_of_that():
             assert gain == pytest.approx((16 / kept[1]) ** 0.5)
         else:
             assert kept == (10, 16)
-    before, after = (record["1.weight"].numpy() for record in (bench.start, event.arrays))
+    before, after = (arrays["1.weight"] for arrays in (bench.start, event.arrays))
     assert np.array_equal(before[16:], after[16:])
     assert not np.array_equal(before[:16], after[:16])
 
 
-@pytest.mark.parametrize("direct", [False, True])
-def test_weights_that_the_user_supplies_are_never_altered(direct):
+def test_weights_that_the_user_supplies_are_never_altered():
     bench = Bench({"learning-rate": 1e-9})
-    if direct:
-        layout = bench.strategy.policy.layout
-        bench.strategy = dtfl.TwinStrategy(layout, cache_dir=dtfl.cache_dir())
-    # Nothing in these tells them from new ones.
-    bench.start = ArrayRecord(build_model("mlp", (1, 8, 8), 10, seed=7).state_dict())
+    bench.strategy = dtfl.TwinStrategy(bench.strategy.layout, cache_dir=dtfl.cache_dir())
     event = first_round(bench)
-    assert event.state.plan.model_width == 1
+    assert event.state.model_width == 1
     np.testing.assert_allclose(flat(event.arrays), flat(bench.start), atol=1e-6)
 
 
@@ -95,8 +90,8 @@ def test_weights_that_the_user_supplies_are_never_altered(direct):
 def test_a_run_that_ends_by_its_rounds_has_trained_every_unit(rounds):
     bench = Bench({"target-accuracy": 0.99})
     last = bench.run(rounds)[-1]
-    before, after = (record["1.weight"].numpy() for record in (bench.start, last.arrays))
-    assert last.state.plan.model_width == 1
+    before, after = (arrays["1.weight"] for arrays in (bench.start, last.arrays))
+    assert last.state.model_width == 1
     assert (before != after).any(1).all()
 
 
@@ -120,11 +115,11 @@ def frozen():
 @pytest.mark.parametrize(("factory", "width"), [(fresh, 0.25), (loaded, 1), (frozen, 1)])
 def test_only_a_model_known_to_be_new_starts_narrow(factory, width, monkeypatch):
     monkeypatch.setattr(nn, "factory", factory, raising=False)
-    assert first_round(Bench({"model": "torch.nn:factory"})).state.plan.model_width == width
+    assert first_round(Bench({"model": "torch.nn:factory"})).state.model_width == width
 
 
 def test_every_layer_starts_with_four_units_or_more():
-    assert first_round(Bench({"model": "lenet"})).state.plan.model_width == 0.7  # Of 6 channels.
+    assert first_round(Bench({"model": "lenet"})).state.model_width == 0.7  # Of 6 channels.
 
 
 @pytest.mark.parametrize(
@@ -134,11 +129,11 @@ def test_every_layer_starts_with_four_units_or_more():
         {"pruning.min-width": 1.0},
         {"pruning.units": "rolling"},
         {"pruning.mode": "after-training"},
-        {"twin.start-width": 1.0},
+        {"start-width": 1.0},
     ],
 )
 def test_the_model_starts_whole_where_a_narrow_one_cannot_help(values):
-    assert first_round(Bench(values)).state.plan.model_width == 1
+    assert first_round(Bench(values)).state.model_width == 1
 
 
 def test_a_norm_over_all_units_rules_out_silencing_some():
@@ -150,11 +145,13 @@ def test_a_norm_over_all_units_rules_out_silencing_some():
     assert not separable(nn.LayerNorm(16))
 
 
-def test_a_run_resumes_across_a_widening(tmp_path, monkeypatch):
+@pytest.mark.parametrize("strategy", ["twin", "fedbuff"])
+def test_a_run_resumes_across_a_widening(tmp_path, monkeypatch, strategy):
     monkeypatch.setattr(growth, "FEWEST_ROUNDS", 4)
     monkeypatch.setattr(growth, "STALLED", 0.0)
     options = {"quiet": True, "report": False}
     values = {"num-server-rounds": 15, "checkpoint-every-s": 0.0}
+    values |= {"strategy": strategy, "start-width": 0.25}
     whole, record = dtfl.run(values, out=tmp_path / "whole", **options), Recorder.record
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(
@@ -164,7 +161,9 @@ def test_a_run_resumes_across_a_widening(tmp_path, monkeypatch):
     parts = dtfl.run(values, out=tmp_path / "parts", resume=True, **options)
     assert parts.clients.equals(whole.clients)
     least = whole.clients.groupby("round").pruning_ratio.min()
-    assert least[5] < least[4] == least[1]
+    assert least[8] < least[4] == least[1]
+    assert whole.rounds.model_width[4] > whole.rounds.model_width[3]
+    assert parts.summary["final_accuracy"] == whole.summary["final_accuracy"]
 
 
 def test_the_awake_part_exports_as_the_model_that_was_scored(tmp_path):
@@ -173,3 +172,49 @@ def test_the_awake_part_exports_as_the_model_that_was_scored(tmp_path):
     whole, narrow = run.model()(x), run.model(width=0.25)(x)
     assert run.summary["model_width"] == run.rounds.model_width.max() == 0.25
     assert (whole - narrow).norm() < 0.05 * whole.norm()
+
+
+GROWING = [*STRATEGIES.keys() - {"twin-paper"}, "FedAvg", "FedAdam", "Krum"]
+
+
+@pytest.mark.parametrize("strategy", sorted(GROWING))
+def test_any_strategy_can_start_narrow_and_ends_whole(strategy):
+    values = {"strategy": strategy, "num-clients": 6, "samples-per-client": 20, "fleet": "ideal"}
+    values |= {"hierarchy.edge-rounds": 1, "predictor.rule": True, "pruning.units": "prefix"}
+    bench = Bench(values | {"start-width": 0.25})
+    first, *_, last = bench.run(6)
+    assert [event.state.model_width for event in (first, last)] == [0.25, 1]
+    assert max(len(model.arrays["1.bias"]) for model in bench.pushes[0][1].models) <= 16
+    moved = np.abs(first.arrays["1.weight"] - bench.start["1.weight"]).max(1) > 1e-6
+    assert 0 < moved.sum() <= 16
+    assert Bench(values).strategy.growth.width == (0.25 if strategy in ("twin", "oracle") else 1)
+
+
+def test_fedavg_that_grows_trains_its_awake_part_as_a_model_of_that_size():
+    values = {"strategy": "fedavg", "num-clients": 1, "samples-per-client": 64, "fleet": "ideal"}
+    bench = Bench(values | {"start-width": 0.5, "batch-size": 64, "learning-rate": 0.1})
+    event, (sent,) = first_round(bench), bench.pushes[0][1].models
+    small = nn.Sequential(nn.Flatten(), nn.Linear(64, 32), nn.ReLU(), nn.Linear(32, 10))
+    small.load_state_dict({name: torch.tensor(own) for name, own in sent.arrays.items()})
+    data, rows = bench.experiment.data, bench.experiment.clients.partition.indices(0)
+    x, y = torch.from_numpy(data.x_train[rows]), torch.from_numpy(data.y_train[rows])
+    nn.functional.cross_entropy(small(x), y).backward()
+    torch.optim.SGD(small.parameters(), 0.1).step()
+    np.testing.assert_allclose(
+        flat(sent.mask.slice(event.arrays)), flat(arrays_of(small)), atol=1e-6
+    )
+
+
+@pytest.mark.parametrize(
+    ("values", "reason"),
+    [
+        ({"model": "torch.nn:loaded", "strategy": "fedavg"}, "not all of its weights"),
+        ({"model": "torch.nn:frozen"}, "frozen layers"),
+        ({"strategy": "twin-paper"}, "seven features"),
+    ],
+)
+def test_growth_that_is_asked_for_and_impossible_is_refused(values, reason, monkeypatch):
+    for factory in (loaded, frozen):
+        monkeypatch.setattr(nn, factory.__name__, factory, raising=False)
+    with pytest.raises(dtfl.InputError, match=f"start-width: .*{reason}"):
+        Bench(values | {"start-width": 0.5})

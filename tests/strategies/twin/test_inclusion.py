@@ -11,13 +11,13 @@ from sklearn.datasets import load_digits
 
 import dtfl_flower as dtfl
 from dtfl_flower.records.recorder import Recorder
-from strategies.aggregation.mean import Contribution
-from strategies.channels.patience import LEAST_PATIENCE_S
+from strategies.aggregation.aggregator import Updates
+from strategies.aggregation.mean import MaskedMean
 from strategies.channels.scoring import Score
-from strategies.planning.plan import Horizon, RoundPlan
-from strategies.rounds.planned import _reweighted
+from strategies.planning.patience import LEAST_PATIENCE_S
+from strategies.rounds.part import Horizon
 from strategies.twin.scouting import Answer
-from strategies.twin.seats import Seats
+from strategies.twin.seats import Reserved, Seats
 
 DIGITS = load_digits()
 Y = DIGITS.target
@@ -101,9 +101,9 @@ def test_every_device_is_asked_and_heard_again_and_again(tmp_path, devices, coho
     bench = Bench(values | {"cohort-size": cohort, "twin.candidates": 6, "predictor.rule": True})
     within = max(30, 3 * devices // cohort)
     events, asked = bench.run(2 * within), defaultdict(list)
-    for event in events:
-        for device in [*event.state.plan.devices, *event.state.plan.scouts]:
-            asked[device].append(event.server_round)
+    for _, orders in bench.pushes:
+        for device, number in zip(orders.devices, orders.column("server_round"), strict=True):
+            asked[device].append(number)
     assert max(np.diff([0, *asked[d], 2 * within + 1]).max() for d in range(devices)) <= within
     heard = ({*event.state.scored, *event.state.finished} for event in events[:within])
     assert set().union(*heard) == set(range(devices))
@@ -117,7 +117,7 @@ def test_a_run_killed_with_answers_in_flight_resumes_to_the_same_records(tmp_pat
 
     def record_then_stop(self, event):
         if event.server_round in (3, 6, 12)[len(in_flight) :][:1]:
-            in_flight.append(self._channel.detached())
+            in_flight.append(set(self._channel.lasting()))
             raise KeyboardInterrupt
         return record(self, event)
 
@@ -158,9 +158,6 @@ def test_a_device_that_a_seat_does_not_help_loses_it_for_good():
 
 
 def test_fixed_weights_by_hand():
-    plan = RoundPlan(np.arange(4), 1.0, fixed_weights=np.array([0.2, 0, 0, 0.3]))
-    updates = {
-        device: (Contribution({}), examples) for device, examples in enumerate([500, 10, 30])
-    }
-    weights = [weight for _, weight in _reweighted(updates, plan).values()]
-    assert weights == pytest.approx([0.2, 0.2, 0.6])
+    reserved = Reserved({0: 0.2, 3: 0.3}, MaskedMean({"w": np.zeros(3)}))
+    mean = reserved.result_of([Updates(np.arange(3), {"w": np.eye(3)}, np.array([500.0, 10, 30]))])
+    assert mean.arrays["w"] == pytest.approx([0.2, 0.2, 0.6])

@@ -27,7 +27,7 @@ def test_neglect_overrules_haste(haste, neglect, expected):
 
 def test_hasty_rounds_are_shorter_and_ask_for_more_steps(tmp_path):
     values = timed_fleet(tmp_path, [1 + device / 2 for device in range(21)])
-    values |= {"twin.hasty-rounds": 2, "twin.start-width": 1.0, "twin.scouts": 0, "cohort-size": 2}
+    values |= {"twin.hasty-rounds": 2, "start-width": 1.0, "twin.scouts": 0, "cohort-size": 2}
     hasty, *_, calm = (event.state.plan for event in Bench(values).run(4))
     assert hasty.deadline_s < calm.deadline_s
     assert (hasty.steps.max(), calm.steps.max()) == (8, 4)

@@ -4,24 +4,20 @@ from functools import partial
 
 import numpy as np
 import pytest
-from flwr.app import ArrayRecord, ConfigRecord
+from bench import Bench, flat
+from flwr.app import ConfigRecord
 from flwr.common import Code, FitRes, GetPropertiesRes, Status, parameters_to_ndarrays
 from flwr.common import ndarrays_to_parameters as pack
 from flwr.server import Server, SimpleClientManager
 from flwr.server.client_proxy import ClientProxy
 
 from dtfl_flower.config.cache import cache_dir
-from dtfl_flower.config.schema import make_config
-from dtfl_flower.experiment import Experiment
-from dtfl_flower.running.engines import batched_grid
-from dtfl_flower.running.factories import build_strategy
-from dtfl_flower.training.clients import Invitation
 from predictor import pretraining
 from predictor.features import encode
-from strategies.faces.fit_face import FitLoop
+from strategies.channels.messages import orders_of
+from strategies.faces.faces import Faces, _ChannelClients
 from strategies.protocol.contract import ARRAYS, CONFIG, Instruction, Introduction
-from strategies.protocol.flower_internals import config_key
-from strategies.protocol.wire import from_record, to_record
+from strategies.protocol.wire import from_record, to_parameters, to_record
 from strategies.settings import PruningSettings, RoundSettings, TwinSettings
 from strategies.submodels.masks import Mask
 from strategies.twin.strategy import TwinStrategy
@@ -32,17 +28,16 @@ from twins.radio import Uplink
 STRAINED = {"hardware.gflops": 0.002, "hardware.band-mhz": 1.0}
 
 
-class Setup:
+class Setup(Bench):
     def __init__(self, **values):
-        config = make_config({"num-clients": 24, "cohort-size": 6, "batch-size": 8, **values})
-        self.experiment = Experiment(config)
-        self.grid, self.strategy = batched_grid(self.experiment), build_strategy(self.experiment)
-        self.start = ArrayRecord(self.experiment.model.state_dict())
+        super().__init__({"num-clients": 24, "cohort-size": 6, "batch-size": 8, **values})
+        self.foresight = self.strategy.planner.foresight
+        self.twins = self.foresight.estimator.twins
 
-    def run(self, rounds):
-        events = []
-        self.strategy.start(self.grid, self.start, rounds, on_round=events.append)
-        return events
+    def faces(self):
+        """Return the same planner, behind Flower's two APIs."""
+        own = self.strategy
+        return Faces(own.planner, own.policy, growth=own.growth)
 
     def accuracy(self, arrays):
         data = self.experiment.data
@@ -81,8 +76,7 @@ def test_every_plan_keeps_to_the_threshold_the_band_and_the_cohort(values):
         assert len(plan.candidates.devices) <= config.twin.candidates
         assert (setup.experiment.clients.partition.sizes[plan.devices] > 0).all()
         assert (plan.steps >= 1).all()
-        of_awake = plan.widths / plan.model_width
-        assert ((of_awake >= config.pruning.min_width) & (of_awake <= 1)).all()
+        assert ((plan.widths >= config.pruning.min_width) & (plan.widths <= 1)).all()
         assert config.twin.exploration or not plan.explored.any()
         assert plan.deadline_s == (config.deadline_s or plan.deadline_s)
         if config.uplink == "independent":
@@ -96,15 +90,17 @@ def test_every_plan_keeps_to_the_threshold_the_band_and_the_cohort(values):
 def test_messages_carry_the_plan_that_the_predictor_judged():
     setup = Setup(**STRAINED, **{"twin.stop-in-time": True, "pruning.mode": "structured"})
     setup.run(4)
-    strategy, masked = setup.strategy, 0
-    estimator, predictor = strategy.foresight.estimator, strategy.foresight.learner.predictor
+    strategy, masked = setup.faces(), 0
+    estimator, predictor = setup.foresight.estimator, setup.foresight.learner.predictor
     for server_round in range(5, 9):
-        messages = strategy.configure_train(server_round, setup.start, ConfigRecord(), setup.grid)
+        messages = strategy.configure_train(
+            server_round, to_record(setup.start), ConfigRecord(), setup.grid
+        )
         plan, layout = strategy.state.plan, strategy.policy.layout
         assert len(messages) == len(plan.devices)
         for row, message in enumerate(messages):
             told = Instruction.from_scalars(message.content[CONFIG])
-            assert message.metadata.dst_node_id == setup.grid.node_id(plan.devices[row])
+            assert message.metadata.dst_node_id == setup.channel.node_id(plan.devices[row])
             assert (told.local_steps, told.bandwidth_share) == (plan.steps[row], plan.shares[row])
             assert (told.server_round, told.time_budget_s) == (server_round, plan.deadline_s)
             sent = from_record(message.content[ARRAYS])
@@ -112,17 +108,17 @@ def test_messages_carry_the_plan_that_the_predictor_judged():
             assert (told.mask is None) == (plan.widths[row] == 1)
             if told.mask:
                 masked += 1
-                kept = Mask.unpack(told.mask, layout.shapes).slice(from_record(setup.start))
+                kept = Mask.unpack(told.mask, layout.shapes).slice(setup.start)
                 np.testing.assert_equal(sent, kept)
 
-            outlook = outlook_of(strategy.twins, plan.devices[[row]], setup.grid.now_s())
+            outlook = outlook_of(setup.twins, plan.devices[[row]], setup.channel.now_s())
             level = np.searchsorted(estimator.widths, plan.widths[row])
             forecast = estimator.forecast(
                 outlook, level, told.local_steps, told.bandwidth_share, plan.deadline_s, True
             )
-            chance = predictor.probabilities(encode(forecast, "full", strategy.foresight.hardware))
+            chance = predictor.probabilities(encode(forecast, "full", setup.foresight.hardware))
             assert chance.item() == pytest.approx(plan.probability[row], abs=1e-5)
-        setup.grid.next_reply(setup.grid.now_s() + 100)
+        setup.channel.charge(100)
     assert masked
 
 
@@ -131,9 +127,9 @@ def test_twins_learn_true_speeds_and_the_model_learns_digits(tmp_path):
     rows = [f"d{device},0,20,{gflops},1" for device, gflops in enumerate(speeds)]
     setup = on_trace(tmp_path, *rows, **{"deadline-s": 30.0, "batch-size": 32})
     last = setup.run(10)[-1]
-    learnt = [setup.strategy.twins[device].idle_gflops for device in range(4)]
+    learnt = [setup.twins[device].idle_gflops for device in range(4)]
     assert learnt == pytest.approx(speeds, rel=0.1)
-    assert setup.accuracy(from_record(last.arrays)) > 0.85
+    assert setup.accuracy(last.arrays) > 0.85
 
 
 @pytest.mark.parametrize("features", ["seven", "full"])
@@ -141,7 +137,7 @@ def test_the_papers_rule_invites_every_eligible_device(features, tmp_path, monke
     values = {"predictor.features": features, "twin.threshold": 0.5, "cohort-size": 2}
     setup = Setup(strategy="twin-paper", **STRAINED, **values, **{"deadline-s": 4.0})
     if features == "seven":  # These are pre-trained on each run's own task; a little will do.
-        setup.strategy.foresight.cache_dir = tmp_path
+        setup.foresight.cache_dir = tmp_path
         quick = partial(pretraining.pretrain, worlds=2, steps=50)
         monkeypatch.setattr(pretraining, "pretrain", quick)
     plans = [event.state.plan for event in setup.run(4)]
@@ -168,7 +164,7 @@ def test_with_nobody_eligible_rounds_are_skipped_with_a_reason(tmp_path):
     setup = on_trace(tmp_path, "a,0,0,1,1", "b,0,0,1,1", **values)
     events = setup.run(3)
     assert_idle_but_alive(setup, events, "none of the 2 polled devices is likely to finish")
-    assert not any(event.outcomes for event in events)
+    assert not any(event.state.outcomes for event in events)
 
 
 def test_with_nobody_finishing_the_run_goes_on_and_the_twins_take_note(tmp_path):
@@ -177,7 +173,7 @@ def test_with_nobody_finishing_the_run_goes_on_and_the_twins_take_note(tmp_path)
     events = setup.run(3)
     assert_idle_but_alive(setup, events, "None of the 2 invited devices delivered")
     assert events[-1].clock_s >= 30
-    assert (setup.strategy.twins.table["miss_rate"][:2] > 0).all()
+    assert (setup.twins.table["miss_rate"][:2] > 0).all()
 
 
 def test_exploration_gives_a_fleet_that_looks_hopeless_a_try(tmp_path):
@@ -190,30 +186,39 @@ def test_exploration_gives_a_fleet_that_looks_hopeless_a_try(tmp_path):
 
 def test_the_same_seed_gives_the_same_run():
     first, second = (Setup(**STRAINED).run(3)[-1] for _ in range(2))
-    assert (first.clock_s, first.outcomes) == (second.clock_s, second.outcomes)
-    np.testing.assert_equal(from_record(first.arrays), from_record(second.arrays))
+    assert (first.clock_s, first.state.outcomes) == (second.clock_s, second.state.outcomes)
+    np.testing.assert_equal(first.arrays, second.arrays)
 
 
 def test_both_faces_send_the_same_invitations():
-    def invitations(face):
+    def after_three_rounds():
         setup = Setup(**STRAINED)
-        arrays = setup.run(3)[-1].arrays
-        messages = face(setup.strategy).configure_train(4, arrays, ConfigRecord(), setup.grid)
-        return [
-            (
-                message.metadata.dst_node_id,
-                dict(message.content[config_key(message.content)]),
-                [
-                    array.data
-                    for array in next(iter(message.content.array_records.values())).values()
-                ],
-            )
-            for message in messages
-        ]
+        return setup.faces(), to_record(setup.run(3)[-1].arrays), setup.grid
 
-    by_train = invitations(lambda strategy: strategy)
+    faces, model, grid = after_three_rounds()
+    by_train = [
+        (str(m.metadata.dst_node_id), dict(m.content[CONFIG]), to_parameters(m.content[ARRAYS]))
+        for m in faces.configure_train(4, model, ConfigRecord(), grid)
+    ]
+    faces, model, grid = after_three_rounds()
+    by_fit = faces.configure_fit(4, to_parameters(model), _ChannelClients(grid))
     assert by_train
-    assert invitations(FitLoop) == by_train
+    assert [(proxy.cid, ins.config, ins.parameters) for proxy, ins in by_fit] == by_train
+
+
+def test_the_loop_goes_through_a_subclasss_own_faces():
+    class Frozen(Faces):
+        def configure_train(self, server_round, arrays, config, grid):
+            return super().configure_train(server_round, arrays, ConfigRecord({"lr": 1e-12}), grid)
+
+        def aggregate_train(self, server_round, replies):
+            return super().aggregate_train(server_round, replies[1:])
+
+    setup = Setup(**{"start-width": 1.0, "fleet": "ideal"})
+    setup.strategy = Frozen(setup.strategy.planner, setup.strategy.policy)
+    (event,) = setup.run(1)
+    assert len(event.state.finished) == len(event.state.plan.devices) - 1 > 0
+    np.testing.assert_allclose(flat(event.arrays), flat(setup.start), atol=1e-6)
 
 
 class LocalClient(ClientProxy):
@@ -237,11 +242,13 @@ class LocalClient(ClientProxy):
         if self.fault == "crashes":
             raise RuntimeError
         sent = dict(zip(self.clients.shapes, parameters_to_ndarrays(ins.parameters), strict=True))
-        (update,) = self.clients.train([Invitation(self.device, to_record(sent), self.told[-1])])
-        arrays = update.arrays.to_numpy_ndarrays()
+        orders = orders_of(
+            np.array([self.device]), [to_record(sent)], self.told[-1:], self.clients.shapes
+        )
+        ((_, block, (report,)),) = self.clients.train(orders)
+        arrays = list(block.first.values())
         arrays = [values * np.nan for values in arrays] if self.fault == "diverges" else arrays
-        report = update.report.to_scalars()
-        return FitRes(Status(Code.OK, ""), pack(arrays), update.num_examples, report)
+        return FitRes(Status(Code.OK, ""), pack(arrays), int(block.weights[0]), report.to_scalars())
 
 
 @pytest.mark.parametrize("mode", ["structured", "after-training"])
@@ -249,14 +256,14 @@ class LocalClient(ClientProxy):
 def test_flowers_own_server_trains_through_configure_fit(mode, cid):
     setup, pruning = Setup(**{"num-clients": 6}), PruningSettings(mode=mode)
     strategy = TwinStrategy(
-        setup.experiment.layout_for(pruning),
+        setup.experiment.policy(pruning).layout,
         uplink=Uplink(),
         rounds=RoundSettings(cohort_size=6, deadline_s=30.0),
         twin=TwinSettings(threshold=0.0),
         pruning=pruning,
         cache_dir=cache_dir(),
     )
-    strategy.initial_arrays, manager = setup.start, SimpleClientManager()
+    strategy.initial_arrays, manager = to_record(setup.start), SimpleClientManager()
     faults = [None, None, None, "unreachable", "crashes", "diverges"]
     proxies = [
         LocalClient(cid.format(device + 10), device, setup.experiment.clients, fault)

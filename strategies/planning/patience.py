@@ -1,14 +1,11 @@
-"""Waiting for devices that a run cannot do without: long enough for any that is slow, but not
-for ever for one that is dead."""
-
-from collections.abc import Iterator
+"""How long to wait for a device that a run cannot do without: long enough for any that is slow,
+but not for ever for one that is dead."""
 
 import numpy as np
 
-from strategies.channels.channel import Channel
 from twins.base.arrays import Floats
 from twins.forecast import OUTAGE_MBPS, Forecast
-from twins.state import LINK, TELEMETRY_INTERVAL_S
+from twins.state import LINK
 
 LEAST_PATIENCE_S = 300.0
 """A twin may know nothing yet of a device's speed, or of a real node's link."""
@@ -31,19 +28,3 @@ def patience_s(job: Forecast) -> Floats:
 def final_wait_s(deadline_s: float) -> float:
     """Return how long a run's last evaluation waits for a node, which may still be working."""
     return max(LEAST_PATIENCE_S, SLACK * deadline_s)
-
-
-def looks_s(channel: Channel, awaited: dict[int, float]) -> Iterator[float]:
-    """Yield the times until which to wait, for as long as any device is `awaited`.
-
-    A device drops out of that at its own time, or once it is seen to have left. The caller takes
-    out those that answer.
-    """
-    began_s = channel.now_s()
-    while awaited:
-        there, now_s = set(channel.connected().tolist()), channel.now_s()
-        for device in [d for d, until_s in awaited.items() if d not in there or until_s <= now_s]:
-            del awaited[device]
-        if awaited:
-            pause_s = max(TELEMETRY_INTERVAL_S, (now_s - began_s) / 10)
-            yield min(now_s + pause_s, max(awaited.values()))

@@ -2,25 +2,33 @@
 takes four steps of 1 s at 3 W, and uploads for 1 s over its share at 1 W."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
-from flwr.app import ArrayRecord, ConfigRecord, Error, Message, MessageType, RecordDict
+from flwr.app import Message, MessageType, RecordDict
 from flwr.serverapp.strategy import FedAvg
 from numpy.testing import assert_array_equal
 from toys import fleet_of
 
-from simulation.grids.batch_grid import FIRST_NODE_ID, BatchGrid
-from simulation.grids.fleet_grid import FleetGrid
+from simulation.grids.channel import SimulatedChannel
 from simulation.world import Workload, World
+from strategies.aggregation.aggregator import Collector, Updates
+from strategies.aggregation.intake import Intake
+from strategies.channels.orders import Orders, Reply
+from strategies.faces.grid import ChannelGrid
 from strategies.planning.plan import Planner, RoundPlan
-from strategies.protocol.contract import ARRAYS, CONFIG, Instruction, Report, Update
-from strategies.protocol.wire import from_record, to_record
-from strategies.rounds.planned import PlannedStrategy
+from strategies.protocol.codecs import PLAIN, codec_of
+from strategies.protocol.contract import Report
+from strategies.protocol.wire import to_record
+from strategies.rounds.loop import play_rounds
+from strategies.rounds.part import Horizon
+from strategies.rounds.planned import Planned
 from strategies.settings import PruningSettings
 from strategies.submodels.layout import ModelLayout, TensorLayout
-from strategies.submodels.policy import SubModelPolicy
+from strategies.submodels.policy import SubModel, SubModelPolicy
 from twins.base.errors import InputError
+from twins.base.snapshot import capture, restore
 from twins.radio import Uplink
 from twins.settings import HardwareSettings
 from twins.state import BATTERY, LINK
@@ -36,46 +44,56 @@ FAILING = {
 }
 
 
+START = {"w": np.zeros((10, 25_000), "f4")}
+
+
 class Toy:
-    """A fleet whose device d adds d + 1 to every weight, and the messages that it really ran."""
+    """A fleet whose device d adds d + 1 to every weight, and the orders that it really ran."""
 
     def __init__(self, *devices, uplink=None, samples=None, broken=()):
         self.ran, self.broken = [], broken
         self.samples = np.array(samples or [40] * len(devices))
-        inner = BatchGrid(len(devices), lambda messages: list(map(self.answer, messages)))
         world = World(fleet_of(*devices), uplink or Uplink(), HARDWARE)
         workload = Workload(LAYOUT, self.samples, batch_size=10, local_epochs=1)
-        self.grid = FleetGrid(inner, inner.get_node_ids(), world, workload)
+        self.channel = SimulatedChannel(self.work, world, workload)
+        self.grid = ChannelGrid(self.channel, LAYOUT)
 
-    def answer(self, message):
-        device = message.metadata.dst_node_id - FIRST_NODE_ID
-        self.ran.append((device, dict(message.content[CONFIG])))
-        if device in self.broken:
-            return Message(Error(0, "out of cheese"), reply_to=message)
-        arrays = {k: v + device + 1 for k, v in from_record(message.content[ARRAYS]).items()}
-        update = Update(to_record(arrays), int(self.samples[device]), Report(compute_s=999.0))
-        return Message(update.to_content(), reply_to=message)
+    def work(self, orders, intake):
+        replies = []
+        for row, device in enumerate(orders.devices.tolist()):
+            self.ran.append((device, orders.instruction(row).to_scalars()))
+            count, error = int(self.samples[device]), "out of cheese" * (device in self.broken)
+            replies.append(Reply(device, count, Report(compute_s=999.0), error=error))
+            if orders.trains and not error:
+                arrays = {"w": orders.models[row].arrays["w"] + device + 1}
+                intake.take(Updates.of_one(device, arrays, count), PLAIN, False)
+        return replies
 
-    def invite(self, device, kind=MessageType.TRAIN, **instruction):
-        config = ConfigRecord(Instruction(**instruction).to_scalars())
-        content = RecordDict({ARRAYS: ArrayRecord(), CONFIG: config})
-        return Message(content, self.grid.node_id(device), kind)
+    def invite(self, device, trains=True, pruning_ratio=None, **told):
+        model = SubModel(START, codec=codec_of(pruning_ratio))
+        return replace(Orders.of(np.array([device]), model, 1e4, **told), trains=trains)
 
-    def round(self, *messages, deadline_s=60.0):
+    def send(self, *orders):
+        return self.channel.send(Orders.of_rows([(each, 0) for each in orders]))
+
+    def replies(self, tickets, until_s, count=1):
+        came = self.channel.receive(tickets, until_s, count)
+        return self.channel.collect(came, Intake(LAYOUT, Collector()))
+
+    def round(self, *orders, deadline_s=60.0):
         """Return the replies, and the settlements by device."""
-        replies = self.grid.send_and_receive(messages, timeout=deadline_s)
-        return replies, {each.device: each for each in self.grid.take_settlements()}
+        tickets = self.send(*orders)
+        replies = self.replies(tickets, self.channel.now_s() + deadline_s, len(tickets))
+        self.channel.abandon(tickets)
+        return replies, {each.device: each for each in self.channel.take_settlements()}
 
     def run_strategy(self, plan):
         class Fixed(Planner):
             def plan(self, server_round, fleet):
                 return plan
 
-        events = []
         policy = SubModelPolicy(LAYOUT, PruningSettings(min_width=1.0), 10, 0)
-        start = to_record({"w": np.zeros((10, 25_000), "f4")})
-        PlannedStrategy(Fixed(), policy).start(self.grid, start, 1, on_round=events.append)
-        return events[0]
+        return next(play_rounds(Planned(Fixed(), policy), self.channel, START, Horizon(1)))
 
 
 def test_two_devices_by_hand():
@@ -84,24 +102,24 @@ def test_two_devices_by_hand():
         {0: {"link_mbps": 4, "gflops": 3}, 1: {"link_mbps": 16}},
         samples=[40, 25],
     )
-    toy.grid.push([toy.invite(0, bandwidth_share=0.25), toy.invite(1, bandwidth_share=0.5)])
-    first, second = toy.grid.next_reply(60.0), toy.grid.next_reply(60.0)
+    tickets = toy.send(toy.invite(0, bandwidth_share=0.25), toy.invite(1, bandwidth_share=0.5))
+    (first,), (second,) = toy.replies(tickets, 60.0), toy.replies(tickets, 60.0)
 
     # Device 1: 4 Mbit by 1 s and the rest in 0.25 s; 25 examples at 0.05 s; 1 s at 8 Mbit/s.
     assert (first.device, first.elapsed_s) == (1, pytest.approx(1.25 + 1.25 + 1))
     # Device 0: 1 s down; two steps by 3 s and two at half speed by 7 s; then 2 Mbit by 8 s and
     # the other 6 at 4 Mbit/s.
     assert (second.device, second.elapsed_s) == (0, pytest.approx(9.5))
-    assert toy.grid.now_s() == pytest.approx(9.5)
-    report = Update.from_content(second.message.content).report
+    assert toy.channel.now_s() == pytest.approx(9.5)
+    report = second.report
     assert (report.compute_s, report.energy_j) == pytest.approx((6, 1 + 6 * 3 + 2.5))
 
-    quick, slow = toy.grid.take_settlements()
+    quick, slow = toy.channel.take_settlements()
     assert (quick.energy_j, slow.energy_j) == pytest.approx((1.25 + 1.25 * 3 + 1, 21.5))
     assert (quick.local_steps, slow.local_steps) == (3, 4)
     assert (quick.bandwidth_share, slow.bandwidth_share) == (0.5, 0.25)
     assert {quick.bytes_down, quick.bytes_up, slow.bytes_down, slow.bytes_up} == {10**6}
-    assert toy.grid.take_settlements() == []
+    assert toy.channel.take_settlements() == []
 
 
 @pytest.mark.parametrize(
@@ -124,17 +142,17 @@ def test_shares_slow_the_upload_only(uplink, shares, uploads_s):
 def test_impossible_shares_are_refused(shares):
     toy = Toy({}, {})
     with pytest.raises(ValueError, match="sum to at most 1"):
-        toy.grid.push([toy.invite(d, bandwidth_share=s) for d, s in enumerate(shares)])
-    assert toy.grid.available().tolist() == [0, 1]
+        toy.send(*(toy.invite(d, bandwidth_share=s) for d, s in enumerate(shares)))
+    assert toy.channel.available().tolist() == [0, 1]
 
 
 def test_work_in_flight_keeps_its_device_and_its_share():
     toy = Toy({}, {})
-    toy.grid.push([toy.invite(0, bandwidth_share=0.7)])
-    assert toy.grid.available().tolist() == [1]
+    tickets = toy.send(toy.invite(0, bandwidth_share=0.7))
+    assert toy.channel.available().tolist() == [1]
     with pytest.raises(ValueError, match="sum to at most 1"):
-        toy.grid.push([toy.invite(1, bandwidth_share=0.4)])
-    toy.grid.abandon()
+        toy.send(toy.invite(1, bandwidth_share=0.4))
+    toy.channel.abandon(tickets)
     assert toy.round(toy.invite(1, bandwidth_share=1.0))[1][1].duration_s == pytest.approx(6)
 
 
@@ -147,7 +165,7 @@ def test_pruning_after_training_saves_upload_only_and_pays_for_its_bits():
 
 def test_asking_for_a_loss_pays_the_download_and_one_forward_pass():
     toy = Toy({})
-    settled = toy.round(toy.invite(0, MessageType.EVALUATE))[1][0]
+    settled = toy.round(toy.invite(0, trains=False))[1][0]
     assert settled.duration_s == pytest.approx(1 + 4 / 3)
 
 
@@ -161,16 +179,15 @@ def test_a_device_without_data_only_transfers():
 def test_a_failure_is_recorded_and_the_server_waits_in_vain(cause):
     toy = Toy(FAILING[cause])
     replies, settled = toy.round(toy.invite(0), deadline_s=30.0)
-    assert (replies, toy.ran, toy.grid.now_s()) == ([], [], 30)
+    assert (replies, toy.ran, toy.channel.now_s()) == ([], [], 30)
     assert (settled[0].failure, settled[0].bytes_down, settled[0].bytes_up) == (cause, 10**6, 0)
     assert (settled[0].duration_s, settled[0].energy_j) == pytest.approx((2, 1 + 3))
 
 
 def test_a_failed_device_does_not_reply_to_a_server_that_would_wait_for_ever():
     toy = Toy({}, FAILING["offline"])
-    toy.grid.push([toy.invite(0), toy.invite(1)])
-    assert toy.grid.next_reply(math.inf).device == 0
-    assert toy.grid.next_reply(math.inf) is None
+    tickets = toy.send(toy.invite(0), toy.invite(1))
+    assert [reply.device for reply in toy.replies(tickets, math.inf, 2)] == [0]
     assert [device for device, _ in toy.ran] == [0]
 
 
@@ -179,31 +196,34 @@ def test_a_late_device_abandons_its_work_when_the_round_closes():
     replies, settled = toy.round(toy.invite(0), deadline_s=3.0)
     assert (replies, toy.ran, settled[0].failure, settled[0].bytes_up) == ([], [], None, 0)
     assert (settled[0].duration_s, settled[0].energy_j) == pytest.approx((3, 1 + 2 * 3))
-    assert toy.grid.available().tolist() == [0]
-    assert toy.grid.next_reply(100.0) is None
+    assert toy.channel.available().tolist() == [0]
+    assert toy.replies([0], 100.0) == []
 
 
 def test_a_strategy_cannot_tell_failures_from_lateness():
     toy = Toy({}, *FAILING.values(), {0: {"gflops": 0.01}})
     event = toy.run_strategy(RoundPlan(np.arange(5), 20.0))
-    assert event.outcomes == {0: "completed", 1: "late", 2: "late", 3: "late", 4: "late"}
+    assert event.state.outcomes == {0: "completed", 1: "late", 2: "late", 3: "late", 4: "late"}
     assert (event.clock_s, event.state.arrivals_s) == (20, {0: pytest.approx(1 + 4 + 5)})
-    failures = {each.device: each.failure for each in toy.grid.take_settlements()}
+    failures = {each.device: each.failure for each in toy.channel.take_settlements()}
     assert failures == {0: None, 1: "offline", 2: "battery", 3: "memory", 4: None}
 
 
 def test_a_client_error_is_noted_and_does_not_hold_up_the_round():
     event = Toy({}, {}, broken=[0]).run_strategy(RoundPlan(np.arange(2), 20.0))
-    assert (event.outcomes, event.clock_s) == ({0: "error", 1: "completed"}, pytest.approx(7))
+    assert (event.state.outcomes, event.clock_s) == ({0: "error", 1: "completed"}, pytest.approx(7))
     assert event.notes == ("The reply of toy-0 failed: out of cheese",)
 
 
 def test_training_that_nobody_reads_is_charged_but_not_run():
     toy = Toy({0: {"gflops": 0.5}}, {})
     event = toy.run_strategy(RoundPlan(np.arange(2), 60.0, quorum=1))
-    assert (event.outcomes, event.clock_s) == ({0: "discarded", 1: "completed"}, pytest.approx(7))
+    assert (event.state.outcomes, event.clock_s) == (
+        {0: "discarded", 1: "completed"},
+        pytest.approx(7),
+    )
     assert [device for device, _ in toy.ran] == [1]
-    energy_j = {each.device: each.energy_j for each in toy.grid.take_settlements()}
+    energy_j = {each.device: each.energy_j for each in toy.channel.take_settlements()}
     assert energy_j == pytest.approx({0: 1 + 6 * 3, 1: 1 + 4 * 3 + 2})
 
 
@@ -211,18 +231,18 @@ def test_drain_accumulates_until_the_device_charges():
     toy = Toy({0: {"battery": 0.32, "charging": 0}, 200: {"charging": 1}, 210: {"charging": 0}})
 
     def level():
-        return toy.grid.poll(np.array([0]), 1).sensors[0, 0, BATTERY]
+        return toy.channel.poll(np.array([0]), 1).sensors[0, 0, BATTERY]
 
     for expected in (0.18, 0.04):  # Each round takes 14 of the 32 J.
         assert toy.round(toy.invite(0))[1][0].failure is None
         assert level() == pytest.approx(expected)
     last = toy.round(toy.invite(0))[1][0]
     assert (last.failure, last.duration_s) == ("battery", pytest.approx(2))
-    toy.grid.next_reply(199.0)
+    toy.replies([], 199.0)
     assert toy.grid.get_node_ids() == []
 
-    toy.grid.next_reply(300.0)
-    assert toy.grid.get_node_ids() == [FIRST_NODE_ID]
+    toy.replies([], 300.0)
+    assert toy.grid.get_node_ids() == [toy.channel.node_id(0)]
     assert level() == pytest.approx(0.32)
     assert toy.round(toy.invite(0))[1][0].failure is None
 
@@ -230,14 +250,14 @@ def test_drain_accumulates_until_the_device_charges():
 def test_only_work_after_unplugging_drains_the_battery():
     toy = Toy({0: {"battery": 0.5, "charging": 1}, 4: {"charging": 0}})
     toy.round(toy.invite(0))  # After 4 s: one step and the upload, 4 J.
-    assert toy.grid.poll(np.array([0]), 1).sensors[0, 0, BATTERY] == pytest.approx(0.46)
+    assert toy.channel.poll(np.array([0]), 1).sensors[0, 0, BATTERY] == pytest.approx(0.46)
 
 
 def test_node_ids_are_those_online_now():
     toy = Toy({10: {"online": False}}, {0: {"online": False}, 10: {"online": True}})
-    assert toy.grid.get_node_ids() == [toy.grid.node_id(0)]
-    toy.grid.next_reply(10.0)
-    assert toy.grid.get_node_ids() == [toy.grid.node_id(1)]
+    assert toy.grid.get_node_ids() == [toy.channel.node_id(0)]
+    toy.replies([], 10.0)
+    assert toy.grid.get_node_ids() == [toy.channel.node_id(1)]
 
 
 @pytest.mark.parametrize(
@@ -245,24 +265,24 @@ def test_node_ids_are_those_online_now():
 )
 def test_a_poll_takes_a_fifth_of_a_second_and_shows_only_ended_intervals(now_s, ends_s):
     toy = Toy({start: {"link_mbps": start + 5} for start in range(0, 30, 5)})  # Each says its end.
-    toy.grid.next_reply(now_s)
-    telemetry = toy.grid.poll(np.array([0]), 2)
-    assert toy.grid.now_s() == pytest.approx(now_s + 0.2)
+    toy.replies([], now_s)
+    telemetry = toy.channel.poll(np.array([0]), 2)
+    assert toy.channel.now_s() == pytest.approx(now_s + 0.2)
     assert_array_equal(telemetry.time_s[0], ends_s)
     assert_array_equal(telemetry.sensors[0, :, LINK], ends_s)
 
 
 def test_the_first_poll_of_a_trace_waits_for_an_interval_to_end():
     toy = Toy({})
-    assert toy.grid.poll(np.array([0]), 1).time_s.item() == 5
-    assert toy.grid.now_s() == pytest.approx(5.2)
+    assert toy.channel.poll(np.array([0]), 1).time_s.item() == 5
+    assert toy.channel.now_s() == pytest.approx(5.2)
 
 
 def test_a_query_is_answered_by_online_devices_with_the_sensors_they_have():
     toy = Toy({0: {"cpu_load": 0.25}}, {0: {"online": False}})
-    (reply,), _ = toy.round(toy.invite(0, MessageType.QUERY), toy.invite(1, MessageType.QUERY))
+    queries = (Message(RecordDict(), toy.channel.node_id(d), MessageType.QUERY) for d in (0, 1))
+    (reply,) = toy.grid.send_and_receive(queries)
     expected = {"name": "toy-0", "link-mbps": 8, "cpu-load": 0.25, "samples": 40}
-    expected |= {"can-shrink": True, "can-limit-steps": True, "can-stop-early": True}
     assert (dict(reply.content["report"]), toy.ran) == (expected, [])
 
 
@@ -275,26 +295,32 @@ def test_the_client_is_told_the_steps_that_the_stopping_rule_leaves():
     assert settled.energy_j == pytest.approx(1 + 3 * 3 + 1)
 
 
-def test_pulling_moves_the_clock_until_the_reply_comes():
-    toy = Toy({})
-    ids = toy.grid.push_messages([toy.invite(0)])
-    assert toy.grid.pull_messages(ids) == []
-    (reply,) = toy.grid.pull_messages(ids)
-    assert (reply.metadata.reply_to_message_id, toy.grid.now_s()) == (ids[0], pytest.approx(6))
+def test_a_lasting_question_outlives_rounds_and_a_checkpoint_and_its_loss_is_noticed():
+    def toy_fleet():
+        return Toy({0: {"link_mbps": 0.8}}, FAILING["offline"])
+
+    first, second, arrays = toy_fleet(), toy_fleet(), {}
+    questions = (replace(first.invite(device, trains=False), lasting=True) for device in (0, 1))
+    tickets = first.send(*questions)
+    restore(second.channel, capture(first.channel, arrays), arrays)
+    assert second.channel.lasting() == dict(enumerate(tickets))
+    assert (second.replies(tickets, 5.0, 2), list(second.channel.lasting())) == ([], [0])
+    (answer,) = second.replies(tickets, 60.0)
+    assert (answer.device, answer.elapsed_s, second.ran) == (0, pytest.approx(10 + 4 / 3), [])
 
 
 def test_a_message_to_an_unknown_node_is_refused():
     toy = Toy({})
-    with pytest.raises(InputError, match="there is no node"):
-        toy.grid.push([toy.invite(1)])
+    with pytest.raises(InputError, match="there is no device"):
+        toy.send(toy.invite(1))
 
 
 def test_flowers_own_fedavg_meets_a_straggler():
     toy = Toy({}, {}, {0: {"gflops": 0.01}}, samples=[10, 30, 40])
-    start = ArrayRecord([np.zeros(3, "f4")])
+    start = to_record(START)
     result = FedAvg(fraction_evaluate=0.0).start(toy.grid, start, num_rounds=2, timeout=20.0)
     # Each round adds (10 x 1 + 30 x 2) / 40, and waits out the timeout for device 2.
-    assert result.arrays.to_numpy_ndarrays()[0] == pytest.approx([2 * 1.75] * 3)
-    assert toy.grid.now_s() == 40
-    shares = [each.bandwidth_share for each in toy.grid.take_settlements()]
+    assert result.arrays.to_numpy_ndarrays()[0][0, :3] == pytest.approx([2 * 1.75] * 3)
+    assert toy.channel.now_s() == 40
+    shares = [each.bandwidth_share for each in toy.channel.take_settlements()]
     assert shares == pytest.approx([1 / 3] * 6)

@@ -1,21 +1,20 @@
-"""Between Flower's messages and the clients, for both engines."""
+"""Reads what a strategy sends, and refuses what this project's client could not follow."""
 
 from collections.abc import Mapping
 from typing import Any
 
-from flwr.app import ArrayRecord, Message, MetricRecord, RecordDict
+from flwr.app import ArrayRecord, Message
 from pydantic import ValidationError
 
 from dtfl_flower.config.learning import TrainingSettings
-from dtfl_flower.training.clients import Clients, Invitation
-from strategies.protocol.contract import ARRAYS, CONFIG, METRICS, Hyperparameters, Instruction
-from strategies.protocol.records import entries
+from strategies.protocol.contract import ARRAYS, CONFIG, Hyperparameters, Instruction
+from strategies.protocol.flower_internals import config_of
 from twins.base.errors import InputError
 
 
-def invitation_of(message: Message, device: int) -> Invitation:
+def instruction_in(message: Message) -> Instruction:
     """Raise InputError if the message holds anything that this client would have to ignore."""
-    content = entries(message.content)
+    content = message.content
     if others := content.keys() - {ARRAYS, CONFIG}:
         raise InputError(
             f"strategy: it sends the record {min(others)!r}, but this client reads only "
@@ -23,8 +22,7 @@ def invitation_of(message: Message, device: int) -> Invitation:
         )
     if not isinstance(content.get(ARRAYS), ArrayRecord):
         raise InputError(f"strategy: it sends no ArrayRecord called {ARRAYS!r}")
-    scalars = entries(content[CONFIG]) if CONFIG in content else {}
-    return Invitation(device, content[ARRAYS], instruction_of(scalars))
+    return instruction_of(config_of(content))
 
 
 def instruction_of(scalars: Mapping[str, Any]) -> Instruction:
@@ -51,18 +49,3 @@ def instruction_of(scalars: Mapping[str, Any]) -> Instruction:
             fault = error.errors()[0]["msg"]
             raise InputError(f"strategy: it sends {keys[name]} = {value!r:.40}. {fault}") from error
     return instruction
-
-
-def evaluation_content(clients: Clients, invitation: Invitation) -> RecordDict:
-    scores, count = clients.evaluate(invitation)
-    metrics = MetricRecord(
-        {
-            "num-examples": count,
-            "loss": scores.loss,
-            "accuracy": scores.accuracy,
-            "class-examples": scores.class_examples,
-            "class-correct": scores.class_correct,
-            "class-losses": scores.class_losses,
-        }
-    )
-    return RecordDict({METRICS: metrics})

@@ -1,0 +1,30 @@
+"""Brings settings that an earlier version stored up to date."""
+
+from collections.abc import Mapping
+from typing import Any
+
+TWIN_START_WIDTH = 0.25
+
+
+def grows_by_default(values: Mapping[str, Any]) -> bool:
+    """Say whether this is `twin` or `oracle`, with nested sub-models of sizes that may change."""
+    paper = values.get("strategy") == "twin-paper"
+    return (
+        values.get("strategy", "twin") in ("twin", "twin-paper", "oracle")
+        and values.get("pruning.mode", "after-training" if paper else "structured") == "structured"
+        and values.get("pruning.units", "magnitude") in ("magnitude", "prefix")
+        and values.get("pruning.min-width") != 1
+        and (
+            values.get("predictor.features", "seven" if paper else "full") == "full"
+            or values.get("strategy") == "oracle"
+        )
+    )
+
+
+def upgraded(values: Mapping[str, Any]) -> dict[str, Any]:
+    """0.1.0 stored `twin.start-width` for every strategy, although few of them grew."""
+    values = dict(values)
+    if (width := values.pop("twin.start-width", None)) is not None:
+        carried = grows_by_default(values) and width != TWIN_START_WIDTH
+        values.setdefault("start-width", width if carried else 0.0)
+    return values

@@ -1,0 +1,41 @@
+"""What plugs into the round of any algorithm, as growth, scouting and incentives do."""
+
+import math
+from dataclasses import dataclass
+
+from strategies.aggregation.aggregator import Aggregator
+from strategies.channels.channel import FleetView
+from strategies.planning.plan import RoundState
+from twins.base.arrays import Arrays
+
+
+@dataclass(frozen=True)
+class Horizon:
+    """How far a run goes, unless it reaches a target first."""
+
+    rounds: float = math.inf
+    until_s: float = math.inf
+    longest_wait_s: float = math.inf
+    """For any reply."""
+
+
+class Part:
+    """Each round calls these in turn. They do nothing unless a part overrides them."""
+
+    def barred(self) -> set[int]:
+        """Return the devices that must not be invited."""
+        return set()
+
+    def before(self, server_round: int, model: Arrays, fleet: FleetView, horizon: Horizon) -> None:
+        """The round is about to be planned."""
+
+    def planned(self, server_round: int, model: Arrays, state: RoundState) -> Arrays:
+        """Return the model that the round starts from."""
+        return model
+
+    def aggregator(self, inner: Aggregator, model: Arrays, state: RoundState) -> Aggregator:
+        """Return what the updates of `model` go to, on their way to `inner`."""
+        return inner
+
+    def after(self, server_round: int, state: RoundState) -> None:
+        """The round's updates have been aggregated."""
