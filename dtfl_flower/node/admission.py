@@ -17,6 +17,7 @@ from dtfl_flower.data.notes import node_notes, schema_notes
 from dtfl_flower.data.schema import Schema
 from dtfl_flower.node.holding import DATA
 from strategies.channels.live import PULL_INTERVAL_S, LiveChannel, _Sent
+from strategies.planning.patience import UNTIMED_PATIENCE_S
 from strategies.protocol.contract import INTRODUCE, LONGEST_NAME, printable
 from twins.base.errors import InputError
 
@@ -56,7 +57,7 @@ class AdmittingChannel(LiveChannel):
         """Hear the nodes. Return their schema, or None if they take parts of the run's data set."""
         if self._wants_census():
             self.await_devices(math.inf)
-        give_up_s, config = self.now_s() + self._settings.wait_s, self._config
+        give_up_s, config = self.now_s() + self._census_wait_s, self._config
         # A node that is still to be heard may hold classes that no other does.
         while self._holders() and self._awaits_a_node() and self.now_s() < give_up_s:
             self._listen(self.now_s() + PULL_INTERVAL_S)
@@ -84,6 +85,10 @@ class AdmittingChannel(LiveChannel):
         for node in list(self._holdings):
             self._judge(node)
 
+    @property
+    def _census_wait_s(self) -> float:
+        return min(self._settings.absence_s, max(self._settings.wait_s, UNTIMED_PATIENCE_S))
+
     def _awaits_a_node(self) -> bool:
         """A node whose name another has taken must speak again to get one of its own."""
         heard = self._holdings.keys() & self._connected.keys()
@@ -109,7 +114,7 @@ class AdmittingChannel(LiveChannel):
                 known, wanted = self._holdings.get(node, _Holding()), self._wants_census()
                 record = ConfigRecord({"stamp": known.stamp, "census": wanted})
                 if wanted:  # Reading the data may take long.
-                    message.metadata.ttl = max(message.metadata.ttl, self._settings.wait_s)
+                    message.metadata.ttl = max(self._settings.wait_s, UNTIMED_PATIENCE_S)
             if record:
                 message.content = RecordDict({**message.content, DATA: record})
         return super()._push(messages)

@@ -19,6 +19,9 @@ class Coverage:
     """The devices whose scores have come, as a set that can be saved."""
     never_heard: list[str] = field(default_factory=list)
     never_heard_count: int = 0
+    only_scored: list[str] = field(default_factory=list)
+    only_scored_count: int = 0
+    missing_nodes: int = 0
     weak_classes: dict[str, float] = field(default_factory=dict)
     evaluation: dict[str, Any] | None = None
     """Where nodes evaluate: the round, nodes and examples behind the last figure."""
@@ -55,17 +58,24 @@ class Coverage:
                 "left_out": sorted(map(channel.name, {*channel.roster().tolist()} - {*devices})),
             }
 
-    def close(self, channel: "Channel", updated: Collection[str]) -> None:
-        """Find the devices from which neither an update nor a score has come."""
+    def close(self, channel: "Channel", updated: Collection[str], expected: int) -> None:
+        """Find the devices from which neither an update nor a score has come, or just scores.
+        Of the `expected` nodes, some may never have given their names."""
         heard, roster = {*updated, *self.scouted}, channel.roster().tolist()
         unheard = (name for name in map(channel.name, roster) if name not in heard)
         self.never_heard = list(islice(unheard, MOST_NAMES))
         self.never_heard_count = len(roster) - len(heard)
+        self.only_scored = sorted(heard.difference(updated))[:MOST_NAMES]
+        self.only_scored_count = len(heard) - len(updated)
+        self.missing_nodes = max(0, expected - len(roster))
 
     def summary(self) -> dict[str, Any]:
         return {
             "never_heard": self.never_heard,
             "never_heard_count": self.never_heard_count,
+            "only_scored": self.only_scored,
+            "only_scored_count": self.only_scored_count,
+            "missing_nodes": self.missing_nodes,
             "weak_classes": self.weak_classes,
             **({"evaluation": self.evaluation} if self.evaluation else {}),
         }

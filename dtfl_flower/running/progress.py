@@ -105,6 +105,10 @@ def _omissions(summary: Mapping[str, Any]) -> Iterator[str]:
             yield f"It leaves out {_listed(left_out)}."
     if count := summary["never_heard_count"]:
         yield f"Never heard from in training: {_listed(summary['never_heard'], count)}."
+    if count := summary["only_scored_count"]:
+        yield f"Scored the model, but never trained it: {_listed(summary['only_scored'], count)}."
+    if count := summary["missing_nodes"]:
+        yield f"{count:,} of the nodes that num-clients expects never introduced themselves."
     if weak := [f"{name} ({share:.0%})" for name, share in summary["weak_classes"].items()]:
         yield f"Classes near zero: {_listed(weak)}."
 

@@ -50,7 +50,8 @@ class Rounds:
                 raise
             keep = f"resume it with num-server-rounds={totals.rounds}"
             raise InputError(f"{error}. To keep the model as it is, {keep}") from error
-        totals.coverage.close(self._channel, totals.updates_by_device)
+        expected = self._config.num_clients if self._config.fleet == "real" else 0
+        totals.coverage.close(self._channel, totals.updates_by_device, expected)
         self._save()
         if not {"completed", "discarded"} & totals.outcomes.keys():
             raise InputError(

@@ -115,21 +115,24 @@ class Clients:
     def score(self, orders: Orders, row: int) -> dict[str, Any]:
         """Return the metrics of the model that was sent, on a device's examples."""
         device, model, asked = int(orders.devices[row]), orders.models[row], orders.instruction(row)
-        x, y = self.data.x_test, self.data.y_test
+        x, y, labels = self.data.x_test, self.data.y_test, self.data.y_test
         if not asked.held_out:
-            rows = self.partition.indices(device)
+            labels = self.data.y_train[rows := self.partition.indices(device)]
             if steps := asked.local_steps:
                 rng = stream(self._seed, "scoring", asked.server_round, device)
-                rows = rng.permutation(rows)[: steps * self._settings.batch_size]
+                rows = rows[_class_by_class(labels, rng)[: steps * self._settings.batch_size]]
             x, y = self.data.x_train[rows], self.data.y_train[rows]
         if not len(y):
             return {"num-examples": 0}
         evaluator = self._narrow_evaluator(model.mask.packed) if model.mask else self.evaluator
         scores = evaluator(model.arrays, x, y)
+        # A sample has the classes in other proportions than the device's data.
+        scored = np.array(scores.class_examples)
+        weights = np.bincount(labels, minlength=len(scored)) / np.maximum(scored, 1)
         return {
             "num-examples": len(y),
-            "loss": scores.loss,
-            "accuracy": scores.accuracy,
+            "loss": float(weights @ scores.class_losses / (weights @ scored)),
+            "accuracy": float(weights @ scores.class_correct / (weights @ scored)),
             "class-examples": scores.class_examples,
             "class-correct": scores.class_correct,
             "class-losses": scores.class_losses,
@@ -189,6 +192,13 @@ class Clients:
             for name in self._weight_names
             if deviation
         }
+
+
+def _class_by_class(labels: Ints, rng: np.random.Generator) -> Ints:
+    """Shuffle so that the classes take turns, and the first few examples hold even a rare one."""
+    order = np.lexsort((chance := rng.random(len(labels)), labels))
+    turns = np.arange(len(labels)) - np.searchsorted(labels[order], labels[order])
+    return order[np.lexsort((chance[order], turns))]
 
 
 def _reports(trained: Trained) -> list[Report]:

@@ -17,7 +17,7 @@ from simulation.grids.flights import (
     settle,
     true_costs_s,
 )
-from simulation.grids.returns import next_online_s
+from simulation.grids.returns import any_able, next_online_s
 from simulation.grids.workers import Workers
 from simulation.participants import Participants
 from simulation.world import Workload, World
@@ -105,12 +105,14 @@ class SimulatedChannel:
         while self.clock_s < until_s:
             asked = self._flights[self._flights["lasting"]]
             asked = asked[asked["arrival_s"] > self.clock_s]
-            if len(_without(there := self.connected(), asked["device"])):
+            if any_able(self.world, _without(self.connected(), asked["device"]), self.clock_s):
                 return
             holders = _without(self.roster(), list(self.barred))
-            back_s = next_online_s(self.world, _without(holders, there), self.clock_s)
+            back_s = next_online_s(self.world, _without(holders, asked["device"]), self.clock_s)
             if (free_s := float(asked["arrival_s"].min(initial=back_s))) == math.inf:
-                why = "is online, and none ever will be" if len(holders) else "is left to invite"
+                why = (
+                    "can be reached, and none ever will be" if len(holders) else "is left to invite"
+                )
                 raise NobodyLeftError(
                     f"fleet: at {self.clock_s:,.1f} s, no device that holds data {why}"
                 )

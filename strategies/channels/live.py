@@ -34,6 +34,7 @@ RETRY_S = 10.0
 GATHERING_S = 30.0
 """At the start, how long nodes that have answered wait for the others that are connected."""
 BACKLOG = 10_000
+WORTH_SAYING_S = 120.0
 
 
 @dataclass
@@ -47,6 +48,7 @@ class _Sent:
     row: int = 0
     ticket: int | None = None
     """None if nobody wants the reply."""
+    announced: bool = False
     overtaken: bool = False
     """The node has answered a later message, so this one is probably lost."""
 
@@ -265,6 +267,10 @@ class LiveChannel(NodeDirectory):
                     self._note_life(sent)
         for key in [key for key, sent in self._sent.items() if sent.expires_s <= self.now_s()]:
             self._answering.discard(self._sent.pop(key).node_id)
+        for sent in self._sent.values():
+            if not sent.announced and self.now_s() - sent.sent_s > WORTH_SAYING_S:
+                sent.announced = True
+                logging.getLogger("dtfl").info("%s has yet to answer.", self._who(sent.node_id))
 
     def _note_life(self, answered: _Sent) -> None:
         if answered.orders:
@@ -308,12 +314,15 @@ class LiveChannel(NodeDirectory):
                 f"it claims {count:.0f} examples; nodes.max-samples is {limit}"
             )
 
+    def _who(self, node_id: int) -> str:
+        return (
+            f"Node {node_id}" if (device := self.device_of(node_id)) is None else self.name(device)
+        )
+
     def _complain(self, node_id: int, reason: str) -> None:
         if self._complaints.get(node_id) != reason:
             self._complaints[node_id] = reason
-            device = self.device_of(node_id)
-            who = f"Node {node_id}" if device is None else self.name(device)
             hint = " (is TwinMod the first of its mods?)" if self._through_mod else ""
             logging.getLogger("dtfl").warning(
-                "%s cannot take part: %s%s", who, printable(reason), hint
+                "%s cannot take part: %s%s", self._who(node_id), printable(reason), hint
             )

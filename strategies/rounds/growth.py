@@ -37,14 +37,16 @@ def why_no_growth(layout: ModelLayout) -> str | None:
 class Growth(Part):
     """`width` is the share of each layer's units that are awake. No device trains the others."""
 
-    STATE = ("width", "losses", "spent_s", "widened_s", "partly_trained")
+    STATE = ("width", "losses", "spent_s", "widened_s", "partly_trained", "was_whole")
 
     def __init__(self, policy: SubModelPolicy) -> None:
         self._policy, self._first_width = policy, policy.awake
         self.losses: list[float] = []
         """The median that devices reported, in each round that delivered."""
         self.spent_s = self.widened_s = self._progress = 0.0
-        self.partly_trained = False
+        self.was_whole = False
+        """Some device has trained the whole model."""
+        self.partly_trained = True
         """In the last round, devices were sent sub-models and none trained the whole model."""
 
     @property
@@ -91,6 +93,7 @@ class Growth(Part):
             return
         pruned = {device for device, cost in state.costs.items() if cost.pruning_ratio}
         self.partly_trained = bool(pruned) and state.finished.keys() <= pruned
+        self.was_whole |= self.width == 1 and not state.finished.keys() <= pruned
         if self.width == 1 or not state.finished:
             return
         self.spent_s += state.waited_s

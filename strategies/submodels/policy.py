@@ -43,6 +43,8 @@ class SubModelPolicy:
     """Widths to offer in place of the settings' evenly spaced ones."""
     awake: float = 1.0
     """The share of each layer's units that may be trained. Growth raises it."""
+    takes_turns: bool = False
+    """Nobody can train all of the model, so each round takes the next narrowest width's units."""
     _costs: dict[tuple[float, float], Cost] = field(default_factory=dict, init=False)
 
     @property
@@ -93,6 +95,10 @@ class SubModelPolicy:
     def _orders(self, server_round: int, device: int, model: Arrays) -> list[Ints]:
         """Unless units go by their weights, those awake are the first ones."""
         awake = [math.ceil(round(self.awake * size, 6)) for size in self.layout.group_sizes]
+        if self.takes_turns:
+            return [
+                np.roll(np.arange(n), -server_round * math.ceil(self.widths[0] * n)) for n in awake
+            ]
         match self.settings.units:
             case "magnitude":
                 return [np.argsort(-each, kind="stable") for each in self.layout.magnitudes(model)]

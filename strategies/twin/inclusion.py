@@ -13,8 +13,8 @@ from strategies.planning.patience import SLACK
 from strategies.planning.plan import RoundPlan, RoundState
 from strategies.rounds.part import Horizon, Part
 from strategies.twin.neglect import Neglect
-from strategies.twin.scouting import SCOUTING_BATCHES, Scouting
-from strategies.twin.seats import Reserved, Seats
+from strategies.twin.scouting import Scouting
+from strategies.twin.seats import Reserved, Seats, outlying_loss
 from twins.base.arrays import Arrays, Floats, Ints
 from twins.work import TRAINING_PASSES
 
@@ -44,6 +44,7 @@ class Inclusion(Part):
     def before(self, server_round: int, model: Arrays, fleet: FleetView, horizon: Horizon) -> None:
         """Wait for the answers that are due, and find the free devices that have a seat."""
         self._channel = fleet if isinstance(fleet, Channel) else None
+        self._fleet_size = len(self._channel.roster()) if self._channel else 0
         self._horizon, self._heard = horizon, set[int]()
         if self._channel:
             holders = self.seats.holders(server_round, horizon)
@@ -57,7 +58,7 @@ class Inclusion(Part):
         """Weigh the seated and allow them time, and ask the scouts."""
         plan, channel, self._shares, self._scouts = state.plan, self._channel, {}, []
         if len(seated := plan.devices[np.isin(plan.devices, self.seated)]):
-            self._shares = dict(zip(seated.tolist(), self._weights(seated, plan), strict=True))
+            self._shares = dict(zip(seated.tolist(), self._weights(seated), strict=True))
             state.plan = replace(plan, patience_s=self._patience_s(plan))
         if channel and self.sends_scouts and len(plan.devices):
             # A real node that is still at old work is asked too, and answers when it has done.
@@ -79,8 +80,8 @@ class Inclusion(Part):
         usual = UNKNOWN
         if recent:
             usual = [float(np.mean(recent)), float(np.quantile(recent, USUAL_QUANTILE))]
-        for device, loss in losses.items():
-            self.seats.note_loss(server_round, device, loss, usual[1])
+        for device, loss in losses.items():  # One batch is too few for a finer bar.
+            self.seats.note_loss(server_round, device, loss, outlying_loss(usual[1], 1e-9))
         for device in seated.difference(used):
             # One that merely left keeps its seat for when it is back.
             if not self._channel or device in self._channel.connected():
@@ -96,34 +97,41 @@ class Inclusion(Part):
     def hear_losses(self, server_round: int, losses: Mapping[int, float]) -> None:
         """Take in the losses of one model on many devices, in place of scouts' scores."""
         usual = float(np.quantile(list(losses.values()), 0.5, method="lower")) if losses else 0.0
-        for device, loss in losses.items():
-            self.seats.note_loss(server_round, device, loss, usual)
+        for (device, loss), share in zip(
+            losses.items(), self._shares_of_data(list(losses)), strict=True
+        ):
+            self.seats.note_loss(server_round, device, loss, outlying_loss(usual, share))
 
-    def _weights(self, seated: Ints, plan: RoundPlan) -> Floats:
+    def _weights(self, seated: Ints) -> Floats:
         """A device that is in every round counts by its part of the fleet's data, not of the
         cohort's, unless its seat is worth more."""
-        polled = plan.candidates.devices if plan.candidates else plan.devices
-        population = len(self._channel.roster() if self._channel else polled)
-        examples = self._estimator.samples(polled).mean() * population
-        return np.maximum(self._estimator.samples(seated) / examples, self.seats.weights(seated))
+        return np.maximum(self._shares_of_data(seated.tolist()), self.seats.weights(seated))
+
+    def _shares_of_data(self, devices: list[int]) -> Floats:
+        twins, asked = self._estimator.twins, np.array(devices, np.int64)
+        twins.make_room(asked)
+        known = (samples := twins.table["samples"])[samples > 0]
+        examples = known.mean() * max(self._fleet_size, len(known)) if len(known) else np.inf
+        return np.asarray(self._estimator.samples(asked) / examples).clip(1e-9)
 
     def _patience_s(self, plan: RoundPlan) -> Floats | None:
         """A twin does not know the speed of a device that has only scored, but that bounds it."""
         if plan.patience_s is None or plan.steps is None:
             return plan.patience_s
-        seats = map(self.seats.of.get, plan.devices.tolist())
-        batch_s = np.array([seat.scoring_s if seat else 0 for seat in seats]) / SCOUTING_BATCHES
-        longest_s = SLACK * TRAINING_PASSES * batch_s * plan.steps
+        self.scouting.make_room(int(plan.devices.max()))
+        scorings = np.maximum(1, TRAINING_PASSES * plan.steps / self.scouting.batches)
+        longest_s = SLACK * self.scouting.took_s[plan.devices] * scorings
         return np.asarray(np.maximum(plan.patience_s, longest_s * (plan.patience_s > 0)))
 
     def _listen(self, server_round: int, channel: Channel) -> None:
         answers, pairs = self.scouting.take(channel, self._horizon), []
         for answer in answers:
             self.seats.tally.count(answer)
-        for answer in answers:
+        shares = self._shares_of_data([answer.device for answer in answers])
+        for answer, share in zip(answers, shares, strict=True):
             mean, high = self.usual.get(answer.device, UNKNOWN)
             pairs.append((answer.score.loss, mean))
-            self.seats.hear(server_round, answer, high)
+            self.seats.hear(server_round, answer, outlying_loss(high, share))
             if self.seats.in_doubt(answer):
                 self.scouting.follow_up(answer.device, urgent=True)
         self._neglect.hear(pairs)

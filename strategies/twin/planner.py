@@ -197,7 +197,7 @@ class TwinPlanner(Planner):
         return self._in_time(outlook, seats) if len(rows) and self.fixed_deadline_s else seats
 
     def _in_time(self, outlook: Outlook, choice: Choice) -> Choice:
-        """Narrow each plan until it is likely to meet the deadline given, or else drop it."""
+        """Narrow each plan to what trains the most within the deadline given, or else drop it."""
         levels = np.arange(len(self.estimator.widths))
         options = self.estimator.forecast(
             outlook[choice.rows],
@@ -207,8 +207,9 @@ class TwinPlanner(Planner):
             self.fixed_deadline_s,
             self.settings.stop_in_time,
         )
-        likely = self.foresight.probability(options) > self.settings.threshold
-        narrowed = replace(choice, levels=(likely * levels).max(1))
+        probability, steps_taken = self.foresight.outcome(options)
+        likely = probability > self.settings.threshold
+        narrowed = replace(choice, levels=(likely * self.estimator.widths * steps_taken).argmax(1))
         return Choice(*(column[likely.any(1)] for column in vars(narrowed).values()))
 
     def _places(self, outlook: Outlook) -> int:
@@ -236,7 +237,7 @@ class TwinPlanner(Planner):
             # Time that a given deadline leaves over is free.
             return max(quick_s, self.fixed_deadline_s / self.settings.max_work)
 
-        estimator.widths = estimator.policy.widths
+        estimator.widths, estimator.policy.takes_turns = estimator.policy.widths, False
         while (width := growth.width) < 1 and round_s(growth.next_width) < HARDLY_LONGER * round_s(
             width
         ):
@@ -246,6 +247,7 @@ class TwinPlanner(Planner):
             lightest = self._lightest(outlook, self._deadline_s(outlook))
             if not (self.foresight.probability(lightest) > self.settings.threshold).any():
                 estimator.widths = estimator.policy.widths
+                estimator.policy.takes_turns = not growth.was_whole
 
     def _deadline_s(self, outlook: Outlook) -> float:
         """Leave time for the quicker devices to train all that is awake on an average share, and

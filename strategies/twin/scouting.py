@@ -11,7 +11,7 @@ from strategies.channels.orders import Reply
 from strategies.channels.scoring import Score, questions, score_of
 from strategies.channels.waiting import gather, patiently
 from strategies.planning.estimator import Estimator
-from strategies.planning.patience import patience_s
+from strategies.planning.patience import LEAST_PATIENCE_S, SLACK, UNTIMED_PATIENCE_S, patience_s
 from strategies.rounds.part import Horizon
 from strategies.settings import RoundSettings
 from strategies.submodels.policy import SubModel
@@ -19,7 +19,7 @@ from twins.base.arrays import Ints
 from twins.base.streams import stream
 from twins.forecast import outlook_of
 
-SCOUTING_BATCHES = 4
+SCOUTED_EXAMPLES = 128
 QUESTION_TTL_S = 86_400.0
 """A scout's answer counts however late it comes, but Flower needs a limit."""
 SHORTEST_PASS = 10
@@ -34,19 +34,21 @@ class Answer:
     device: int
     score: Score
     asked_in: int
-    took_s: float
 
 
 class Scouting:
     """Early scores say little, so a device asked in round r is due again in round 3r, or after two
     passes if that is sooner."""
 
-    STATE = ("asked_in", "due_in", "waiting", "sent_s")
+    STATE = ("asked_in", "due_in", "waiting", "took_s", "sent_s")
 
     def __init__(self, estimator: Estimator, rounds: RoundSettings, fewest: int) -> None:
         self._estimator, self._rounds, self._fewest = estimator, rounds, fewest
         self.asked_in, self.due_in, self.waiting = np.zeros((3, 0), np.int64)
         """By device. One that was never asked has zeros."""
+        self.took_s = np.zeros(0)
+        """How long each device's last answer took."""
+        self.batches = math.ceil(SCOUTED_EXAMPLES / estimator.policy.batch_size)
         self.sent_s: dict[int, float] = {}
         """When each question that is still open was sent."""
         self._came: list[Reply] = []
@@ -55,7 +57,7 @@ class Scouting:
         self, server_round: int, channel: Channel, idle: Ints, model: Callable[[], SubModel]
     ) -> Ints:
         """Send the model to those of the `idle` whose turn it is, and return them."""
-        self._make_room(int(idle.max(initial=-1)))
+        self.make_room(int(idle.max(initial=-1)))
         population = len(channel.roster())
         one_pass = max(SHORTEST_PASS, population // self._rounds.cohort_size)
         count = max(self._fewest, math.ceil(population / one_pass))
@@ -70,13 +72,13 @@ class Scouting:
         self.due_in[scouts] = server_round + 2 * min(server_round, one_pass)
         self.sent_s.update(dict.fromkeys(scouts.tolist(), channel.now_s()))
         if len(scouts):
-            told = {"server_round": server_round, "local_steps": SCOUTING_BATCHES}
+            told = {"server_round": server_round, "local_steps": self.batches}
             channel.send(replace(questions(scouts, model(), QUESTION_TTL_S, **told), lasting=True))
         return scouts
 
     def follow_up(self, device: int, urgent: bool) -> None:
         """Ask a device again as soon as it is free."""
-        self._make_room(device)
+        self.make_room(device)
         self.due_in[device], self.waiting[device] = 0, URGENT if urgent else EXCUSED
 
     def wait(self, server_round: int, channel: Channel, horizon: Horizon, needed: Ints) -> None:
@@ -91,9 +93,11 @@ class Scouting:
             return
         self._estimator.refresh(channel, devices)
         outlook = outlook_of(self._estimator.twins, devices, channel.now_s())
-        job = self._estimator.forecast(outlook, -1, SCOUTING_BATCHES, 1, np.inf)
+        job = self._estimator.forecast(outlook, -1, self.batches, 1, np.inf)
         sent_s = [self.sent_s[device] for device in devices.tolist()]
-        until_s = np.minimum(sent_s + patience_s(job), horizon.until_s)
+        least_s = np.maximum(LEAST_PATIENCE_S, SLACK * (took_s := self.took_s[devices]))
+        least_s[took_s == 0] = UNTIMED_PATIENCE_S
+        until_s = np.minimum(sent_s + patience_s(job, least_s), horizon.until_s)
         awaited = [tickets[device] for device in devices.tolist()]
         (came,) = gather(channel, patiently(channel, awaited, devices, until_s))
         self._came += channel.collect(came)
@@ -111,19 +115,21 @@ class Scouting:
         while self._came:
             reply = self._came.pop(0)
             self.sent_s.pop(reply.device, None)
+            self.took_s[reply.device] = reply.elapsed_s
             asked_in = int(self.asked_in[reply.device])
             self.waiting[reply.device] = EXCUSED if asked_in > _stage(horizon) else IN_TURN
             if score := score_of(reply.metrics):
-                answers.append(Answer(reply.device, score, asked_in, reply.elapsed_s))
+                answers.append(Answer(reply.device, score, asked_in))
         for device in self.sent_s.keys() - still_open.keys():  # The question was lost.
             del self.sent_s[device]
             self.due_in[device] = 0
         return answers
 
-    def _make_room(self, device: int) -> None:
+    def make_room(self, device: int) -> None:
         if (missing := device + 1 - len(self.asked_in)) > 0:
             table = np.pad([self.asked_in, self.due_in, self.waiting], [(0, 0), (0, missing)])
             self.asked_in, self.due_in, self.waiting = table
+            self.took_s = np.pad(self.took_s, (0, missing))
 
 
 def _stage(horizon: Horizon) -> float:

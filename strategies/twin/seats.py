@@ -9,11 +9,14 @@ import numpy as np
 from strategies.aggregation.aggregator import Aggregator, Mean, Updates
 from strategies.rounds.part import Horizon
 from strategies.twin.class_tally import ClassTally
+from strategies.twin.neglect import HARMLESS_LOSS
 from strategies.twin.scouting import Answer
 from twins.base.arrays import Floats, Ints
 
 OUTLYING_FACTOR, OUTLYING_LOSS = 3.0, 1.0
 """A loss stands out beyond this many times the usual one, and this much more."""
+TELLING_SHARE = 0.1
+"""Or if the excess, over all of the device's data, adds this share to the whole fleet's loss."""
 FIRST_TERM = 30
 PROGRESS = 0.8
 """A term has helped if it left the device at most this share of its loss."""
@@ -53,13 +56,17 @@ class Seat(NamedTuple):
     last_loss: float
     classes: list[int]
     """Those that it was seated for."""
-    scoring_s: float = 0.0
-    """How long its last score took."""
     absent: bool = False
     """It failed to deliver, and has not answered since."""
 
     def in_term(self, server_round: int) -> bool:
         return server_round <= self.first_round + self.term
+
+
+def outlying_loss(usual: float, share: float) -> float:
+    """Return the loss beyond which a device with this share of the fleet's data stands out."""
+    telling = usual + max(HARMLESS_LOSS, TELLING_SHARE * usual / share)
+    return min(OUTLYING_FACTOR * usual + OUTLYING_LOSS, telling)
 
 
 class Seats:
@@ -97,25 +104,25 @@ class Seats:
         weights = (shares / max(1, self.tally.classes)).clip(LEAST_WEIGHT, LARGEST_WEIGHT)
         return np.asarray(weights * min(1, LARGEST_TOTAL_WEIGHT / weights.sum()))
 
-    def hear(self, server_round: int, answer: Answer, usual: float) -> None:
-        """`usual` is the loss of the invited in the round when the device was asked."""
+    def hear(self, server_round: int, answer: Answer, bar: float) -> None:
+        """`bar` is its `outlying_loss` in the round when the device was asked."""
         device, loss = answer.device, answer.score.loss
         present = (s for s in self.of.values() if s.in_term(server_round) and not s.absent)
         taught = Counter(each for seat in present for each in seat.classes)
         classes = [each for each in self.tally.neglected(answer) if taught[each] < SEATS_PER_CLASS]
-        if self._stands_out_again(device, loss, usual) or classes:
+        if self._stands_out_again(device, loss, bar) or classes:
             self._seat(server_round, device, loss, classes)
-        self._change(device, scoring_s=answer.took_s, absent=False)
+        self._change(device, absent=False)
 
     def in_doubt(self, answer: Answer) -> bool:
         """Say whether it takes another score to tell if a device needs a seat."""
         early = answer.asked_in <= FIRST_TERM and self.tally.doubtful(answer).any()
         return answer.device not in self.of and bool(early or answer.device in self.suspects)
 
-    def note_loss(self, server_round: int, device: int, loss: float, usual: float) -> None:
+    def note_loss(self, server_round: int, device: int, loss: float, bar: float) -> None:
         """Take in the loss that a device found, as it does before it trains."""
         self._change(device, last_loss=loss, absent=False)
-        if self._stands_out_again(device, loss, usual):
+        if self._stands_out_again(device, loss, bar):
             self._seat(server_round, device, loss, [])
 
     def note_absence(self, device: int) -> None:
@@ -125,8 +132,8 @@ class Seats:
         if seat := self.of.get(device):
             self.of[device] = seat._replace(**fields)
 
-    def _stands_out_again(self, device: int, loss: float, usual: float) -> bool:
-        before, now = device in self.suspects, loss > OUTLYING_FACTOR * usual + OUTLYING_LOSS
+    def _stands_out_again(self, device: int, loss: float, bar: float) -> bool:
+        before, now = device in self.suspects, loss > bar
         if now != before:
             self.suspects = sorted({*self.suspects} ^ {device})
         return now and before

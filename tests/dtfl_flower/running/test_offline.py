@@ -31,6 +31,17 @@ def test_a_fleet_that_never_comes_online_fails(tmp_path, strategy):
     assert not {"summary.json", "model.safetensors"} & {p.name for p in tmp_path.glob("run/*")}
 
 
+@pytest.mark.parametrize("strategy", ["twin", "fedavg"])
+@pytest.mark.parametrize("readings", ["0,1", "20,0"], ids=["no link", "no charge"])
+def test_an_hour_in_which_nobody_can_work_uses_up_no_round(tmp_path, strategy, readings):
+    rows = [f"a,0,{readings}", "a,3590,20,1", "a,9000,20,1"]
+    (tmp_path / "f.csv").write_text("\n".join(["device,time_s,link_mbps,battery", *rows]))
+    values = {"fleet": str(tmp_path / "f.csv"), "samples-per-client": 20, "num-server-rounds": 3}
+    rounds = recorded(tmp_path, values | {"strategy": strategy, "predictor.rule": True}).rounds
+    assert rounds.completed.sum() >= 2
+    assert rounds.clock_s.between(3590, 3700).all()
+
+
 def test_the_wait_ends_with_the_clock_that_was_allowed(tmp_path):
     values = fleet(tmp_path, {0: 0, 3600: 1}) | {"strategy": "fedavg", "max-clock-s": 100.0}
     with pytest.raises(dtfl.InputError, match="no usable update came"):

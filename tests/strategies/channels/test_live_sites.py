@@ -5,7 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 from flwr.app import ConfigRecord, Message, MetricRecord, RecordDict
+from nodes import InProcessNodes
 from pulling import InstantPuller
+from sklearn.datasets import load_digits
 from torch import nn
 
 import dtfl_flower as dtfl
@@ -14,7 +16,7 @@ from dtfl_flower.running.evaluators import _Federated
 from strategies.channels import live
 from strategies.channels.scoring import score_of
 from strategies.faces.grid import LocalGrid
-from strategies.planning.patience import LEAST_PATIENCE_S
+from strategies.planning.patience import UNTIMED_PATIENCE_S
 from strategies.protocol.contract import INTRODUCE, Introduction, Report, Update
 from strategies.protocol.wire import to_record
 
@@ -127,7 +129,7 @@ def test_the_final_figure_waits_for_busy_nodes_and_says_what_it_covers(strategy_
     assert score(event.arrays, False)["accuracy"] == 12 / 20
 
     began_s, final = grid.time_s, score(event.arrays, True)
-    assert grid.time_s - began_s == pytest.approx(LEAST_PATIENCE_S, abs=2)
+    assert grid.time_s - began_s == pytest.approx(UNTIMED_PATIENCE_S, abs=2)
     assert (final["accuracy"], final["worst_class_accuracy"]) == pytest.approx((18 / 40, 2 / 20))
     coverage.add_evaluation(1, final, channel, ["benign", "malignant"])
     assert coverage.weak_classes == {"malignant": 0.1}
@@ -153,3 +155,17 @@ def test_impossible_figures_for_classes_are_dropped(lie):
 
     assert by_class({}) == [[10, 10], [5, 5], [9, 11]]
     assert by_class(lie) == [[], [], []]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("delay_s", "from_round"), [(150, 0), (1200, 1)])
+def test_a_node_that_takes_minutes_to_answer_is_learnt(tmp_path, monkeypatch, delay_s, from_round):
+    (x, y), nodes = load_digits(return_X_y=True), InProcessNodes(tmp_path, monkeypatch)
+    monkeypatch.setattr(live, "PULL_INTERVAL_S", 4.0)
+    for part, name in enumerate("abc"):
+        np.savez(tmp_path / f"{name}.npz", x=x[y // 4 == part], y=y[y // 4 == part])
+        nodes.add(name, data=str(tmp_path / f"{name}.npz"))
+    nodes.script[from_round or None] = lambda: nodes.delays_s.update(c=delay_s)
+    run = nodes.run(30, strategy="twin")
+    assert (run.predict(x[y >= 8]).prediction == y[y >= 8]).mean() > 0.6
+    assert run.summary["evaluation"]["nodes"] == ["a", "b", "c"]

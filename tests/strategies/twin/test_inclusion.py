@@ -13,9 +13,10 @@ import dtfl_flower as dtfl
 from dtfl_flower.records.recorder import Recorder
 from strategies.aggregation.aggregator import Updates
 from strategies.aggregation.mean import MaskedMean
-from strategies.channels.scoring import Score
+from strategies.channels.scoring import Score, questions
 from strategies.planning.patience import LEAST_PATIENCE_S
 from strategies.rounds.part import Horizon
+from strategies.submodels.policy import SubModel
 from strategies.twin.scouting import Answer
 from strategies.twin.seats import Reserved, Seats
 
@@ -24,11 +25,11 @@ Y = DIGITS.target
 PAIRS = Y // 2
 
 
-def sites(folder, owner, mbps, gflops=1.0, x=DIGITS.data / 16):
+def sites(folder, owner, mbps, gflops=1.0, x=DIGITS.data / 16, y=Y):
     """Return the keys of a run in which site `owner[i]` holds digit i, but for every fifth."""
     test = np.arange(len(Y)) % 5 == 0
     names = np.array([f"s{site:03}" for site in range(len(mbps))])
-    splits = {"x_train": x[~test], "y_train": Y[~test], "x_test": x[test], "y_test": Y[test]}
+    splits = {"x_train": x[~test], "y_train": y[~test], "x_test": x[test], "y_test": y[test]}
     np.savez(folder / "d.npz", **splits, client=names[owner[~test]])
     rows = zip(names, mbps, np.broadcast_to(gflops, len(mbps)), strict=True)
     lines = (f"{name},0,{link},{speed}" for name, link, speed in rows)
@@ -138,14 +139,14 @@ def test_the_paper_has_no_scouts(tmp_path):
 
 
 def holders_over_time(loss_when_seated, rounds=120):
-    """A device reports a loss of 6 unless it has a seat, where the others report 0.3."""
+    """A device reports a loss of 6 unless it has a seat, and stands out above 1.9."""
     seats, found = Seats(), []
     for number in range(1, rounds + 1):
         found.append(len(seats.holders(number, Horizon())))
         if found[-1]:
-            seats.note_loss(number, 0, loss_when_seated, 0.3)
+            seats.note_loss(number, 0, loss_when_seated, 1.9)
         elif number % 5 == 0:
-            seats.hear(number, Answer(0, Score(32, 6.0, 0.0), number, 1.0), 0.3)
+            seats.hear(number, Answer(0, Score(32, 6.0, 0.0), number), 1.9)
     return np.flatnonzero(np.diff(found)).tolist()
 
 
@@ -161,3 +162,29 @@ def test_fixed_weights_by_hand():
     reserved = Reserved({0: 0.2, 3: 0.3}, MaskedMean({"w": np.zeros(3)}))
     mean = reserved.result_of([Updates(np.arange(3), {"w": np.eye(3)}, np.array([500.0, 10, 30]))])
     assert mean.arrays["w"] == pytest.approx([0.2, 0.2, 0.6])
+
+
+def test_a_group_within_a_class_that_only_a_slow_site_holds_is_learnt(tmp_path):
+    owner = np.where(Y == 9, 4, np.arange(len(Y)) // 5 % 5)
+    values = sites(tmp_path, owner, [20, 20, 20, 20, 1], y=np.isin(Y, [0, 1, 2, 4, 9]).astype(int))
+    run = recorded(tmp_path, values)
+    assert (run.predict(DIGITS.data[Y == 9] / 16).prediction == 1).mean() > 0.7
+
+
+def test_a_scouts_sample_holds_every_class_and_stands_for_all_its_data(tmp_path):
+    values = sites(
+        tmp_path, np.zeros(len(Y), int), [20], y=np.where(np.arange(len(Y)) < 6, 2, Y < 9)
+    )
+    bench = Bench(values | {"batch-size": 4})
+    clients, asked = bench.experiment.clients, questions(np.zeros(1, int), SubModel(bench.start), 9)
+    whole, sample = (clients.score(asked.telling(local_steps=n), 0) for n in (None, 32))
+    assert sample["class-examples"] == [62, 62, 4]
+    assert sample["loss"] == pytest.approx(whole["loss"], rel=0.1)
+
+
+def test_every_unit_is_trained_under_a_deadline_that_the_whole_model_cannot_meet(tmp_path):
+    values = timed_fleet(tmp_path, [1.0] * 3) | {"deadline-s": 1.6, "predictor.rule": True}
+    bench = Bench(values)
+    events = bench.run(12)
+    assert all(cost.pruning_ratio for event in events for cost in event.state.costs.values())
+    assert (events[-1].arrays["1.weight"] != bench.start["1.weight"]).any(1).all()
