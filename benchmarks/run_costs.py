@@ -102,9 +102,20 @@ def scale(arguments: argparse.Namespace) -> pd.DataFrame:
     return in_turns(entrants, 1).median().unstack(0).loc[list(entrants)]
 
 
+def cohorts(arguments: argparse.Namespace) -> pd.DataFrame:
+    values = {"dataset": "fashion-mnist", "data-dir": arguments.data_dir, "model": "2nn"}
+    values |= {"partition": "sampled", "samples-per-client": 64, "num-clients": 3000}
+    values |= {"strategy": "fedavg", "fleet": "ideal", "num-server-rounds": 5}
+    entrants = {
+        f"a cohort of {size:,}": partial(timed_run, values | {"cohort-size": size})
+        for size in (100, 3000)
+    }
+    return in_turns(entrants, 1).median().unstack(0)
+
+
 def main() -> None:
     # A command's peak memory is at least this process's, so the runs within it come last.
-    parts = {"start-up": start_up, "scale": scale, "overhead": overhead}
+    parts = {"start-up": start_up, "scale": scale, "cohorts": cohorts, "overhead": overhead}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("scenarios", type=Path, help="the folder of cork-cnn.toml")
     parser.add_argument("data_dir", type=Path, help="the folder of Fashion-MNIST's IDX files")

@@ -81,8 +81,10 @@ class FlowerAdapter(Algorithm):
         grid, state, kept = ChannelGrid(channel, self.layout), self.state, Collector()
         messages = self._invitations(grid)
         orders = grid.orders_in(messages)
-        cores = {model: self.policy.core(model.arrays) for model in set(orders.models)}
-        orders = replace(orders, models=[cores[model] for model in orders.models], messages=None)
+        cores = {m: self.policy.core(m.arrays) for m in set(orders.models) if self.policy.awake < 1}
+        orders = replace(
+            orders, models=[cores.get(model, model) for model in orders.models], messages=None
+        )
         state.plan, state.started_s = (
             RoundPlan(orders.devices, self._rounds.wait_s),
             channel.now_s(),
