@@ -7,15 +7,26 @@ from typing import TypeVar
 import numpy as np
 
 from dtfl_flower.config.learning import TaskSettings
-from dtfl_flower.data.census import MAX_CATEGORIES, Census, ColumnCensus, Label, Moment
+from dtfl_flower.data.census import (
+    MAX_CATEGORIES,
+    Census,
+    ColumnCensus,
+    Label,
+    Moment,
+    pooled_moments,
+)
+from dtfl_flower.data.identifiers import distinct_values, identifies
 from dtfl_flower.data.model_inputs import looks_inputs_up, takes_sequences
+from dtfl_flower.data.preprocessing import PixelMax
+from dtfl_flower.data.scales import channel_moments
 from dtfl_flower.data.schema import (
     Schema,
     declared_classes,
     fits_shape,
+    has_digits,
     input_misfit,
     label_key,
-    width_of,
+    widths_of,
 )
 from dtfl_flower.data.sources.columns import listed
 from twins.base.errors import InputError
@@ -23,6 +34,11 @@ from twins.base.errors import InputError
 Columns = dict[str, list[str] | None]
 Choice = TypeVar("Choice", bound=Hashable)
 UNSCALED = Moment(1, 0.0, 1.0)
+SLOTS_PER_VALUE, MAX_SLOTS, MAX_SLOT_VALUES = 32, 1024, 2**26
+"""Few values then share a slot, and the slots of all rows together take at most 256 MiB."""
+SLOT = Moment(1, 0.0, 1 / SLOTS_PER_VALUE)
+"""Unscaled, they would learn slowly, as a layer's first weights shrink with its inputs' number."""
+UNSAID_SHARE = 0.05
 
 
 def agree(censuses: Mapping[str, Census], task: TaskSettings, model: str, source: str) -> Schema:
@@ -30,7 +46,10 @@ def agree(censuses: Mapping[str, Census], task: TaskSettings, model: str, source
     # In order of name, so that nothing depends on who answered first.
     named = {name: censuses[name] for name in sorted(censuses)}
     voters = _alike(list(named.values()), task)
-    shape, draft = _shape(voters, task), _columns(voters, source)
+    labels = [each.label for each in voters if each.label] or [""]
+    label = _favourite(labels, voters, lambda each, choice: each.label == choice)
+    voters = [each for each in voters if each.label in ("", label)]
+    shape, (draft, identifiers) = _shape(voters, task), _columns(voters, source)
     fitting = [each for each in voters if not input_misfit(draft, shape, each)]
     if not fitting and len(named) > 1:
         causes = (f"{name}: {input_misfit(draft, shape, each)}" for name, each in named.items())
@@ -40,27 +59,32 @@ def agree(censuses: Mapping[str, Census], task: TaskSettings, model: str, source
         )
     fitting = fitting or voters  # A lone holder's fault is named, with its cell, on encoding.
     classes = declared_classes(task) if task.classes else _classes(fitting, source)
-    columns, moments = _pooled_columns(draft, fitting)
+    columns, hashed, moments = _pooled_columns(draft, fitting)
+    pixel_max: PixelMax = 0
     if draft:
-        shape = (width_of(columns),)
+        shape = (sum(widths_of(columns, hashed).values()),)
     elif all(each.features for each in fitting) and takes_sequences(model, shape[1:], len(classes)):
-        shape, moments = shape[1:], _pooled([each.features for each in fitting])
+        shape, moments = shape[1:], pooled_moments([each.features for each in fitting])
     else:
-        moments = _pooled([each.channels * (shape[0] // each.shape[0]) for each in fitting])
+        pixel_max = _pixel_max(fitting)
+        moments = pooled_moments([channel_moments(each, shape[0], pixel_max) for each in fitting])
     if task.shape and not fits_shape(task.shape, shape):
         raise InputError(f"input-shape is {task.shape}, but {source} gives examples of {shape}")
     if not shape[0]:
         raise InputError(f"{source}: no text in {listed(draft)} recurs, so there are no inputs")
     ids = looks_inputs_up(model, shape, len(classes))
     deviation = [float(np.sqrt(each.variance)) or 1.0 for each in moments]
-    flagged = (name for each in fitting for name, own in each.columns.items() if own.identifier)
     return Schema(
         input_shape=shape,
         classes=classes,
         columns=columns,
-        identifiers=[name for name in dict.fromkeys(flagged) if name not in columns],
+        hashed=hashed,
+        label=label,
+        identifiers=identifiers,
+        pixel_max=0 if ids else pixel_max,
         mean=[] if ids else [each.mean for each in moments],
         deviation=deviation if task.standardise and not ids else [],
+        white=1 if task.standardise or ids else pixel_max or 1,
         ids=ids,
     )
 
@@ -99,50 +123,77 @@ def _shape(voters: list[Census], task: TaskSettings) -> tuple[int, ...]:
     return _favourite(shapes, voters, lambda each, shape: fits_shape(each.shape, shape))
 
 
-def _columns(voters: list[Census], source: str) -> Columns:
-    """Return the columns that most hold as inputs; those of text have no categories yet."""
+def _pixel_max(fitting: list[Census]) -> PixelMax:
+    ranges: list[PixelMax] = [each.pixel_max for each in fitting]
+    return _favourite(ranges, fitting, lambda each, choice: each.pixel_max == choice)
+
+
+def _columns(voters: list[Census], source: str) -> tuple[Columns, list[str]]:
+    """Return the columns that most hold as inputs, and the identifiers.
+
+    Those of text have only the categories of their holders as text.
+    """
     held: dict[str, list[ColumnCensus]] = {}
     for census in voters:
         for name, own in census.columns.items():
             held.setdefault(name, []).append(own)
     columns: Columns = {}
+    identifiers = [name for name, owns in held.items() if identifies(owns)]
     for name, owns in held.items():
-        inputs = [own for own in owns if not own.identifier]
-        filled = any(own.numbers or own.fault or own.is_text for own in inputs)
-        if filled and 2 * len(inputs) > len(voters):
-            is_text = sum(own.is_text for own in inputs) > sum(own.is_numbers for own in inputs)
-            columns[name] = [] if is_text else None
+        filled = any(own.kind != "empty" for own in owns)
+        if filled and name not in identifiers and 2 * len(owns) > len(voters):
+            columns[name] = _words(owns)
     if held and not columns:
         raise InputError(
             f"{source}: has no inputs, as {listed(held)} are identifiers, free text, empty or "
             "not shared; to use one, name it in input-columns"
         )
-    return columns
+    return columns, identifiers
 
 
-def _pooled_columns(draft: Columns, fitting: list[Census]) -> tuple[Columns, list[Moment]]:
+def _words(owns: list[ColumnCensus]) -> list[str] | None:
+    """Return None for numbers. `1` and `2` are categories if another holder has `3a`."""
+    texts, numbers = ([own for own in owns if own.kind == kind] for kind in ("text", "numbers"))
+    words = sorted({word for own in texts for word in own.categories or ()})
+    are_codes = has_digits(words) and all(own.categories is not None for own in numbers)
+    return words if len(texts) > len(numbers) or are_codes else None
+
+
+def _pooled_columns(
+    draft: Columns, fitting: list[Census]
+) -> tuple[Columns, dict[str, int], list[Moment]]:
     columns: Columns = {}
+    hashed: dict[str, int] = {}
     moments: list[Moment] = []
     for name, categories in draft.items():
         owns = [each.columns[name] for each in fitting]
         if categories is None:
             columns[name] = None
-            moments += _pooled([[own.numbers or Moment(0, 0, 0)] for own in owns])
-        elif counts := sum((Counter(own.categories) for own in owns), Counter[str]()):
-            columns[name] = kept = sorted(word for word, _ in counts.most_common(MAX_CATEGORIES))
+            moments += pooled_moments([[own.numbers or Moment(0, 0, 0)] for own in owns])
+            continue
+        counts = sum((Counter(own.categories) for own in owns), Counter[str]())
+        kept = sorted(word for word, _ in counts.most_common(MAX_CATEGORIES))
+        if slots := _slots(owns, len(kept)):
+            hashed[name] = slots
+        if kept or slots:
+            columns[name] = kept
             moments += [UNSCALED] * len(kept)  # A rare category would otherwise be huge.
-    return columns, moments
+            moments += [SLOT] * slots
+    return columns, hashed, moments
 
 
-def _pooled(moments: list[list[Moment]]) -> list[Moment]:
-    """Return, for each channel, the moments of all holders' values together."""
-    count, mean, variance = np.array(moments, float).transpose(2, 0, 1)
-    share = count / np.maximum(count.sum(0), 1)
-    # Measuring from one holder's mean keeps a constant's variance at zero.
-    origin = np.take_along_axis(mean, count.argmax(0)[None], 0)[0]
-    centre = origin + (share * (mean - origin)).sum(0)
-    spread = (share * (variance + (mean - centre) ** 2)).sum(0)
-    return list(map(Moment, count.sum(0).astype(int).tolist(), centre.tolist(), spread.tolist()))
+def _slots(owns: list[ColumnCensus], named: int) -> int:
+    """Return how many inputs to give the values that recur, but too seldom on any node to leave."""
+    tallies = [own.tally for own in owns if own.tally]
+    cells, unnamed = sum(each.cells for each in tallies), round(distinct_values(tallies)) - named
+    unsaid = sum(
+        own.tally.cells if own.categories is None else own.tally.once + 2 * own.tally.twice
+        for own in owns
+        if own.tally
+    )
+    if len(owns) == 1 or named == MAX_CATEGORIES or unsaid <= UNSAID_SHARE * cells:
+        return 0
+    return max(0, min(SLOTS_PER_VALUE * unnamed, MAX_SLOTS, MAX_SLOT_VALUES // cells))
 
 
 def _classes(fitting: list[Census], source: str) -> list[Label]:

@@ -1,17 +1,11 @@
 """The counts and sums of some examples, from which their holders agree on a schema."""
 
-from collections.abc import Collection
-from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, Self
+from typing import Annotated, Literal, NamedTuple, Self
 
 import numpy as np
-from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from dtfl_flower.data.preprocessing import moments_of
-from simulation.tables.errors import DataError
-
-if TYPE_CHECKING:
-    from dtfl_flower.data.table import Table
+from dtfl_flower.data.preprocessing import PixelMax
 
 MAX_CATEGORIES = 256
 
@@ -25,6 +19,19 @@ class Moment(NamedTuple):
     variance: Annotated[float, Field(ge=0, le=1e79)]
 
 
+class Tally(NamedTuple):
+    """How often the cells of a column of text or whole numbers recur. It quotes none."""
+
+    cells: Count
+    distinct: Count
+    once: Count
+    twice: Count
+    """How many of the distinct values occur that often."""
+    rises: bool = False
+    by_chance: Annotated[float, Field(ge=0, le=2**53)] = 0.0
+    """The repeats to expect of measurements that lie so close together."""
+
+
 class Stated(BaseModel):
     """What comes from a node or a file, and is checked on the way in."""
 
@@ -32,23 +39,20 @@ class Stated(BaseModel):
 
 
 class ColumnCensus(Stated):
-    """A column of `yes` and `no` has both numbers and categories, and an empty one neither."""
+    """A column of `yes` and `no`, or of a few whole numbers, has both numbers and categories."""
 
     identifier: bool = False
-    """Nothing else is then said of it."""
+    """By its title. Nothing else is then said of it."""
+    kept: bool = False
+    """The user has named it as an input."""
+    kind: Literal["empty", "numbers", "flags", "text"] = "empty"
+    tally: Tally | None = None
     numbers: Moment | None = None
     categories: dict[str, Count] | None = Field(None, max_length=MAX_CATEGORIES)
+    """Neither is given of what its holder alone would take for an identifier."""
     missing: Count = 0
     fault: str = ""
     """Why its numbers cannot be read."""
-
-    @property
-    def is_text(self) -> bool:
-        return self.numbers is None and self.categories is not None
-
-    @property
-    def is_numbers(self) -> bool:
-        return self.categories is None and bool(self.numbers or self.fault)
 
 
 class Census(Stated):
@@ -60,6 +64,7 @@ class Census(Stated):
     columns: dict[str, ColumnCensus] = {}
     shape: tuple[Annotated[int, Field(ge=1, le=2**31)], ...] = Field((), max_length=3)
     """Of one example, where there are no named columns."""
+    pixel_max: PixelMax = 0
     channels: list[Moment] = []
     features: list[Moment] = []
     """Along the last axis, of examples that may be sequences rather than grey images."""
@@ -74,63 +79,12 @@ class Census(Stated):
         return self
 
 
-def take_census(
-    inputs: "NDArray[Any] | Table",
-    classes: list[Any],
-    *,
-    kept: Collection[str] = (),
-    sequences: bool = False,
-    fewest_rows: int = 1,
-) -> Census:
-    """Nothing is said that rests on under `fewest_rows`. The `kept` columns are no identifiers."""
-    if not isinstance(inputs, np.ndarray):
-        columns = _columns(inputs, kept, fewest_rows)
-        return Census(examples=len(inputs), classes=classes, columns=columns)
-    fewest_values = fewest_rows * inputs[0, 0].size
-    by_feature = inputs.reshape(-1, inputs.shape[-1]) if sequences else None
-    return Census(
-        examples=len(inputs),
-        classes=classes,
-        shape=inputs.shape[1:],
-        channels=_moments(inputs, fewest_values),
-        features=[] if by_feature is None else _moments(by_feature, fewest_rows * inputs.shape[-2]),
-    )
-
-
-def _moments(inputs: NDArray[Any], fewest: int) -> list[Moment]:
-    found = zip(*(each.tolist() for each in moments_of(inputs)), strict=True)
-    return [Moment(*each) if each[0] >= fewest else Moment(0, 0, 0) for each in found]
-
-
-def _columns(table: "Table", kept: Collection[str], fewest_rows: int) -> dict[str, ColumnCensus]:
-    from dtfl_flower.data.identifiers import is_identifier
-
-    said: dict[str, dict[str, Any]] = {name: {} for name in table.columns}
-    numbers = {}
-    for name, cells in table.columns.items():
-        if name not in kept and is_identifier(cells):
-            said[name]["identifier"] = True
-            continue
-        if cells.is_text or cells.is_flag:
-            said[name]["categories"] = _commonest(table, name, fewest_rows)
-        if cells.is_text:
-            continue
-        try:
-            said[name]["missing"] = int(np.isnan(cells.numbers).sum())
-        except DataError as error:
-            said[name]["fault"] = error.cause
-            continue
-        if said[name]["missing"] < len(cells.numbers):
-            numbers[name] = table.numbers(name)
-    if numbers:
-        moments = _moments(np.column_stack(list(numbers.values())), fewest_rows)
-        for name, moment in zip(numbers, moments, strict=True):
-            said[name]["numbers"] = moment
-    return {name: ColumnCensus(**fields) for name, fields in said.items()}
-
-
-def _commonest(table: "Table", name: str, fewest_rows: int) -> dict[str, int]:
-    words, codes = table.categories(name)
-    counts = zip(words, np.bincount(codes, minlength=len(words)).tolist(), strict=True)
-    usable = (c for c in counts if c[0] and c[1] >= fewest_rows)
-    return dict(sorted(usable, key=lambda each: (-each[1], each[0]))[:MAX_CATEGORIES])
+def pooled_moments(moments: list[list[Moment]]) -> list[Moment]:
+    """Return, for each channel, the moments of all holders' values together."""
+    count, mean, variance = np.array(moments, float).transpose(2, 0, 1)
+    share = count / np.maximum(count.sum(0), 1)
+    # Measuring from one holder's mean keeps a constant's variance at zero.
+    origin = np.take_along_axis(mean, count.argmax(0)[None], 0)[0]
+    centre = origin + (share * (mean - origin)).sum(0)
+    spread = (share * (variance + (mean - centre) ** 2)).sum(0)
+    return list(map(Moment, count.sum(0).astype(int).tolist(), centre.tolist(), spread.tolist()))

@@ -12,7 +12,7 @@ from dtfl_flower.config.learning import DataSettings, TaskSettings
 from dtfl_flower.config.references import is_reference, load_callable
 from dtfl_flower.config.schema import Config
 from dtfl_flower.data.agreement import agree
-from dtfl_flower.data.census import take_census
+from dtfl_flower.data.counting import take_census
 from dtfl_flower.data.input_columns import chosen_inputs
 from dtfl_flower.data.model_inputs import prepared
 from dtfl_flower.data.notes import schema_notes
@@ -98,11 +98,14 @@ def load_dataset(
         sequences=train.ndim == 3 and is_reference(model),
     )
     schema = agree({source: census}, TaskSettings(standardise=settings.standardise), model, source)
+    if rules == 1:
+        schema = schema.model_copy(update={"pixel_max": 0})
     columns = [] if is_array else [train.columns[name].name for name in schema.columns]
     if not is_array:
         train, test = (schema.encoded(found[n], f"{source}: {n}") for n in ("x_train", "x_test"))
     if not (settings.standardise or schema.ids):
-        schema = schema.model_copy(update={"white": white_level(train)})
+        white = 1.0 if rules == 1 and train.dtype.kind == "f" else white_level(train)
+        schema = schema.model_copy(update={"white": white})
     if all(np.array_equal(example, train[0], equal_nan=True) for example in train):
         raise InputError(f"{source}: every training example has the same inputs; check the files")
     x_train = prepared(train, schema, model, f"{source}: x_train")

@@ -51,9 +51,7 @@ def declared_schema(task: TaskSettings, model: str) -> Schema:
         raise InputError("with no agreed schema, the run must set input-shape and classes")
     classes = declared_classes(task)
     ids = looks_inputs_up(model, task.shape, len(classes))
-    return Schema(
-        input_shape=task.shape, classes=classes, byte_images=True, ids=ids, is_agreed=False
-    )
+    return Schema(input_shape=task.shape, classes=classes, ids=ids, is_agreed=False)
 
 
 def prepared(examples: "NDArray[Any] | Table", schema: Schema, model: str, source: str) -> Inputs:

@@ -3,7 +3,9 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping
 
-from dtfl_flower.data.census import Census
+from dtfl_flower.data.census import Census, Moment
+from dtfl_flower.data.preprocessing import pixel_gain
+from dtfl_flower.data.scales import input_moments, odd_scale, run_moments
 from dtfl_flower.data.schema import Schema, label_key
 from dtfl_flower.data.sources.columns import listed
 
@@ -21,6 +23,37 @@ def node_notes(schema: Schema, censuses: Mapping[str, Census]) -> list[str]:
     apart = [name for name, keys in held.items() if all(holders[key] == 1 for key in keys)]
     if 0 < len(apart) < len(held) or len(apart) == 2:
         notes.append(f"No other node has a class of {listed(apart)}; are they spelt alike?")
+    # A pooled mean and deviation would hide the very node that skews them.
+    moments = {name: input_moments(schema, each) for name, each in censuses.items()}
+    inputs_held: dict[str, list[Moment]] = {}
+    for own in moments.values():
+        for name, moment in own.items():
+            inputs_held.setdefault(name, []).append(moment)
+    usual = {name: _median(each) for name, each in inputs_held.items()}
+    return notes + [
+        n for name in censuses for n in scale_notes(schema, name, censuses[name], usual)
+    ]
+
+
+def _median(moments: list[Moment]) -> Moment:
+    middle = (len(moments) - 1) // 2
+    return Moment(*(sorted(figures)[middle] for figures in zip(*moments, strict=True)))
+
+
+def scale_notes(
+    schema: Schema, name: str, census: Census, usual: Mapping[str, Moment] | None = None
+) -> list[str]:
+    """Compare the examples of `name` with the `usual` moments, by default the run's."""
+    notes = []
+    if pixel_gain(census.pixel_max, schema.pixel_max) != 1:
+        notes.append(
+            f"{name}: pixels from 0 to {census.pixel_max} are brought to the run's range, "
+            f"0 to {schema.pixel_max}."
+        )
+    if not schema.ids and (
+        odd := odd_scale(input_moments(schema, census), usual or run_moments(schema))
+    ):
+        notes.append(f"{name}: {odd}")
     return notes
 
 
@@ -40,6 +73,11 @@ def schema_notes(schema: Schema, censuses: Iterable[Census]) -> list[str]:
             gaps.update({str(n): census.examples - count for n, count in enumerate(counts)})
     texts = [f"{name} ({len(kinds)})" for name, kinds in schema.columns.items() if kinds]
     encoding = [f"Text is encoded as categories in {listed(texts)}."] if texts else []
+    if schema.hashed:
+        encoding.append(
+            f"Values too rare on each node to leave it are encoded by checksum in "
+            f"{listed(schema.hashed)}; if one names people, leave it out with input-columns."
+        )
     if gaps := +gaps:
         encoding.append(
             f"The training mean fills in {gaps.total():,} missing "

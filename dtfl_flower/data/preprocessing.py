@@ -1,7 +1,7 @@
 """Turns arrays from any source into the inputs and labels that models take."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +13,7 @@ from twins.base.errors import InputError
 
 Inputs = NDArray[Any]
 """Float32 measurements, or int64 ids."""
+PixelMax = Literal[0, 1, 255]
 
 MAX_VALUES = 2**31
 """The most input values in a data set, which is 8 GiB as float32."""
@@ -138,11 +139,29 @@ def checked_inputs(inputs: NDArray[Any], source: str, gaps: bool = True) -> NDAr
 
 
 def white_level(inputs: NDArray[Any]) -> float:
-    """Return what brings integer images to [0, 1]. Other inputs are in their owner's scale."""
-    if inputs.ndim < 3 or inputs.dtype.kind == "f":
+    """Return what brings images of whole numbers to [0, 1]. Others are in their owner's scale."""
+    if inputs.ndim < 3 or not _are_whole(inputs):
         return 1.0
     brightest = float(inputs.max())
     return 1.0 if brightest <= 1 else max(brightest, 255.0)
+
+
+def pixel_max_of(inputs: NDArray[Any]) -> PixelMax:
+    """Return 1 for images of fractions up to 1, 255 for whole numbers up to 255, or else 0."""
+    if inputs.ndim < 4 or inputs.min() < 0 or (brightest := float(inputs.max())) > 255:
+        return 0
+    if _are_whole(inputs):
+        return 255 if brightest > 1 else 0
+    return 1 if brightest <= 1 else 0
+
+
+def pixel_gain(own: int, wanted: int) -> float:
+    return wanted / own if own and wanted else 1.0
+
+
+def _are_whole(inputs: NDArray[Any]) -> bool:
+    blocks = (inputs[block] for block in _blocks(inputs))
+    return inputs.dtype.kind != "f" or all((each == np.rint(each)).all() for each in blocks)
 
 
 def moments_of(inputs: NDArray[Any]) -> tuple[Ints, Floats, Floats]:

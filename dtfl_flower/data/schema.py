@@ -1,5 +1,6 @@
 """What a run's examples mean: their columns, categories, scale and classes."""
 
+import hashlib
 import unicodedata
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Self
@@ -10,7 +11,15 @@ from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from dtfl_flower.config.learning import TaskSettings
 from dtfl_flower.data.census import Census, Label, Stated
-from dtfl_flower.data.preprocessing import Inputs, Scaling, checked_inputs, require_room
+from dtfl_flower.data.preprocessing import (
+    Inputs,
+    PixelMax,
+    Scaling,
+    checked_inputs,
+    pixel_gain,
+    pixel_max_of,
+    require_room,
+)
 from dtfl_flower.data.sources.columns import listed
 from simulation.tables.errors import DataError
 from twins.base.arrays import Ints
@@ -27,6 +36,10 @@ class Schema(Stated):
     classes: list[Label] = Field(min_length=2)
     columns: dict[str, list[str] | None] = Field(default_factory=dict)
     """A table's inputs in order. A text column has its categories, each of which is one input."""
+    hashed: dict[str, PositiveInt] = Field(default_factory=dict)
+    """How many more inputs a text column has, among which its other values go by a checksum."""
+    label: str = ""
+    """The column from which nodes take it."""
     identifiers: list[str] = Field(default_factory=list)
     """The columns that were left out as such."""
     mean: list[float] = Field(default_factory=list)
@@ -34,12 +47,13 @@ class Schema(Stated):
     deviation: list[PositiveFloat] = Field(default_factory=list)
     """Without it, inputs are only divided by `white`."""
     white: PositiveFloat = 1.0
-    byte_images: bool = False
-    """Images of bytes are first brought to [0, 1], to match those of other nodes."""
+    pixel_max: PixelMax = 0
+    """If images run up to 1 or up to 255, those of the other range are brought to it."""
     ids: bool = False
     """The model looks its inputs up, so they are not scaled."""
     is_agreed: bool = True
-    """Otherwise it rests on the config alone, and a table's columns go by their order."""
+    """Otherwise it is a run of version 0.1.0, and rests on the config alone: a table's columns go
+    by their order, and `uint8` images are divided by 255."""
 
     @model_validator(mode="after")
     def _fits_together(self) -> Self:
@@ -47,12 +61,18 @@ class Schema(Stated):
         length = shape[-1] if len(shape) == 2 else shape[0]
         if len(self.mean) not in (0, length) or len(self.deviation) not in (0, len(self.mean)):
             raise ValueError("mean and deviation do not fit input_shape")
-        if self.columns and shape != (width_of(self.columns),):
+        if self.columns and shape != (sum(self.widths.values()),):
             raise ValueError("the columns do not fit input_shape")
         return self
 
+    @property
+    def widths(self) -> dict[str, int]:
+        return widths_of(self.columns, self.hashed)
+
     def misfit(self, census: Census) -> str:
         """Say why the examples of this census cannot be used, if they cannot."""
+        if self.label and census.label not in ("", self.label):
+            return f"its label is the column {census.label}, but the run's is {self.label}"
         if cause := input_misfit(self.columns, self.input_shape, census):
             return cause
         numbers = zip(census.classes, class_numbers(census.classes, self.classes), strict=True)
@@ -79,7 +99,10 @@ class Schema(Stated):
             )
         if len(self.input_shape) == 2:
             return inputs.reshape(-1, *self.input_shape)
-        inputs = unit_images(inputs) if self.byte_images and not self.ids else inputs
+        if not (self.is_agreed or self.ids) and inputs.dtype == np.uint8 and inputs.ndim == 4:
+            inputs = inputs / np.float32(255)
+        elif self.pixel_max and (gain := pixel_gain(pixel_max_of(inputs), self.pixel_max)) != 1:
+            inputs = np.multiply(inputs, gain, dtype=np.float32)
         return np.broadcast_to(inputs, (len(inputs), *self.input_shape))
 
     def filled(self, inputs: NDArray[Any]) -> NDArray[Any]:
@@ -103,7 +126,7 @@ class Schema(Stated):
 
     def _matrix(self, table: "Table", source: str) -> NDArray[Any]:
         table, columns = self.named(table, source), self.columns or dict.fromkeys(table.columns)
-        require_room(len(table) * width_of(columns), source)
+        require_room(len(table) * sum(widths_of(columns, self.hashed).values()), source)
         parts = []
         for name, categories in columns.items():
             if categories is None:
@@ -111,17 +134,24 @@ class Schema(Stated):
             else:
                 words, codes = table.categories(name)
                 places = {word: place for place, word in enumerate(categories)}
+                if slots := self.hashed.get(name, 0):
+                    places = {w: len(places) + _checksum(w) % slots for w in words if w} | places
                 found = np.array([places.get(word, -1) for word in words], np.int64)
-                parts.append(found[codes, None] == np.arange(len(categories)))
+                parts.append(found[codes, None] == np.arange(len(categories) + slots))
         return np.column_stack(parts)
 
 
-def width_of(columns: dict[str, list[str] | None]) -> int:
-    return sum(1 if categories is None else len(categories) for categories in columns.values())
+def _checksum(word: str) -> int:
+    return int.from_bytes(hashlib.sha256(word.encode()).digest()[:8])
 
 
-def unit_images(inputs: NDArray[Any]) -> NDArray[Any]:
-    return inputs / np.float32(255) if inputs.dtype == np.uint8 and inputs.ndim == 4 else inputs
+def widths_of(columns: dict[str, list[str] | None], hashed: dict[str, int]) -> dict[str, int]:
+    return {n: 1 if own is None else len(own) + hashed.get(n, 0) for n, own in columns.items()}
+
+
+def has_digits(categories: list[str]) -> bool:
+    """Say whether a holder of plain numbers may well mean these categories."""
+    return any(map(str.isdecimal, "".join(categories)))
 
 
 def fits_shape(own: Sequence[int], wanted: Sequence[int]) -> bool:
@@ -142,9 +172,9 @@ def input_misfit(columns: dict[str, list[str] | None], shape: Sequence[int], cen
         return _lacks(absent)
     for name, categories in columns.items():
         own = census.columns[name]
-        if categories is None and (own.fault or own.is_text):
+        if categories is None and (own.fault or own.kind == "text"):
             return own.fault or f"the column {name} holds text, but the run's holds numbers"
-        if categories is not None and own.is_numbers:
+        if categories and own.kind == "numbers" and not has_digits(categories):
             return f"the column {name} holds numbers, but the run's holds {listed(categories)}"
     return ""
 

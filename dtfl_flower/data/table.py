@@ -161,6 +161,8 @@ class Table:
         """Return the column's values, spelt alike and "" if missing, and each row's position."""
         texts, codes = self.columns[name].texts
         plain = pd.Series(texts, dtype="string").str.normalize("NFKC").str.casefold()
+        # A column of codes is saved as `1.0` once it has a gap.
+        plain = plain.str.replace(r"^(-?[0-9]+)[.,]0$", r"\1", regex=True)
         merged, words = plain.str.replace(r"\s+", " ", regex=True).factorize()
         return list(map(str, words)), merged[codes[self.rows]]
 

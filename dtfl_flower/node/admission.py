@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from dtfl_flower.config.schema import DEFAULTS, Config
 from dtfl_flower.data.agreement import agree
 from dtfl_flower.data.census import Census
-from dtfl_flower.data.notes import node_notes, schema_notes
+from dtfl_flower.data.notes import node_notes, scale_notes, schema_notes
 from dtfl_flower.data.schema import Schema
 from dtfl_flower.node.holding import DATA
 from strategies.channels.live import PULL_INTERVAL_S, LiveChannel, _Sent
@@ -70,8 +70,7 @@ class AdmittingChannel(LiveChannel):
             faults = [f"{name}: {own.fault}" for name, own in sorted(holders.items())[:5]]
             cause = "; ".join(faults) or "none has `data` in its node config"
             raise InputError(f"no node holds usable data: {cause}")
-        schema = agree(censuses, config, config.model, "the nodes' data")
-        self.adopt(schema := schema.model_copy(update={"byte_images": True}))
+        self.adopt(schema := agree(censuses, config, config.model, "the nodes' data"))
         fitting = {name: each for name, each in sorted(censuses.items()) if not schema.misfit(each)}
         notes = [*node_notes(schema, fitting), *schema_notes(schema, fitting.values())]
         self.notes = [printable(note, len(note)) for note in notes]
@@ -125,6 +124,8 @@ class AdmittingChannel(LiveChannel):
                 self._holdings[node] = self._holding(dict(said))
             if self._decided:
                 self._judge(node)
+                if "census" in said and node in self._admitted:
+                    self._compare_scale(node)
         elif was_asked and self._decided:
             self._answering.discard(node)
 
@@ -166,6 +167,12 @@ class AdmittingChannel(LiveChannel):
             _LOG.warning("%s is left out until its data changes: %s.", name, cause)
         elif before and not cause:
             _LOG.info("%s now takes part.", name)
+
+    def _compare_scale(self, node: int) -> None:
+        device, census = self.device_of(node), self._holdings[node].census
+        if self.schema and census and device is not None:
+            for note in scale_notes(self.schema, self.name(device), census):
+                _LOG.warning("%s", note)
 
     def _misfit(self, holding: _Holding) -> str:
         if self.schema is None:

@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 
 from dtfl_flower.config.learning import DataSettings, TaskSettings
 from dtfl_flower.config.references import is_reference
-from dtfl_flower.data.census import Census, Label, take_census
+from dtfl_flower.data.census import Census, Label
+from dtfl_flower.data.counting import take_census
 from dtfl_flower.data.datasets import Dataset, labelled
 from dtfl_flower.data.input_columns import chosen_inputs
 from dtfl_flower.data.model_inputs import declared_schema, prepared
@@ -23,7 +24,6 @@ from dtfl_flower.data.schema import (
     class_numbers,
     declared_classes,
     label_place,
-    unit_images,
 )
 from dtfl_flower.data.sources.columns import LABEL, Examples
 from dtfl_flower.data.sources.reading import read_source
@@ -115,7 +115,7 @@ def _census(held: _Held, task: TaskSettings, model: str) -> Census:
         raise DataError(f"the column {label} has another class in most rows; set label-column")
     sequences = inputs.ndim == 3 and is_reference(model)
     if isinstance(inputs, np.ndarray):
-        inputs = unit_images(_as_declared(inputs, task))
+        inputs = _as_declared(inputs, task)
     census = take_census(
         inputs, held.classes, kept=held.kept, sequences=sequences, fewest_rows=FEWEST_ROWS
     )

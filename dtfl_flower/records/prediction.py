@@ -10,7 +10,10 @@ import numpy as np
 import pandas as pd
 from torch import nn
 
+from dtfl_flower.data.counting import take_census
 from dtfl_flower.data.new_examples import read_examples
+from dtfl_flower.data.notes import scale_notes
+from dtfl_flower.data.preprocessing import checked_inputs
 from dtfl_flower.data.schema import Schema
 from dtfl_flower.data.sources.columns import listed
 from dtfl_flower.data.table import Table
@@ -29,30 +32,46 @@ def predict(model: nn.Module, data: RunData, examples: Any) -> pd.DataFrame:
         source = str(path)
     else:
         batches, source = iter([(examples, None)]), "examples"
-    parts = []
+    parts, notes = [], list[str]()
     for batch, origins in batches:
+        batch = data.inputs(batch, source)
         chances = evaluator.logits(data.prepare(batch, source)).double().softmax(1).numpy()
-        if isinstance(batch, Table):
-            _announce_gaps(batch, schema)
+        notes = notes or _notes(batch, schema, source)
         table = pd.DataFrame(chances, columns=[f"probability_{c}" for c in schema.classes])
         table.insert(0, "prediction", np.array(schema.classes, object)[chances.argmax(1)].tolist())
         parts.append(table if origins is None else pd.concat([origins, table], axis=1))
+    for note in notes:
+        logging.getLogger("dtfl").warning("%s", note)
     table = pd.concat(parts, ignore_index=True)
     return table.set_axis(examples.index) if isinstance(examples, pd.DataFrame) else table
 
 
-def _announce_gaps(table: Table, schema: Schema) -> None:
-    table, missing, unknown = schema.named(table, ""), [], []
+def _notes(batch: "np.ndarray | Table", schema: Schema, source: str) -> list[str]:
+    if isinstance(batch, Table):
+        if not schema.columns:
+            return []
+        batch = schema.named(batch, source).only(list(schema.columns))
+        census = take_census(batch, [], kept=schema.columns)
+        return [*_gap_notes(batch, schema), *scale_notes(schema, source, census)]
+    if batch.shape[1:] != schema.input_shape:
+        batch = checked_inputs(batch, source)
+    census = take_census(batch, [], sequences=len(schema.input_shape) == 2)
+    return scale_notes(schema, source, census)
+
+
+def _gap_notes(table: Table, schema: Schema) -> Iterator[str]:
+    missing, unknown = [], []
     for name, categories in schema.columns.items():
         if categories is None:
             missing += [name] * bool(np.isnan(table.numbers(name)).any())
-        elif new := sorted(set(table.categories(name)[0]) - {"", *categories}):
+        elif name not in schema.hashed and (
+            new := sorted(set(table.categories(name)[0]) - {"", *categories})
+        ):
             unknown.append(f"{name} ({new[0]!r}{', ...' * (len(new) > 1)})")
-    log = logging.getLogger("dtfl")
     if missing:
-        log.warning("The training mean fills in missing values in %s.", listed(missing))
+        yield f"The training mean fills in missing values in {listed(missing)}."
     if unknown:
-        log.warning("Categories that training did not see count as missing: %s.", listed(unknown))
+        yield f"Categories that training did not see count as missing: {listed(unknown)}."
 
 
 def write_predictions(table: pd.DataFrame, out: Path) -> None:

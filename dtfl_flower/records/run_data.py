@@ -43,9 +43,10 @@ class RunData:
 
     def prepare(self, examples: Any, source: str = "examples") -> Inputs:
         """Treat a batch of new examples, in the source's form, as the training set was."""
-        return prepared(self._inputs(examples, source), self.schema, self._config.model, source)
+        return prepared(self.inputs(examples, source), self.schema, self._config.model, source)
 
-    def _inputs(self, examples: Any, source: str) -> "np.ndarray | Table":
+    def inputs(self, examples: Any, source: str) -> "np.ndarray | Table":
+        """Return a batch as an array or a table, still unprepared."""
         if not self.schema.columns or hasattr(examples, "is_numbered"):
             return as_inputs(examples, source)
         import pandas as pd

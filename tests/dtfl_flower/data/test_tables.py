@@ -10,8 +10,9 @@ import pytest
 
 import dtfl_flower as dtfl
 from dtfl_flower.config.learning import DataSettings
+from dtfl_flower.data.counting import take_census
 from dtfl_flower.data.datasets import load_dataset
-from dtfl_flower.data.identifiers import is_identifier
+from dtfl_flower.data.identifiers import identifies
 from dtfl_flower.data.table import Table
 
 RNG = np.random.default_rng(0)
@@ -100,8 +101,8 @@ def test_dressed_measurements_do_not_pass_for_text(tmp_path, spelling):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_identifiers_are_told_from_measurements(title, values, expected):
-    (cells,) = Table.from_frame(pd.DataFrame({title: values}), "own").columns.values()
-    assert is_identifier(cells) == expected
+    census = take_census(Table.from_frame(pd.DataFrame({title: values}), "own"), [])
+    assert identifies(list(census.columns.values())) == expected
 
 
 def test_an_identifier_is_an_input_only_if_it_is_named(tmp_path):

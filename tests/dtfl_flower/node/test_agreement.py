@@ -14,7 +14,7 @@ from PIL import Image
 import dtfl_flower as dtfl
 from dtfl_flower.config.learning import TaskSettings
 from dtfl_flower.data.agreement import agree
-from dtfl_flower.data.census import take_census
+from dtfl_flower.data.counting import take_census
 from dtfl_flower.node.holding import DATA
 
 RNG = np.random.default_rng(0)
@@ -170,7 +170,7 @@ def test_image_folders_agree_on_colour_and_size(nodes, caplog):
     run = nodes.run(rounds=3, **{"local-epochs": 3})
     schema = run.data.schema
     assert schema.input_shape == (3, 4, 4)
-    assert [*schema.mean, *schema.deviation] == pytest.approx([0.5] * 3 + [0.3] * 3)
+    assert [*schema.mean, *schema.deviation] == pytest.approx([127.5] * 3 + [76.5] * 3)
     assert "c is left out" in left_out(caplog)[0] and "(3, 5, 5)" in left_out(caplog)[0]
     predicted = run.predict(nodes.folder / "b")
     assert (predicted.prediction == predicted.file.str.partition("/")[0]).all()
