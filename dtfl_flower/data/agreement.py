@@ -80,6 +80,7 @@ def agree(censuses: Mapping[str, Census], task: TaskSettings, model: str, source
         columns=columns,
         hashed=hashed,
         label=label,
+        numbered=fitting[0].numbered,
         identifiers=identifiers,
         pixel_max=0 if ids else pixel_max,
         mean=[] if ids else [each.mean for each in moments],

@@ -27,7 +27,7 @@ class Tally(NamedTuple):
     once: Count
     twice: Count
     """How many of the distinct values occur that often."""
-    rises: bool = False
+    in_order: bool = False
     by_chance: Annotated[float, Field(ge=0, le=2**53)] = 0.0
     """The repeats to expect of measurements that lie so close together."""
 
@@ -61,6 +61,8 @@ class Census(Stated):
     classes: list[Label] = []
     label: str = ""
     """The label's column, if it has one."""
+    numbered: Count = 0
+    """How many columns its file has, if that has no header."""
     columns: dict[str, ColumnCensus] = {}
     shape: tuple[Annotated[int, Field(ge=1, le=2**31)], ...] = Field((), max_length=3)
     """Of one example, where there are no named columns."""

@@ -26,7 +26,7 @@ from dtfl_flower.data.preprocessing import (
     without_unlabelled,
 )
 from dtfl_flower.data.schema import Schema, as_label
-from dtfl_flower.data.sources.columns import CLIENTS, NOTES, Examples
+from dtfl_flower.data.sources.columns import CLIENTS, NOTES, Examples, label_source
 from dtfl_flower.data.sources.reading import read_source
 from dtfl_flower.data.stored_task import RULES, rules_of
 from simulation.tables.errors import DataError
@@ -96,7 +96,7 @@ def load_dataset(
         list(map(as_label, classes)),
         kept=kept,
         sequences=train.ndim == 3 and is_reference(model),
-    )
+    ).model_copy(update=label_source(found) | {"unlabelled": unlabelled})
     schema = agree({source: census}, TaskSettings(standardise=settings.standardise), model, source)
     if rules == 1:
         schema = schema.model_copy(update={"pixel_max": 0})
@@ -114,7 +114,7 @@ def load_dataset(
     checksum = zlib.crc32(ascii((classes, columns, x_train.shape)).encode())
     for values in (train, y_train, test, y_test):
         checksum = zlib.crc32(np.ascontiguousarray(values).data, checksum)
-    notes += schema_notes(schema, [census.model_copy(update={"unlabelled": unlabelled})])
+    notes += schema_notes(schema, [census])
     return Dataset(x_train, y_train, x_test, y_test, schema, owners, notes, f"{checksum:08x}")
 
 

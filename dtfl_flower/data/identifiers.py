@@ -14,9 +14,9 @@ from simulation.tables.errors import DataError
 if TYPE_CHECKING:
     from dtfl_flower.data.table import Cells
 
-ID_WORDS = {"id", "idx", "uuid", "guid", "identifier", "mrn", "ssn"}
+ID_WORDS = {"id", "idx", "pid", "uuid", "guid", "identifier", "mrn", "ssn"}
 OWNERS = "patient|subject|participant|user|customer|account|record|row|serial"
-NUMBERED = f"({OWNERS})(id|no|nr|num|number|code|key)?|(case|sample)(id|no|nr|(code)?number)"
+NUMBERED = f"({OWNERS})(id|no|nr|nbr|num|number|code|key)?|(case|sample)(id|no|nr|(code)?number)"
 PERSONAL = f"({OWNERS}|first|last|full|sur|given|family)?name|e?mail|(email)?address|phone(number)?"
 FEWEST_ROWS = 50
 FEWEST_TEXTS = 20
@@ -45,7 +45,7 @@ def has_identifying_title(cells: "Cells") -> bool:
 
 def tally_of(cells: "Cells", fewest_rows: int) -> Tally | None:
     """Return None for fractions, which name no rows."""
-    rises, by_chance = False, 0.0
+    in_order, by_chance = False, 0.0
     if cells.is_text:
         texts, codes = cells.texts
         counts = np.bincount(codes, minlength=len(texts))[list(map(bool, texts))]
@@ -55,10 +55,10 @@ def tally_of(cells: "Cells", fewest_rows: int) -> Tally | None:
             return None
         distinct, counts = np.unique(values, return_counts=True)
         if len(distinct) >= max(2, fewest_rows):
-            rises = bool((np.diff(values) > 0).all())
+            in_order = bool((np.diff(values) > 0).all() or (np.diff(values) < 0).all())
             by_chance = len(values) * math.log(2) / (2 * float(np.median(np.diff(distinct))))
     once, twice = (int((counts == times).sum()) for times in (1, 2))
-    return Tally(int(counts.sum()), len(counts), once, twice, rises, round(by_chance, 2))
+    return Tally(int(counts.sum()), len(counts), once, twice, in_order, round(by_chance, 2))
 
 
 def identifies(owns: Sequence[ColumnCensus]) -> bool:
@@ -96,7 +96,7 @@ def _are_handed_out(owns: Sequence[ColumnCensus]) -> bool:
     repeats = cells - distinct
     if cells < FEWEST_ROWS or repeats >= distinct:
         return False
-    if sum(each.cells - 1 for each in tallies if each.rises) >= max(FEWEST_ROWS - 1, cells / 2):
+    if sum(each.cells - 1 for each in tallies if each.in_order) >= max(FEWEST_ROWS - 1, cells / 2):
         return True
     if sum(each.by_chance for each in tallies) > REPEATS_AVOIDED * (repeats + 0.5):
         return True

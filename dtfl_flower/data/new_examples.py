@@ -30,10 +30,10 @@ def read_examples(path: Path, schema: Schema) -> Iterator[Batch]:
     name = path.name.lower()
     if not path.exists():
         raise InputError(f"{path} does not exist")
-    if path.is_dir() or name.endswith(IMAGE_SUFFIXES):
-        yield from _images(path, schema)
-    elif name.endswith(TABLE_SUFFIXES):
+    if name.endswith(TABLE_SUFFIXES):
         yield _table(path, schema)
+    elif path.is_dir() or name.endswith(IMAGE_SUFFIXES):
+        yield from _images(path, schema)
     elif name.endswith((".npy", ".npz")):
         array = read_npy(path) if name.endswith(".npy") else _inputs_of(path)
         yield array, pd.DataFrame({"row": range(len(np.atleast_1d(array)))})
@@ -42,7 +42,7 @@ def read_examples(path: Path, schema: Schema) -> Iterator[Batch]:
 
 
 def _table(path: Path, schema: Schema) -> Batch:
-    table, _ = read_table(path, list(schema.columns)[:TITLES_TRIED])
+    table, _ = read_table(path, list(schema.columns)[:TITLES_TRIED], used=schema.columns)
     if table.is_numbered and not all(name.isdecimal() for name in schema.columns):
         raise InputError(f"{path}: needs a header that names the columns {listed(schema.columns)}")
     origins: dict[str, Any] = {"row": table.rows}

@@ -39,7 +39,9 @@ class Schema(Stated):
     hashed: dict[str, PositiveInt] = Field(default_factory=dict)
     """How many more inputs a text column has, among which its other values go by a checksum."""
     label: str = ""
-    """The column from which nodes take it."""
+    """The label's column, if it has one."""
+    numbered: int = 0
+    """How many columns the file had, if it had no header."""
     identifiers: list[str] = Field(default_factory=list)
     """The columns that were left out as such."""
     mean: list[float] = Field(default_factory=list)
@@ -120,6 +122,8 @@ class Schema(Stated):
         """Return a table that has all the columns. If its own are only numbered, go by order."""
         if table.is_numbered and len(table.columns) == len(self.columns):
             return table.renamed(list(self.columns))
+        if table.is_numbered and len(table.columns) == self.numbered - 1:  # It lacks the label.
+            table = table.renamed([str(n) for n in range(self.numbered) if str(n) != self.label])
         if absent := [name for name in self.columns if name not in table.columns]:
             raise DataError(f"{source}: {_lacks(absent)}", _lacks(absent))
         return table

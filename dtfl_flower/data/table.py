@@ -1,7 +1,7 @@
 """A table's inputs as its source gives them: named columns of numbers or text, with gaps."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -122,11 +122,11 @@ class Table:
         return cls(columns, np.arange(length), source)
 
     @classmethod
-    def from_frame(cls, frame: pd.DataFrame, source: str) -> Self:
+    def from_frame(cls, frame: pd.DataFrame, source: str, used: Collection[str] = ()) -> Self:
         titles = list(map(str, frame.columns))
         parts = [_typed(frame.iloc[:, n], title, source) for n, title in enumerate(titles)]
         texts = [part for part in parts if isinstance(part, Column)]
-        mark = decimal_mark(texts, ",") if texts else "."
+        mark = decimal_mark(texts, ",", used=used) if texts else "."
         cells = (TextCells(p.name, p, mark) if isinstance(p, Column) else p for p in parts)
         return cls.of(cells, len(frame), source)
 

@@ -25,7 +25,7 @@ from dtfl_flower.data.schema import (
     declared_classes,
     label_place,
 )
-from dtfl_flower.data.sources.columns import LABEL, Examples
+from dtfl_flower.data.sources.columns import LABEL, Examples, label_source
 from dtfl_flower.data.sources.reading import read_source
 from dtfl_flower.data.stored_task import RULES
 from simulation.tables.errors import DataError
@@ -119,7 +119,7 @@ def _census(held: _Held, task: TaskSettings, model: str) -> Census:
     census = take_census(
         inputs, held.classes, kept=held.kept, sequences=sequences, fewest_rows=FEWEST_ROWS
     )
-    return census.model_copy(update={"label": label, "unlabelled": held.unlabelled})
+    return census.model_copy(update=label_source(held.examples) | {"unlabelled": held.unlabelled})
 
 
 def _as_declared(inputs: NDArray[Any], task: TaskSettings) -> NDArray[Any]:

@@ -60,14 +60,17 @@ def _notes(batch: "np.ndarray | Table", schema: Schema, source: str) -> list[str
 
 
 def _gap_notes(table: Table, schema: Schema) -> Iterator[str]:
-    missing, unknown = [], []
+    missing, empty, unknown = [], [], []
     for name, categories in schema.columns.items():
         if categories is None:
             missing += [name] * bool(np.isnan(table.numbers(name)).any())
-        elif name not in schema.hashed and (
-            new := sorted(set(table.categories(name)[0]) - {"", *categories})
-        ):
+            continue
+        words = set(table.categories(name)[0])
+        empty += [name] * (words == {""})
+        if name not in schema.hashed and (new := sorted(words - {"", *categories})):
             unknown.append(f"{name} ({new[0]!r}{', ...' * (len(new) > 1)})")
+    if empty:
+        yield f"No row has a value in {listed(empty)}."
     if missing:
         yield f"The training mean fills in missing values in {listed(missing)}."
     if unknown:

@@ -57,7 +57,7 @@ class RunData:
             frame = pd.DataFrame(examples)
         except (ValueError, TypeError) as error:
             raise InputError(f"{source}: must be a batch of rows ({error})") from error
-        return Table.from_frame(frame, source)
+        return Table.from_frame(frame, source, self.schema.columns)
 
     @cached_property
     def _dataset(self) -> Dataset:

@@ -75,4 +75,6 @@ def _is_header(top: list[str], below: list[list[str]]) -> bool:
     ]
     if any(map(_is_word, over_numbers)):
         return True
-    return not (any(map(_is_number, over_numbers)) or 2 * sum(recurs) > len(top))
+    return not (
+        any(map(_is_number, over_numbers)) or "?" in over_numbers or 2 * sum(recurs) > len(top)
+    )

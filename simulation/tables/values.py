@@ -1,12 +1,13 @@
 """Reads numbers, flags and times from columns of text, and refuses to guess."""
 
+from collections.abc import Collection
 from contextlib import suppress
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from simulation.tables.file import Column
+from simulation.tables.file import Column, column_name
 from twins.base.arrays import Bools, Floats
 
 _DASHES = ("-", "--", "\N{EN DASH}", "\N{EM DASH}")
@@ -47,8 +48,13 @@ PLAIN_SEPARATORS = {
 """Rewrites for loggers that avoid spaces and colons, as in `2020.03.14_09.15.00`."""
 
 
-def decimal_mark(columns: list[Column], delimiter: str, advice: str = "") -> str:
-    """Return the file's decimal mark, going by numbers in which it cannot separate thousands."""
+def decimal_mark(
+    columns: list[Column], delimiter: str, advice: str = "", used: Collection[str] = ()
+) -> str:
+    """Return the file's decimal mark, going by numbers in which it cannot separate thousands.
+
+    Without any, refuse a doubtful number in the columns that are `used`, by default all.
+    """
     for count in (MARK_WITHIN_TEXTS, None):
         texts = pd.concat([column.texts[:count] for column in columns])
         texts = texts[texts.str.contains("[.,]")]
@@ -60,7 +66,7 @@ def decimal_mark(columns: list[Column], delimiter: str, advice: str = "") -> str
             return "." if points >= commas else ","
     # Semicolons come from regions where 1.234 is more than a thousand.
     doubtful = "[.,]" if delimiter == ";" else ","
-    for column in columns:
+    for column in (each for each in columns if not used or column_name(each.name) in used):
         column.reject(
             column.texts.str.fullmatch(MAYBE_THOUSANDS) & column.texts.str.contains(doubtful),
             "could have a decimal mark or a thousands separator; "

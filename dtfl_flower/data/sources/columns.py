@@ -12,8 +12,9 @@ LABEL_COLUMNS = ("label", "labels", "fine_label", "target", "class")
 ID_COLUMNS = ("id", "idx", "index", "unnamed: 0", "unnamed_0", "__index_level_0__", "#")
 CLIENTS = "client_train"
 """The array in which a reader returns each training example's client."""
-LABEL, NOTES = "label", "notes"
-"""Under these it may return the label's column, and what the run should announce."""
+LABEL, NUMBERED, NOTES = "label", "numbered", "notes"
+"""Under these it may return the label's column, the width of a file without a header, and what
+the run should announce."""
 
 Examples = dict[str, Any]
 """What a reader returns: `x_train`, `y_train` and so on. An `x` is an array or a `Table`."""
@@ -31,6 +32,11 @@ class Roles:
         dropped += [f"{untitled} without a title"] if untitled else []
         unused = f" Columns left out: {listed(dropped)}." if dropped else ""
         return f"The label is the column {self.label}.{unused}"
+
+
+def label_source(found: Examples) -> dict[str, Any]:
+    """Return the fields of a census that say where the label is from."""
+    return {"label": found.get(LABEL, ""), "numbered": found.get(NUMBERED, 0)}
 
 
 def roles_of(

@@ -1,7 +1,7 @@
 """Reads a CSV or Parquet table: one example in each row."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from dtfl_flower.data.sources.columns import (
     LABEL,
     LABEL_COLUMNS,
     NOTES,
+    NUMBERED,
     Examples,
     roles_of,
 )
@@ -36,7 +37,7 @@ def read_labelled(path: Path, settings: DataSettings, always_header: bool = Fals
     label, client = map(column_name, (settings.label_column, settings.client_column))
     table, untitled = read_table(path, [label] if label else LABEL_COLUMNS, always_header)
     names = list(table.columns)
-    if table.is_numbered and label not in names:
+    if table.is_numbered and (label not in names or settings.label_column.startswith("-")):
         cause = (
             f"has no header, so its columns are numbered from 0 to {names[-1]}; "
             "set label-column to the label's number"
@@ -55,6 +56,7 @@ def read_labelled(path: Path, settings: DataSettings, always_header: bool = Fals
         "x_train": table.only(roles.inputs),
         "y_train": _labels(table.columns[roles.label]),
         LABEL: roles.label,
+        NUMBERED: len(names) * table.is_numbered,
         NOTES: [roles.note(names, untitled)],
     }
     if roles.client:
@@ -62,15 +64,20 @@ def read_labelled(path: Path, settings: DataSettings, always_header: bool = Fals
     return examples
 
 
-def read_table(path: Path, one_of: Sequence[str], always_header: bool = False) -> tuple[Table, int]:
-    """Return the titled columns, and how many have no title. A header may name `one_of`."""
+def read_table(
+    path: Path, one_of: Sequence[str], always_header: bool = False, used: Collection[str] = ()
+) -> tuple[Table, int]:
+    """Return the titled columns, and how many have no title. A header may name `one_of`.
+
+    If only some columns are `used`, the others' numbers need not be clear.
+    """
     if path.is_file() and path.stat().st_size > MAX_TABLE_BYTES:
         raise InputError(f"{path}: is larger than {MAX_TABLE_BYTES >> 30} GiB; save it as .npz")
     if path.name.lower().endswith(PARQUET_SUFFIXES):
-        return _read_parquet(path), 0
+        return _read_parquet(path, used), 0
     found = read_every_column(path, one_of, MAX_COLUMNS, always_header)
     columns, titles = list(found.columns.values()), {column_name(t): t for t in found.titles}
-    mark = decimal_mark(columns, found.delimiter)
+    mark = decimal_mark(columns, found.delimiter, used=used if found.titles else ())
     cells = (TextCells(titles.get(each.name, each.name), each, mark) for each in columns)
     return Table.of(cells, len(columns[0].codes), str(path)), found.titles.count("")
 
@@ -85,14 +92,14 @@ def needs_hub_reader(path: Path) -> bool:
     return False
 
 
-def _read_parquet(path: Path) -> Table:
+def _read_parquet(path: Path, used: Collection[str]) -> Table:
     """A column of lists of one length, such as an embedding, becomes that many columns."""
-    from pyarrow import parquet
+    from pyarrow import dataset
 
-    try:
-        with parquet.ParquetFile(path) as file:
-            require_room(file.metadata.num_rows * file.metadata.num_columns, str(path))
-            found = file.read()
+    try:  # Spark and pandas also write a folder of parts under such a name.
+        files = dataset.dataset(path, partitioning="hive" if path.is_dir() else None)
+        require_room(files.count_rows() * len(files.schema), str(path))
+        found = files.to_table()
     except (OSError, pa.ArrowException) as error:
         raise DataError(f"{path}: not a readable Parquet file ({error})") from error
     if not found.num_rows:
@@ -104,7 +111,7 @@ def _read_parquet(path: Path) -> Table:
         columns += parts
     if len(names) > MAX_COLUMNS:
         raise DataError(f"{path}: has more than {MAX_COLUMNS:,} columns; save it as .npz")
-    return Table.from_frame(pa.table(columns, names).to_pandas(), str(path))
+    return Table.from_frame(pa.table(columns, names).to_pandas(), str(path), used)
 
 
 def _spread(column: Any, source: str) -> list[Any]:

@@ -87,6 +87,8 @@ def test_dressed_measurements_do_not_pass_for_text(tmp_path, spelling):
         ("ticket", RNG.permutation(300) + 5000, True),
         ("ticket", RNG.permutation(np.r_[:150, 90000:90150]), True),
         ("ticket", np.cumsum(RNG.integers(1, 900, 300)), True),
+        ("ticket", np.cumsum(RNG.integers(1, 900, 300))[::-1], True),
+        ("patient_nbr", [7, 7, 9], True),
         ("code", [f"x{n:x}y{n}" for n in range(300)], True),
         ("income", RNG.choice(10**5, 300, replace=False), False),
         ("age", RNG.integers(18, 90, 300), False),

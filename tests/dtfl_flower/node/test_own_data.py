@@ -257,3 +257,16 @@ def test_a_run_refuses_data_that_has_changed(tmp_path, capsys, unit, classes):
     np.savez(path, x=unit * np.arange(10), y=classes * 5)
     with pytest.raises(dtfl.InputError, match="has changed since this run"):
         _ = dtfl.Run(run.folder).data.x_train
+
+
+def test_a_file_without_a_header_may_begin_with_gaps_and_has_no_column_minus_one(table):
+    table.write_text("?,?,a\n" + "".join(f"{n}.5,{n % 3},{'ab'[n % 2]}\n" for n in range(9)))
+    data = load(table, label_column="2")
+    assert (len(data.y_train) + len(data.y_test), data.classes) == (10, ["a", "b"])
+    with pytest.raises(dtfl.InputError, match="numbered from 0 to 2"):
+        load(table, label_column="-1")
+
+
+def test_a_parquet_table_may_be_a_folder_of_parts(tmp_path, table):
+    pd.read_csv(table).to_parquet(path := tmp_path / "own.parquet", partition_cols=["site"])
+    assert_is_the_sample(load(path, client_column="site"))

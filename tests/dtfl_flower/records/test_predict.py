@@ -77,6 +77,14 @@ def test_gaps_and_new_categories_are_announced_and_keep_their_rows(table_run, tm
     assert "missing values in dose_mg" in caplog.text and "ward ('c')" in caplog.text
 
 
+def test_other_columns_need_not_be_readable_and_an_empty_one_is_named(table_run, tmp_path, caplog):
+    new = pd.DataFrame({"ward": [None], "dose_mg": 900, "cost": "1,200"})
+    new.to_csv(path := tmp_path / "new.csv", index=False)
+    expected = table_run[0].predict(new.drop(columns="cost")).probability_well.item()
+    assert [table_run[0].predict(x).probability_well.item() for x in (new, path)] == [expected] * 2
+    assert "No row has a value in ward." in caplog.text
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -105,8 +113,9 @@ def test_an_unreadable_task_is_refused(table_run, tmp_path, change, message):
 
 def test_a_table_without_a_header_may_keep_or_lose_its_label(tmp_path):
     table = pd.DataFrame({"label": [0, 1] * 20, "a": [0.5, 9.5] * 20, "b": RNG.random(40)})
+    table["row"] = 0  # A column that is no input makes the widths ambiguous.
     table.to_csv(path := tmp_path / "own.csv", index=False, header=False)
-    run, _ = trained(path, **{"label-column": "0"})
+    run, _ = trained(path, **{"label-column": "0", "input-columns": "1, 2"})
     for first in (0, 1):
         table.iloc[:, first:].to_csv(path := tmp_path / f"{first}.csv", index=False, header=False)
         assert command(run, path).prediction.tolist() == [0, 1] * 20
