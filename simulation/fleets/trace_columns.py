@@ -58,9 +58,11 @@ class Source:
         """Refuse a title such as `Rate (kbps)` whose column was mapped without its unit."""
         if self.scale != 1:
             return
+        # Only the letter's case tells bits from bytes.
+        title = self.title.replace("Bps", "B/s").replace("b/s", "bit/s")
         for unit, scale in SCALES.get(self.name, {}).items():
             endings = tuple(f"_{word}" for word in (column_name(unit), *_SPELLINGS.get(unit, ())))
-            if scale != 1 and f"_{column_name(self.title)}".endswith(endings):
+            if scale != 1 and f"_{column_name(title)}".endswith(endings):
                 raise InputError(
                     f"{column.path}: the column {self.title!r} seems to be in {unit}, not "
                     f'{self.unit}; set {self.key}-unit = "{unit}", or rename the column'

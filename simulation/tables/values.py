@@ -18,7 +18,8 @@ MAYBE_THOUSANDS = "[+\N{MINUS SIGN}-]?[1-9][0-9]{0,2}[.,][0-9]{3}"
 LARGEST_TIME_S = 1e11
 """Unix time stays below this for millennia; in milliseconds it passed it in 1973."""
 LONG_LOG = 1e6
-"""A -1 among times that are all above this is no time, but marks a missing one."""
+"""A -1 among times that are all above this is no time, but marks a missing one. So does a -1
+below the first row, if no time is earlier."""
 SERIAL_DAYS = (36_526, 73_051)
 """The years 2000 to 2099, as the day counts that spreadsheets keep behind their dates."""
 SERIAL_SPAN_DAYS = 100
@@ -110,10 +111,9 @@ def read_times_s(column: Column, mark: str, scale: float = 1.0, advice: str = ""
         time_s = _parse_dates(column)
         return (time_s - time_s.min())[column.codes]
     times = _parse_numbers(column, column.texts, mark, "is not a number, as the first row's is")
-    column.reject(
-        (times == -1) & (times.max() > 0) & (times[times != -1].min(initial=np.inf) > LONG_LOG),
-        missing,
-    )
+    others = times[times != -1].min(initial=np.inf)
+    is_marker = times.max() > 0 and others > (LONG_LOG if times[0] == -1 else -1)
+    column.reject((times == -1) & is_marker, missing)
     # A count of seconds soon leaves the pattern, so it must fit every row.
     if scale >= 1 and np.ptp(times) and column.texts[:1].str.fullmatch(COMPACT_DATE).all():
         dated = column.texts.str.fullmatch(COMPACT_DATE)

@@ -57,6 +57,10 @@ def test_six_hours(read, unit, later):
     assert trace.time_s[1] == pytest.approx(21600)
 
 
+def test_a_small_b_means_bits(read):
+    assert read("time_s,Up (Mb/s)\n0,4\n", link_column="Up (Mb/s)").sensors[0, LINK] == 4
+
+
 def test_a_stated_decimal_mark(read):
     trace = read("device;time_s;link_mbps\na;0;1,234\n", decimal_mark="comma")
     assert trace.sensors[0, LINK] == 1.234
@@ -77,6 +81,9 @@ def test_fractions_read_as_percent_are_reported(read, caplog):
         ("phone,time_s,link_mbps\na,0,1\nb,0,1\n", {}, "lacks device.*set trace.device-column"),
         ("device,time_s,snr_db,Battery (%)\na,0,1,5\n", {}, "set trace.battery-column"),
         ("device,time_s,up_kbps\na,0,1\n", {"link_column": "up_kbps"}, 'link-unit = "kbit/s"'),
+        ("time_s,Up kb/s\n0,1\n", {"link_column": "Up kb/s"}, 'link-unit = "kbit/s"'),
+        ("time_s,Up MBps\n0,1\n", {"link_column": "Up MBps"}, 'link-unit = "MB/s"'),
+        ("time_s,link_mbps\n100,1\n-1,4\n103,1\n", {}, "row 3.*every row needs a time"),
         ("device,t (ms),snr_db\na,0,1\n", {"time_column": "t (ms)"}, 'time-unit = "ms"'),
     ],
 )

@@ -198,10 +198,10 @@ def test_names_that_look_alike_are_reported(read, caplog):
 @pytest.mark.parametrize(
     ("limit", "rows", "message"),
     [
-        ("table_cells.MAX_BYTES", "a,0,1\n" * 20, "GB of text"),
-        ("table_cells.MAX_CELLS", "\n" * 40, "more than 100 cells"),
-        ("table_cells.MAX_LINE", "a" * 300, "a line of more than 100"),
-        ("trace_file.MAX_DEVICES", "".join(f"{n},0,1\n" for n in range(101)), "100 devices"),
+        ("tables.cells.MAX_BYTES", "a,0,1\n" * 20, "GB of text"),
+        ("tables.cells.MAX_CELLS", "\n" * 40, "more than 100 cells"),
+        ("tables.cells.MAX_LINE", "a" * 300, "a line of more than 100"),
+        ("fleets.trace_file.MAX_DEVICES", "".join(f"{n},0,1\n" for n in range(101)), "100 devices"),
     ],
     ids=["bytes", "cells", "line", "devices"],
 )
