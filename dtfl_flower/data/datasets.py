@@ -12,7 +12,7 @@ from dtfl_flower.config.learning import DataSettings, TaskSettings
 from dtfl_flower.config.references import is_reference, load_callable
 from dtfl_flower.config.schema import Config
 from dtfl_flower.data.agreement import agree
-from dtfl_flower.data.census import take_census
+from dtfl_flower.data.counting import take_census
 from dtfl_flower.data.input_columns import chosen_inputs
 from dtfl_flower.data.model_inputs import prepared
 from dtfl_flower.data.notes import schema_notes
@@ -26,7 +26,7 @@ from dtfl_flower.data.preprocessing import (
     without_unlabelled,
 )
 from dtfl_flower.data.schema import Schema, as_label
-from dtfl_flower.data.sources.columns import CLIENTS, NOTES, Examples
+from dtfl_flower.data.sources.columns import CLIENTS, NOTES, Examples, label_source
 from dtfl_flower.data.sources.reading import read_source
 from dtfl_flower.data.stored_task import RULES, rules_of
 from simulation.tables.errors import DataError
@@ -96,13 +96,16 @@ def load_dataset(
         list(map(as_label, classes)),
         kept=kept,
         sequences=train.ndim == 3 and is_reference(model),
-    )
+    ).model_copy(update=label_source(found) | {"unlabelled": unlabelled})
     schema = agree({source: census}, TaskSettings(standardise=settings.standardise), model, source)
+    if rules == 1:
+        schema = schema.model_copy(update={"pixel_max": 0})
     columns = [] if is_array else [train.columns[name].name for name in schema.columns]
     if not is_array:
         train, test = (schema.encoded(found[n], f"{source}: {n}") for n in ("x_train", "x_test"))
     if not (settings.standardise or schema.ids):
-        schema = schema.model_copy(update={"white": white_level(train)})
+        white = 1.0 if rules == 1 and train.dtype.kind == "f" else white_level(train)
+        schema = schema.model_copy(update={"white": white})
     if all(np.array_equal(example, train[0], equal_nan=True) for example in train):
         raise InputError(f"{source}: every training example has the same inputs; check the files")
     x_train = prepared(train, schema, model, f"{source}: x_train")
@@ -111,7 +114,7 @@ def load_dataset(
     checksum = zlib.crc32(ascii((classes, columns, x_train.shape)).encode())
     for values in (train, y_train, test, y_test):
         checksum = zlib.crc32(np.ascontiguousarray(values).data, checksum)
-    notes += schema_notes(schema, [census.model_copy(update={"unlabelled": unlabelled})])
+    notes += schema_notes(schema, [census])
     return Dataset(x_train, y_train, x_test, y_test, schema, owners, notes, f"{checksum:08x}")
 
 

@@ -1,12 +1,13 @@
 """Reads numbers, flags and times from columns of text, and refuses to guess."""
 
+from collections.abc import Collection
 from contextlib import suppress
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from simulation.tables.file import Column
+from simulation.tables.file import Column, column_name
 from twins.base.arrays import Bools, Floats
 
 _DASHES = ("-", "--", "\N{EN DASH}", "\N{EM DASH}")
@@ -17,7 +18,8 @@ MAYBE_THOUSANDS = "[+\N{MINUS SIGN}-]?[1-9][0-9]{0,2}[.,][0-9]{3}"
 LARGEST_TIME_S = 1e11
 """Unix time stays below this for millennia; in milliseconds it passed it in 1973."""
 LONG_LOG = 1e6
-"""A -1 among times that are all above this is no time, but marks a missing one."""
+"""A -1 among times that are all above this is no time, but marks a missing one. So does a -1
+below the first row, if no time is earlier."""
 SERIAL_DAYS = (36_526, 73_051)
 """The years 2000 to 2099, as the day counts that spreadsheets keep behind their dates."""
 SERIAL_SPAN_DAYS = 100
@@ -47,8 +49,13 @@ PLAIN_SEPARATORS = {
 """Rewrites for loggers that avoid spaces and colons, as in `2020.03.14_09.15.00`."""
 
 
-def decimal_mark(columns: list[Column], delimiter: str, advice: str = "") -> str:
-    """Return the file's decimal mark, going by numbers in which it cannot separate thousands."""
+def decimal_mark(
+    columns: list[Column], delimiter: str, advice: str = "", used: Collection[str] = ()
+) -> str:
+    """Return the file's decimal mark, going by numbers in which it cannot separate thousands.
+
+    Without any, refuse a doubtful number in the columns that are `used`, by default all.
+    """
     for count in (MARK_WITHIN_TEXTS, None):
         texts = pd.concat([column.texts[:count] for column in columns])
         texts = texts[texts.str.contains("[.,]")]
@@ -60,7 +67,7 @@ def decimal_mark(columns: list[Column], delimiter: str, advice: str = "") -> str
             return "." if points >= commas else ","
     # Semicolons come from regions where 1.234 is more than a thousand.
     doubtful = "[.,]" if delimiter == ";" else ","
-    for column in columns:
+    for column in (each for each in columns if not used or column_name(each.name) in used):
         column.reject(
             column.texts.str.fullmatch(MAYBE_THOUSANDS) & column.texts.str.contains(doubtful),
             "could have a decimal mark or a thousands separator; "
@@ -104,10 +111,9 @@ def read_times_s(column: Column, mark: str, scale: float = 1.0, advice: str = ""
         time_s = _parse_dates(column)
         return (time_s - time_s.min())[column.codes]
     times = _parse_numbers(column, column.texts, mark, "is not a number, as the first row's is")
-    column.reject(
-        (times == -1) & (times.max() > 0) & (times[times != -1].min(initial=np.inf) > LONG_LOG),
-        missing,
-    )
+    others = times[times != -1].min(initial=np.inf)
+    is_marker = times.max() > 0 and others > (LONG_LOG if times[0] == -1 else -1)
+    column.reject((times == -1) & is_marker, missing)
     # A count of seconds soon leaves the pattern, so it must fit every row.
     if scale >= 1 and np.ptp(times) and column.texts[:1].str.fullmatch(COMPACT_DATE).all():
         dated = column.texts.str.fullmatch(COMPACT_DATE)
