@@ -9,12 +9,13 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 
+import models
 import numpy as np
 import pandas as pd
 import torch
-from models import CLASSES, SHAPE, Handwritten, Noisy, Recurrent, normalised
+from models import CLASSES, SHAPE, TEXT_SHAPE, TOKENS, WINDOW_SHAPE
 from timing import Figures, compared, in_turns, show
 from torch import nn
 
@@ -25,16 +26,28 @@ from dtfl_flower.tasks.models.description import describe_model
 from dtfl_flower.training.jobs import Job, batches_of
 from dtfl_flower.training.trainer import Trainer
 
-X = np.random.default_rng(0).random((60_000, *SHAPE), np.float32)
-Y = np.random.default_rng(0).integers(CLASSES, size=len(X))
+EXAMPLES = 60_000
+Y = np.random.default_rng(0).integers(CLASSES, size=EXAMPLES)
 OWN_MODELS: dict[str, Callable[[], nn.Module]] = {
-    "handwritten": Handwritten,
-    "with dropout": partial(Handwritten, 0.25),
-    "with channel dropout": Noisy,
-    "normalised": normalised,
-    "recurrent": Recurrent,
+    "handwritten": models.Handwritten,
+    "with dropout": partial(models.Handwritten, 0.25),
+    "sensor": models.sensor,
+    "residual": models.Residual,
+    "normalised": models.normalised,
+    "words": models.Words,
+    "frozen": models.frozen,
+    "with channel dropout": models.Noisy,
+    "recurrent": models.Recurrent,
+    "unstackable": models.unstackable,
 }
+SHAPES = {"sensor": WINDOW_SHAPE, "words": TEXT_SHAPE}
 LOOPED_CLIENTS = 50
+
+
+@cache
+def inputs_of(shape: tuple[int, ...]) -> np.ndarray:
+    rng, size = np.random.default_rng(0), (EXAMPLES, *shape)
+    return rng.integers(TOKENS, size=size) if shape == TEXT_SHAPE else rng.random(size, np.float32)
 
 
 @dataclass(frozen=True)
@@ -52,12 +65,14 @@ class Case:
 class Work:
     def __init__(self, case: Case) -> None:
         own, rng = OWN_MODELS.get(case.model), np.random.default_rng(0)
+        torch.manual_seed(0)
+        self.x = inputs_of(SHAPES.get(case.model, SHAPE))
         self.model = own() if own else build_model(case.model, SHAPE, CLASSES, 0)
         self.settings = TrainingSettings.model_validate(
             {key: getattr(case, key) for key in ("batch_size", "momentum", "device")}
         )
-        self.trainer = Trainer(self.model, X, Y, self.settings)
-        layout = describe_model(self.model, SHAPE, prunable=case.mixed)
+        self.trainer = Trainer(self.model, self.x, Y, self.settings)
+        layout = describe_model(self.model, self.x.shape[1:], prunable=case.mixed)
         whole = {name: tensor.numpy().copy() for name, tensor in self.model.state_dict().items()}
         masks = [layout.mask(width) for width in (1.0, 0.75, 0.5)[: 3 if case.mixed else 1]]
         starts = [mask.slice(whole) if mask else whole for mask in masks]
@@ -66,10 +81,10 @@ class Work:
             size = round(case.examples * (rng.lognormal(-0.32, 0.8) if case.unequal else 1))
             epochs = rng.uniform(0.25, 2) if case.mixed else 1
             steps, kind = math.ceil(epochs * math.ceil(size / case.batch_size)), client % len(masks)
-            rows = rng.choice(len(X), size, replace=False)
+            rows = rng.choice(EXAMPLES, size, replace=False)
             job = Job(starts[kind], rows, steps, np.random.default_rng(client), masks[kind])
             self.jobs.append(job)
-            trained = (batches_of(job, case.batch_size) >= 0).sum()
+            trained = (batches_of([job], case.batch_size) >= 0).sum()
             uses = (layout.tensors[name].uses * values.size for name, values in job.start.items())
             self.gflop += 6 * trained * sum(uses) / 1e9
 
@@ -93,7 +108,7 @@ class Work:
         """A large cohort's time is extrapolated from its first clients."""
         device, jobs = self.settings.device, self.jobs[:LOOPED_CLIENTS]
         model = copy.deepcopy(self.model).to(device)
-        x, y = torch.from_numpy(X).to(device), torch.from_numpy(Y).to(device)
+        x, y = torch.from_numpy(self.x).to(device), torch.from_numpy(Y).to(device)
         start, start_s = copy.deepcopy(model.state_dict()), time.perf_counter()
         for job in jobs:
             model.load_state_dict(start)
@@ -127,7 +142,7 @@ def against_a_loop(case: Case, repeats: int) -> pd.Series:
     work = Work(case)
     turns = in_turns({"engine": work.on_engine, "loop": work.in_a_loop}, repeats + 1)
     row = compared(turns[1:], "time_s", "engine").loc["loop"].drop("ms_per_gflop")
-    if case.device == "cuda" and case.model not in OWN_MODELS:
+    if case.device == "cuda" and case.model != "with channel dropout":
         on_cpu = Work(replace(case, device="cpu")).weights()
         row["off_cpu_by_millionths"] = 1e6 * np.abs(work.weights() - on_cpu).max()
     return row

@@ -10,6 +10,7 @@ from torch.nn import functional
 from dtfl_flower.tasks.models.built_in import build_model
 
 SHAPE, CLASSES = (1, 28, 28), 10
+WINDOW_SHAPE, TEXT_SHAPE, TOKENS = (6, 128), (40,), 5000
 
 
 def _as_the_peers_start(name: str) -> nn.Module:
@@ -75,3 +76,51 @@ class Noisy(Handwritten):
 def normalised() -> nn.Module:
     hidden = nn.Linear(math.prod(SHAPE), 64), nn.LayerNorm(64), nn.GELU()
     return nn.Sequential(nn.Flatten(), *hidden, nn.Linear(64, CLASSES))
+
+
+def sensor() -> nn.Module:
+    """For windows of an accelerometer and a gyroscope."""
+
+    def block(inputs: int, outputs: int) -> list[nn.Module]:
+        return [nn.Conv1d(inputs, outputs, 5, padding=2), nn.BatchNorm1d(outputs), nn.ReLU()]
+
+    pooled = *block(WINDOW_SHAPE[0], 16), nn.MaxPool1d(2), *block(16, 32), nn.MaxPool1d(2)
+    head = nn.AdaptiveAvgPool1d(1), nn.Flatten(), nn.Linear(64, CLASSES)
+    return nn.Sequential(*pooled, *block(32, 64), *head)
+
+
+class Residual(nn.Module):
+    """A small residual net with GroupNorm, as is usual on skewed data."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.stem = nn.Sequential(nn.Conv2d(1, 16, 3, 2, 1), nn.GroupNorm(4, 16), nn.ReLU())
+        self.block = nn.Sequential(nn.Conv2d(16, 16, 3, 1, 1, bias=False), nn.GroupNorm(4, 16))
+        self.last = nn.Linear(16, CLASSES)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.stem(x)
+        return self.last((x + self.block(x)).relu().mean((2, 3)))
+
+
+class Words(nn.Module):
+    """Averages the embeddings of a text's tokens."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.tokens, self.last = nn.Embedding(TOKENS, 32, padding_idx=0), nn.Linear(32, CLASSES)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.last(self.tokens(x).mean(1))
+
+
+def frozen() -> nn.Module:
+    """Only its dense layers learn."""
+    model = lenet()
+    model[:6].requires_grad_(False)
+    return model
+
+
+def unstackable() -> nn.Module:
+    """So small that Python's share is at its largest."""
+    return nn.Sequential(nn.Flatten(), nn.Linear(784, 32), nn.PReLU(), nn.Linear(32, CLASSES))

@@ -16,7 +16,8 @@ from dtfl_flower.data.datasets import Dataset
 from dtfl_flower.data.partitions import Partition
 from dtfl_flower.tasks.models.shrinking import shrink
 from dtfl_flower.tasks.models.state import shapes_of
-from dtfl_flower.training.evaluation import Evaluation, Evaluator
+from dtfl_flower.tasks.task import Evaluation
+from dtfl_flower.training.evaluation import Evaluator
 from dtfl_flower.training.jobs import Job, Trained
 from dtfl_flower.training.trainer import Trainer
 from strategies.protocol.contract import HELD_CLASSES, LARGEST_REPORT, Instruction, Report, Update

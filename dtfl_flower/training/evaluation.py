@@ -1,82 +1,60 @@
 """Scores a model's weights on labelled examples."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from functools import partial, reduce
 from typing import Self
 
 import numpy as np
 import torch
 from torch import nn
 
-from dtfl_flower.tasks.models.calling import logits_of
-from dtfl_flower.tasks.models.copying import copy_model
-from dtfl_flower.tasks.models.state import load_arrays
+from dtfl_flower.tasks.classification import CLASSIFICATION
+from dtfl_flower.tasks.models.copying import copy_model, has_hooks
+from dtfl_flower.tasks.models.state import arrays_of, load_arrays
 from dtfl_flower.tasks.processors import full_precision, processor_named
-from dtfl_flower.training.stacked.chains import Link, chain_of
+from dtfl_flower.tasks.task import Evaluation, Task
 from dtfl_flower.training.stacked.products import fastest_for
-from twins.base.arrays import Arrays
+from dtfl_flower.training.stacked.program import Program
+from dtfl_flower.training.stacked.stack import Stack
+from dtfl_flower.training.stacked.tracing import program_of
+from twins.base.arrays import Arrays, Shape
 
 BATCH_SIZES = {"cpu": 100, "cuda": 2500}
 LARGE_TEST_SET = 2000
 """So many examples are the server's, whose shapes recur, and not some device's own."""
 
 
-@dataclass(frozen=True)
-class Evaluation:
-    accuracy: float
-    loss: float
-    worst_class_accuracy: float
-    class_examples: list[int] = field(default_factory=list)
-    class_correct: list[int] = field(default_factory=list)
-    class_losses: list[float] = field(default_factory=list)
-    """By class: how many examples there were, how many were right, and their summed loss."""
-
-
 class Evaluator:
-    def __init__(self, model: nn.Module, device: str = "cpu") -> None:
-        self._processor = processor_named(device)
+    def __init__(self, model: nn.Module, device: str = "cpu", task: Task = CLASSIFICATION) -> None:
+        self._processor, self._task = processor_named(device), task
         self._model = copy_model(model).to(self._processor).eval()
-        self._chains: dict[tuple[int, ...], list[Link] | None] = {}
+        exchanged = set(task.exchanged(model))
+        self._held = {name: a for name, a in arrays_of(model).items() if name not in exchanged}
+        self._programs: dict[Shape, Program | None] = {}
 
     @full_precision()
     def logits(self, x: np.ndarray) -> torch.Tensor:
+        """Return the model's answers."""
         batches = torch.from_numpy(x).to(self._processor).split(BATCH_SIZES[self._processor.type])
-        if (shape := x.shape[1:]) not in self._chains:
-            self._chains[shape] = chain_of(
-                self._model, batches[0].new_ones(2, *shape), training=False
-            )
-        chain = self._chains[shape]
+        program = self._program(batches[0]) if len(x) else None
         weights = sum(parameter.numel() for parameter in self._model.parameters())
-        recurs = chain and len(x) >= LARGE_TEST_SET
+        recurs = program and len(x) >= LARGE_TEST_SET
         with torch.inference_mode(), fastest_for(len(x) * weights if recurs else 0):
-            forward = self._along(chain) if chain else partial(logits_of, self._model)
-            return torch.cat([forward(batch) for batch in batches]).cpu()
+            # A stack has channels last, which is faster, but which a user's own pass may refuse.
+            if program and program.convolves:
+                stack = Stack(program, [arrays_of(self._model)], self._processor)
+                answers = [stack.outputs(b[None], np.array([len(b)]))[0][0] for b in batches]
+            else:
+                answers = [self._task.outputs(self._model, batch)[0] for batch in batches]
+            return torch.cat(answers).cpu()
 
-    def _along(self, chain: list[Link]) -> Callable[[torch.Tensor], torch.Tensor]:
-        """Channels last is faster, but a user's own forward pass may need the default layout."""
-        state = {
-            name: tensor.to(memory_format=torch.channels_last) if tensor.ndim == 4 else tensor
-            for name, tensor in self._model.state_dict().items()
-        }
-        return partial(reduce, lambda x, link: link(x, *map(state.get, link.names)), chain)
+    def _program(self, batch: torch.Tensor) -> Program | None:
+        if (shape := tuple(batch.shape[1:])) not in self._programs and not has_hooks(self._model):
+            trials = [batch[[0] * size] for size in (1, 2, BATCH_SIZES["cpu"])]
+            self._programs[shape] = program_of(copy_model(self._model), self._task, trials)
+        return self._programs.get(shape)
 
     def load(self, arrays: Arrays) -> Self:
-        load_arrays(self._model, arrays)
+        load_arrays(self._model, self._held | arrays)
         return self
 
     def __call__(self, arrays: Arrays, x: np.ndarray, y: np.ndarray) -> Evaluation:
-        logits = self.load(arrays).logits(x)
-        correct = logits.argmax(1).numpy() == y
-        losses = nn.functional.cross_entropy(logits, torch.from_numpy(y), reduction="none")
-        counts, right, lost = (
-            np.bincount(y, weights, logits.shape[1]) for weights in (None, correct, losses.double())
-        )
-        return Evaluation(
-            float(correct.mean()),
-            float(losses.mean()),
-            float((right[counts > 0] / counts[counts > 0]).min()),
-            counts.tolist(),
-            right.astype(int).tolist(),
-            lost.tolist(),
-        )
+        return self._task.metrics(self.load(arrays).logits(x), y)

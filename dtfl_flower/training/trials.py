@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dtfl_flower.tasks.models.calling import logits_of
 from dtfl_flower.tasks.models.copying import copy_model
+from dtfl_flower.tasks.task import Task
 
 
 def generator_states() -> tuple[object, ...]:
@@ -21,15 +21,15 @@ def generator_states() -> tuple[object, ...]:
     )
 
 
-def draws_at_random(model: nn.Module, example: Tensor) -> bool:
+def draws_at_random(model: nn.Module, task: Task, example: Tensor) -> bool:
     model = copy_model(model).train()
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         before = generator_states()
-        logits_of(model, example)
+        task.outputs(model, example)
         return before != generator_states()
 
 
-def takes_channels_last(model: nn.Module, example: Tensor) -> bool:
+def takes_channels_last(model: nn.Module, task: Task, example: Tensor) -> bool:
     """Convolutions are faster in that layout. But a forward pass that takes views may refuse it,
     and PyTorch's InstanceNorm gets the gradient of a single example wrong in it."""
     if not any(isinstance(layer, nn.Conv2d) for layer in model.modules()):
@@ -38,8 +38,8 @@ def takes_channels_last(model: nn.Module, example: Tensor) -> bool:
     def gradient(layout: torch.memory_format) -> Tensor:
         trial = copy_model(model).eval().to(memory_format=layout)
         with torch.random.fork_rng(devices=[]), torch.enable_grad():
-            logits_of(copy_model(trial).train(), example).sum().backward()
-            logits_of(trial, example[:1]).square().sum().backward()
+            task.outputs(copy_model(trial).train(), example)[0].sum().backward()
+            task.outputs(trial, example[:1])[0].square().sum().backward()
         return torch.cat([p.grad.flatten() for p in trial.parameters() if p.grad is not None])
 
     try:

@@ -12,7 +12,7 @@ from records import assert_same_model
 
 import dtfl_flower as dtfl
 from dtfl_flower.launch.superlink import PrivateFlower
-from dtfl_flower.training.stacked.packing import Packer
+from dtfl_flower.training.stacked import packing
 
 pytestmark = pytest.mark.slow
 FILES = {
@@ -65,7 +65,7 @@ def test_the_readme_lines_work_with_two_nodes_and_with_fifty(tmp_path):
 def test_ray_and_the_batched_engine_agree(flower, tmp_path, monkeypatch, strategy, api):
     if one_by_one := strategy == "twin-paper":
         # It prunes at a threshold, which a larger stack's rounding can tip a weight across.
-        monkeypatch.setattr(Packer, "_stack_size", lambda *_: 1)
+        monkeypatch.setattr(packing, "stack_size", lambda *_: 1)
     values = dtfl.load_config(
         ROOT / "examples/demo.toml",
         {"strategy": strategy, "num-clients": 12, "cohort-size": 6, "num-server-rounds": 4},

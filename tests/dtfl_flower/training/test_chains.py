@@ -4,14 +4,13 @@ import random
 import numpy as np
 import pytest
 import torch
-from pieces import by_job
+from pieces import by_job, stacks
 from torch import nn
 from torch.nn import functional
 
 from dtfl_flower.config.learning import TrainingSettings
 from dtfl_flower.training.evaluation import Evaluator
 from dtfl_flower.training.jobs import Job
-from dtfl_flower.training.stacked.chains import chain_of
 from dtfl_flower.training.stacked.products import fastest_for
 from dtfl_flower.training.trainer import Trainer
 
@@ -55,15 +54,15 @@ CHAINS = {
     "padded pool, gelu": lambda x: functional.gelu(functional.max_pool2d(x, 3, 2, 1)),
     "padded mean": lambda x: functional.avg_pool2d(x, 3, 2, 1).sigmoid(),
     "leaky": lambda x: pooled(functional.leaky_relu(x, 0.3, inplace=True)),
+    "a skip": lambda x: pooled(x + x.relu()),
+    "batch statistics": nn.Sequential(nn.BatchNorm2d(4, affine=False), nn.MaxPool2d(2)),
     "idle dropout": lambda x: functional.dropout(pooled(x), 0.0),
 }
 OTHERS = {
-    "a skip": lambda x: pooled(x + x.relu()),
     "an unused branch": lambda x: (x.relu(), pooled(x))[1],
     "a test of the data": lambda x: pooled(x.relu() if x.sum() > 0 else x),
     "a mix of examples": lambda x: pooled(x - x.mean(0)),
     "a draw": lambda x: pooled(x if random.random() < 2 else x.relu()),
-    "batch statistics": nn.Sequential(nn.BatchNorm2d(4, affine=False), nn.MaxPool2d(2)),
 }
 
 
@@ -83,7 +82,7 @@ def train(model, jobs, x=X):
 
 
 def is_chain(model):
-    return bool(chain_of(model, torch.from_numpy(X[:2]), training=True))
+    return stacks(model, X, Y)
 
 
 @pytest.mark.parametrize("name", [*CHAINS, *OTHERS])
@@ -106,12 +105,11 @@ def test_a_forward_pass_trains_and_scores_as_in_pytorch(name):
     np.testing.assert_allclose(Evaluator(model).load(arrays).logits(X), expected, atol=1e-5)
 
 
-def test_hooks_frozen_layers_cut_gradients_and_counters_are_not_stacked():
-    hooked, frozen = Net(pooled), Net(pooled)
+def test_hooks_cut_gradients_and_counters_are_not_stacked():
+    hooked = Net(pooled)
     hooked.hidden.register_full_backward_hook(lambda *_: None)
-    frozen.hidden.bias.requires_grad_(False)
     assert is_chain(Net(pooled))
-    assert not any(map(is_chain, (hooked, frozen, Net(without_gradient), Net(WarmsUp()))))
+    assert not any(map(is_chain, (hooked, Net(without_gradient), Net(WarmsUp()))))
 
 
 def test_tied_weights_are_not_stacked():
@@ -155,7 +153,7 @@ def test_stacked_dropout_keeps_its_share_and_scales_it():
     [
         nn.Sequential(nn.MaxPool2d(2), nn.Dropout()),
         nn.Sequential(nn.MaxPool2d(2), nn.Dropout2d()),
-        OTHERS["a skip"],
+        OTHERS["an unused branch"],
     ],
     ids=["stacked", "in turn", "in lanes"],
 )

@@ -3,14 +3,13 @@ import copy
 import numpy as np
 import pytest
 import torch
-from pieces import by_job
+from pieces import by_job, stacks
 from torch import nn
 
 from dtfl_flower.config.learning import TrainingSettings
 from dtfl_flower.tasks.models.built_in import build_model
 from dtfl_flower.tasks.models.description import describe_model
 from dtfl_flower.training.jobs import Job, batches_of
-from dtfl_flower.training.stacked.chains import chain_of
 from dtfl_flower.training.trainer import Trainer
 
 SHAPE, BATCH_SIZE = (2, 8, 8), 8
@@ -25,11 +24,11 @@ class Opaque(nn.Sequential):
     """Arithmetic of its own has it trained one device at a time."""
 
     def forward(self, x):
-        return super().forward(x) + 0
+        return super().forward(x) + torch.zeros(1)
 
 
 def can_stack(model):
-    return bool(chain_of(model, torch.from_numpy(X[:2]), training=True))
+    return stacks(model, X, Y)
 
 
 def jobs_for(model, cohort=COHORT, scaling=0.0, proximal_mu=0.0):
@@ -172,10 +171,10 @@ def test_the_squared_loss_is_a_moving_average_over_the_first_epoch():
 
 
 def test_each_epoch_sees_every_example_once_in_a_new_order():
-    rows = batches_of(Job({}, np.arange(10, 20), 6, np.random.default_rng(0)), 4)
+    rows = batches_of([Job({}, np.arange(10, 20), 6, np.random.default_rng(0))], 4)[:, 0]
     assert (rows >= 0).sum(1).tolist() == [4, 4, 2, 4, 4, 2]
     first, second = rows[rows >= 0].reshape(2, 10).tolist()
-    assert sorted(first) == sorted(second) == list(range(10))
+    assert sorted(first) == sorted(second) == list(range(10, 20))
     assert first != second
 
 

@@ -1,0 +1,38 @@
+"""One device's copy of a model, which may be any model at all."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from dtfl_flower.tasks.models.shrinking import BATCH_NORMS
+from dtfl_flower.tasks.models.state import arrays_of, load_arrays
+from dtfl_flower.tasks.optimisers import Gradient
+from dtfl_flower.tasks.task import Task
+from twins.base.arrays import Arrays, Ints
+
+
+class SingleDevice:
+    def __init__(
+        self, model: nn.Module, task: Task, start: Arrays, processor: torch.device
+    ) -> None:
+        self._model, self._task = load_arrays(model, start).to(processor).train(), task
+        self._parameters = [p for p in model.parameters() if p.requires_grad]
+        self._norms = [m for m in model.modules() if isinstance(m, BATCH_NORMS) and m.training]
+        self.weights = [parameter.detach()[None] for parameter in self._parameters]
+
+    def outputs(self, x: Tensor, counts: Ints) -> list[Tensor]:
+        for norm in self._norms:  # One example has no batch statistics.
+            norm.training = bool(counts[0] > 1)
+        return [output[None] for output in self._task.outputs(self._model, x[0])]
+
+    def gradients(self, loss: Tensor) -> Sequence[Gradient]:
+        loss.backward()  # Only this runs every kind of hook.
+        gradients = []
+        for parameter in self._parameters:
+            found, parameter.grad = parameter.grad, None
+            gradients.append((torch.zeros_like(parameter) if found is None else found).to_dense())
+        return [gradient[None] for gradient in gradients]
+
+    def arrays(self) -> Arrays:
+        return {name: values[None] for name, values in arrays_of(self._model).items()}
