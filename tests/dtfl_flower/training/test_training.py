@@ -1,4 +1,5 @@
 import copy
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -196,3 +197,29 @@ def test_a_narrow_resnet_trains_even_on_a_last_batch_of_one():
         assert after.arrays[name].shape == start.shape
         assert np.isfinite(after.arrays[name]).all()
         assert not np.array_equal(after.arrays[name], start), name
+
+
+@pytest.mark.parametrize("cores", [1, 2])
+def test_pieces_are_trained_only_as_they_are_asked_for_and_stay_valid(cores):
+    model, before = build_model("lenet", SHAPE, 3, seed=0), torch.get_num_threads()
+    jobs = jobs_for(model, [(1, 9, 1)] * 40)
+    # Each pull towards the start makes a piece of its own.
+    jobs, steps = [replace(job, proximal_mu=mu) for mu, job in enumerate(jobs)], []
+    trainer = Trainer(model, X, Y, TrainingSettings(batch_size=BATCH_SIZE))
+    try:
+        torch.set_num_threads(cores)
+        pieces = trainer.train(copy.deepcopy(jobs), steps.append)
+        first = next(pieces)
+        assert len(steps) <= 2 * cores
+        assert [piece.positions for piece in pieces] == [[at] for at in range(1, 40)]
+    finally:
+        torch.set_num_threads(before)
+    assert_close(first.arrays_of(0), plain_loop(model, jobs[0])[0])
+
+
+def test_devices_in_one_stack_may_start_from_different_weights():
+    models = [build_model("cnn", SHAPE, 3, seed) for seed in (0, 1)]
+    first, second = (jobs_for(model, [(1, 9, 2), (1, 12, 3)]) for model in models)
+    jobs = [first[0], *second, first[1]]
+    for job, result in zip(jobs, train(models[0], jobs), strict=True):
+        assert_close(result.arrays, plain_loop(models[0], job)[0])

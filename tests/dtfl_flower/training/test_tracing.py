@@ -49,7 +49,22 @@ class WarmsUp(nn.Module):
         return pooled(x.relu() if self.calls > 1 else x)
 
 
-CHAINS = {
+def through_a_view(x):
+    x.flatten(2).relu_()
+    return pooled(x)
+
+
+class Reversal(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        return x
+
+    @staticmethod
+    def backward(context, gradient):
+        return -gradient
+
+
+STACKED = {
     "relu, pool": lambda x: pooled(functional.relu(x, inplace=True)),
     "padded pool, gelu": lambda x: functional.gelu(functional.max_pool2d(x, 3, 2, 1)),
     "padded mean": lambda x: functional.avg_pool2d(x, 3, 2, 1).sigmoid(),
@@ -62,6 +77,18 @@ OTHERS = {
     "an unused branch": lambda x: (x.relu(), pooled(x))[1],
     "a test of the data": lambda x: pooled(x.relu() if x.sum() > 0 else x),
     "a mix of examples": lambda x: pooled(x - x.mean(0)),
+    "a softmax over examples": lambda x: pooled(x.softmax(-4)),
+    "examples as channels": lambda x: pooled(x.transpose(0, 1).softmax(1).transpose(0, 1)),
+    "one example for all": lambda x: pooled(x + x[:1]),
+    "a test of the batch's size": lambda x: pooled(x.relu() if len(x) > 4 else x),
+    "a test for one example": lambda x: pooled(x.relu() if len(x) > 1 else x),
+    "a share of the batch": lambda x: pooled(x / x.size(0)),
+    "a change through a view": through_a_view,
+    "a gradient of its own": lambda x: pooled(Reversal.apply(x)),
+    "a constant": lambda x: pooled(x * torch.arange(6.0)),
+    "bare batch statistics": lambda x: pooled(functional.instance_norm(x)),
+    "a cumulative mean": nn.Sequential(nn.BatchNorm2d(4, momentum=None), nn.MaxPool2d(2)),
+    "a layer used twice": nn.Sequential(*[nn.Conv2d(4, 4, 1)] * 2, nn.MaxPool2d(2)),
     "a draw": lambda x: pooled(x if random.random() < 2 else x.relu()),
 }
 
@@ -81,14 +108,14 @@ def train(model, jobs, x=X):
     return [each.arrays for each in trained]
 
 
-def is_chain(model):
+def can_stack(model):
     return stacks(model, X, Y)
 
 
-@pytest.mark.parametrize("name", [*CHAINS, *OTHERS])
+@pytest.mark.parametrize("name", [*STACKED, *OTHERS])
 def test_a_forward_pass_trains_and_scores_as_in_pytorch(name):
-    model = Net((CHAINS | OTHERS)[name])
-    assert is_chain(model) == (name in CHAINS)
+    model = Net((STACKED | OTHERS)[name])
+    assert can_stack(model) == (name in STACKED)
     jobs = jobs_for(model)
     for job, arrays in zip(jobs, train(model, jobs), strict=True):
         own = copy.deepcopy(model)
@@ -108,15 +135,15 @@ def test_a_forward_pass_trains_and_scores_as_in_pytorch(name):
 def test_hooks_cut_gradients_and_counters_are_not_stacked():
     hooked = Net(pooled)
     hooked.hidden.register_full_backward_hook(lambda *_: None)
-    assert is_chain(Net(pooled))
-    assert not any(map(is_chain, (hooked, Net(without_gradient), Net(WarmsUp()))))
+    assert can_stack(Net(pooled))
+    assert not any(map(can_stack, (hooked, Net(without_gradient), Net(WarmsUp()))))
 
 
 def test_tied_weights_are_not_stacked():
     model = nn.Sequential(nn.Flatten(), nn.Linear(128, 3), nn.Linear(3, 3), nn.Linear(3, 3))
-    assert is_chain(model)
+    assert can_stack(model)
     model[3].weight = model[2].weight
-    assert not is_chain(model)
+    assert not can_stack(model)
 
 
 def test_a_single_example_trains_alike_in_a_cohort_and_alone():
