@@ -88,10 +88,6 @@ def in_lanes(work: Callable[[Piece], Done], pieces: Sequence[Piece], count: int)
         wait([future for future in ahead if not future.cancel()])
 
 
-def in_a_lane() -> bool:
-    return threading.current_thread().name.startswith(LANE)
-
-
 @cache
 def _pool(count: int, cores: int, process: int) -> ThreadPoolExecutor:
     """The threads live on, as each keeps its own compiled convolutions. A fork has none of them."""

@@ -27,6 +27,10 @@ class Job:
     flip_around: int | None = None
     """If set, it trains on this less each label."""
 
+    @property
+    def size(self) -> int:
+        return sum(values.size for values in self.start.values())
+
     def batch_width(self, batch_size: int) -> int:
         return len(self.examples) if self.full_batch else min(batch_size, len(self.examples))
 

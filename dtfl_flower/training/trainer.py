@@ -1,6 +1,7 @@
 """Local training for a cohort of any size: cuts it into pieces, and chooses how each trains."""
 
 import copy
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
@@ -29,6 +30,7 @@ from dtfl_flower.training.descent import Learners, Stop, descend, summarise
 from dtfl_flower.training.jobs import Job, Trained, batches_of
 from dtfl_flower.training.single import SingleDevice
 from dtfl_flower.training.stacked import packing
+from dtfl_flower.training.stacked.products import fastest_for
 from dtfl_flower.training.stacked.program import Program
 from dtfl_flower.training.stacked.stack import Stack
 from dtfl_flower.training.stacked.tracing import program_of
@@ -37,7 +39,6 @@ from twins.base.arrays import Arrays
 
 WIDTH_STEP = 16
 """Each new shape has its convolutions compiled anew, so batches are padded to such steps."""
-DENSE_LANES = False
 
 
 @dataclass(frozen=True)
@@ -86,18 +87,26 @@ class Trainer:
                 arrays = {name: values[None] for name, values in job.start.items()}
                 yield Trained([position], arrays, np.zeros(1, int), *np.zeros((3, 1)))
         alike = [_Piece(group, self._program(jobs[group[0]])) for group in groups.values()]
-        several = sum(map(len, groups.values())) > 1
-        count = lanes(self._processor) if several and self._uses_lanes(alike) else 1
-        pieces = [piece for group in alike for piece in self._pieces(group, jobs, count)]
-        pieces.sort(key=lambda piece: -sum(jobs[position].steps for position in piece.positions))
-        # The trial would cost a node's single job more than it saves.
-        channels_last = several and not all(each.program for each in alike) and self._channels_last
+        several, stacked = sum(map(len, groups.values())) > 1, all(each.program for each in alike)
+        # Lanes cannot share the global generator. The trials would cost one job more than they save.
+        count = lanes(self._processor) if several and (stacked or not self._draws) else 1
+        channels_last = several and not stacked and self._channels_last
+        pieces = self._pieces(alike, jobs, count)
 
         def train_piece(piece: _Piece) -> Trained:
             own = [jobs[position] for position in piece.positions]
             return self._train(piece, own, stop, channels_last, alone=count == 1)
 
-        yield from in_lanes(train_piece, pieces, count)
+        with fastest_for(self._multiply_adds(pieces, jobs)):
+            yield from in_lanes(train_piece, pieces, count)
+
+    def _multiply_adds(self, pieces: list[_Piece], jobs: Sequence[Job]) -> int:
+        """Return about how large the products of a stack's step are."""
+        firsts = [(len(p.positions), jobs[p.positions[0]]) for p in pieces if p.program]
+        return sum(
+            devices * job.batch_width(self.settings.batch_size) * job.size
+            for devices, job in firsts
+        ) // max(len(pieces), 1)
 
     def _examples(self, count: int) -> Tensor:
         return torch.from_numpy(np.resize(self._x[:count], (count, *self._x.shape[1:])))
@@ -116,13 +125,6 @@ class Trainer:
             self._programs[form] = program_of(narrow, self._task, [self._examples(2)])
         return self._programs[form]
 
-    def _uses_lanes(self, groups: list[_Piece]) -> bool:
-        """Dense stacks would wait for Python's lock, and lanes cannot share a global generator."""
-        return all(
-            (group.program.convolves or DENSE_LANES) if group.program else not self._draws
-            for group in groups
-        )
-
     @cached_property
     def _draws(self) -> bool:
         return draws_at_random(self.model, self._task, self._examples(2))
@@ -131,14 +133,18 @@ class Trainer:
     def _channels_last(self) -> bool:
         return takes_channels_last(self.model, self._task, self._examples(2))
 
-    def _pieces(self, group: _Piece, jobs: Sequence[Job], lanes: int) -> list[_Piece]:
-        """The jobs in a piece are longest first."""
-        size, positions = 1, sorted(group.positions, key=lambda position: -jobs[position].steps)
-        if group.program:
-            widest = max((jobs[at] for at in positions), key=lambda job: len(job.examples))
-            on_gpu = self._processor.type == "cuda"
-            size = packing.stack_size(group.program, widest, self.settings, on_gpu)
-        return [_Piece(piece, group.program) for piece in packing.split(positions, size, lanes)]
+    def _pieces(self, groups: list[_Piece], jobs: Sequence[Job], lanes: int) -> list[_Piece]:
+        """The pieces, and the jobs in each, are longest first."""
+        pieces, on_gpu = [], self._processor.type == "cuda"
+        all_steps = sum(jobs[at].steps for group in groups for at in group.positions)
+        for group in groups:
+            size, steps = 1, {at: jobs[at].steps for at in group.positions}
+            if group.program:
+                widest = max((jobs[at] for at in steps), key=lambda job: len(job.examples))
+                size = packing.stack_size(group.program, widest, self.settings, on_gpu)
+            own_lanes = math.ceil(lanes * sum(steps.values()) / all_steps)
+            pieces += [_Piece(own, group.program) for own in packing.split(steps, size, own_lanes)]
+        return sorted(pieces, key=lambda piece: -sum(jobs[at].steps for at in piece.positions))
 
     def _train(
         self, piece: _Piece, jobs: list[Job], stop: Stop, channels_last: bool, alone: bool

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from dtfl_flower.training.stacked.products import fastest_for
 from dtfl_flower.training.stacked.stack import Stack
 from twins.base.arrays import Shape
 
@@ -54,14 +53,21 @@ def reshape(stack: Stack, x: Tensor, shape: Shape) -> Tensor:
     return x.reshape(*x.shape[:2], *shape)
 
 
+def reduce(stack: Stack, x: Tensor, function: Function, dims: list[int], keepdim: bool) -> Tensor:
+    """It takes the axes in their order in memory, so that the gradient is stored as `x` is."""
+    order = sorted(range(x.ndim), key=x.stride, reverse=True)
+    places = [order.index(axis) for axis in range(x.ndim)]
+    y = function(x.permute(order), [places[dim] for dim in dims], True).permute(places)
+    return y if keepdim else y.squeeze(dims)
+
+
 def concatenate(stack: Stack, *parts: Tensor, dim: int) -> Tensor:
     return torch.cat(parts, dim)
 
 
 def dense(stack: Stack, x: Tensor, weight: str, bias: str | None) -> Tensor:
-    rows, matrix = x if x.ndim == 3 else x.flatten(1, -2), stack.stored(weight).mT
-    with fastest_for(rows.numel() * matrix.shape[2]):
-        y = torch.bmm(rows, matrix)
+    rows = x if x.ndim == 3 else x.flatten(1, -2)
+    y = torch.bmm(rows, stack.stored(weight).mT)
     if bias:
         y.add_(stack.stored(bias).unsqueeze(1))
         stack.derive(bias, y, lambda at_output: at_output.sum(1))
@@ -70,8 +76,7 @@ def dense(stack: Stack, x: Tensor, weight: str, bias: str | None) -> Tensor:
 
 
 def _add_product(rows: Tensor, at_output: Tensor, target: Tensor, factor: float) -> None:
-    with fastest_for(target.numel() * rows.shape[1]):
-        target.mT.baddbmm_(rows.mT, at_output, alpha=factor)
+    target.mT.baddbmm_(rows.mT, at_output, alpha=factor)
 
 
 def embedding(stack: Stack, ids: Tensor, weight: str, padding_idx: int | None) -> Tensor:

@@ -5,7 +5,7 @@ for each tensor of the model's state. It raises for any use that it cannot take.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -105,7 +105,8 @@ def _index(call: Call, x: Value, index: tuple[Any, ...]) -> Step:
 
 def _reduce(call: Call, x: Value, dim: Any, keepdim: bool = False) -> Step:
     require(dims := [_from_end(x, each) for each in ([dim] if isinstance(dim, int) else dim)])
-    return _plain(call.function, x, dims, keepdim)
+    options = {"function": call.function, "dims": dims, "keepdim": keepdim}
+    return Step(layers.reduce, (x,), (), options)
 
 
 def _softmax(call: Call, x: Value, dim: int, _stacklevel: int = 0, dtype: Any = None) -> Step:
@@ -183,6 +184,9 @@ def _mean_pool(
 
 
 def _adaptive_pool(call: Call, x: Value, output_size: Any, return_indices: bool = False) -> Step:
+    if "avg" in call.name and call.result[0, 0].numel() == 1:
+        _has_its_axes(call, x)
+        return _reduce(replace(call, name="mean"), x, range(2, call.result.ndim), keepdim=True)
     function = getattr(functional, call.name.replace("1d", "2d"))
     return _pool(call, x, function, (1, *call.result.shape[2:])[-2:])
 

@@ -11,18 +11,15 @@ from typing import Any
 
 import torch
 
-from dtfl_flower.tasks.processors import in_a_lane
-
-FEWEST_MULTIPLY_ADDS = 15_000_000
+FEWEST_MULTIPLY_ADDS = 8_000_000
 """Each new shape takes a millisecond and half a megabyte to compile, which less does not repay."""
 _SETTINGS: Any = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
 
 
 def fastest_for(multiply_adds: int) -> AbstractContextManager[None]:
-    # The setting is the whole process's, so lanes would change it under each other.
-    pays = multiply_adds >= FEWEST_MULTIPLY_ADDS and not in_a_lane()
+    """The setting is the whole process's, so it is not for a lane to change."""
     # A precision that the user has chosen stands.
-    free = pays and _SETTINGS.fp32_precision == "none"
+    free = multiply_adds >= FEWEST_MULTIPLY_ADDS and _SETTINGS.fp32_precision == "none"
     return _through_one_dnn() if free and _is_exact_and_faster() else nullcontext()
 
 
