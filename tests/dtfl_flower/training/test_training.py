@@ -1,16 +1,16 @@
 import copy
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
-from pieces import by_job
+from pieces import by_job, stacks
 from torch import nn
 
 from dtfl_flower.config.learning import TrainingSettings
 from dtfl_flower.tasks.models.built_in import build_model
 from dtfl_flower.tasks.models.description import describe_model
 from dtfl_flower.training.jobs import Job, batches_of
-from dtfl_flower.training.stacked.chains import chain_of
 from dtfl_flower.training.trainer import Trainer
 
 SHAPE, BATCH_SIZE = (2, 8, 8), 8
@@ -25,11 +25,11 @@ class Opaque(nn.Sequential):
     """Arithmetic of its own has it trained one device at a time."""
 
     def forward(self, x):
-        return super().forward(x) + 0
+        return super().forward(x) + torch.zeros(1)
 
 
 def can_stack(model):
-    return bool(chain_of(model, torch.from_numpy(X[:2]), training=True))
+    return stacks(model, X, Y)
 
 
 def jobs_for(model, cohort=COHORT, scaling=0.0, proximal_mu=0.0):
@@ -172,10 +172,10 @@ def test_the_squared_loss_is_a_moving_average_over_the_first_epoch():
 
 
 def test_each_epoch_sees_every_example_once_in_a_new_order():
-    rows = batches_of(Job({}, np.arange(10, 20), 6, np.random.default_rng(0)), 4)
+    rows = batches_of([Job({}, np.arange(10, 20), 6, np.random.default_rng(0))], 4)[:, 0]
     assert (rows >= 0).sum(1).tolist() == [4, 4, 2, 4, 4, 2]
     first, second = rows[rows >= 0].reshape(2, 10).tolist()
-    assert sorted(first) == sorted(second) == list(range(10))
+    assert sorted(first) == sorted(second) == list(range(10, 20))
     assert first != second
 
 
@@ -197,3 +197,29 @@ def test_a_narrow_resnet_trains_even_on_a_last_batch_of_one():
         assert after.arrays[name].shape == start.shape
         assert np.isfinite(after.arrays[name]).all()
         assert not np.array_equal(after.arrays[name], start), name
+
+
+@pytest.mark.parametrize("cores", [1, 2])
+def test_pieces_are_trained_only_as_they_are_asked_for_and_stay_valid(cores):
+    model, before = build_model("lenet", SHAPE, 3, seed=0), torch.get_num_threads()
+    jobs = jobs_for(model, [(1, 9, 1)] * 40)
+    # Each pull towards the start makes a piece of its own.
+    jobs, steps = [replace(job, proximal_mu=mu) for mu, job in enumerate(jobs)], []
+    trainer = Trainer(model, X, Y, TrainingSettings(batch_size=BATCH_SIZE))
+    try:
+        torch.set_num_threads(cores)
+        pieces = trainer.train(copy.deepcopy(jobs), steps.append)
+        first = next(pieces)
+        assert len(steps) <= 2 * cores
+        assert [piece.positions for piece in pieces] == [[at] for at in range(1, 40)]
+    finally:
+        torch.set_num_threads(before)
+    assert_close(first.arrays_of(0), plain_loop(model, jobs[0])[0])
+
+
+def test_devices_in_one_stack_may_start_from_different_weights():
+    models = [build_model("cnn", SHAPE, 3, seed) for seed in (0, 1)]
+    first, second = (jobs_for(model, [(1, 9, 2), (1, 12, 3)]) for model in models)
+    jobs = [first[0], *second, first[1]]
+    for job, result in zip(jobs, train(models[0], jobs), strict=True):
+        assert_close(result.arrays, plain_loop(models[0], job)[0])

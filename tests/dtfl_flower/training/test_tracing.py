@@ -4,14 +4,13 @@ import random
 import numpy as np
 import pytest
 import torch
-from pieces import by_job
+from pieces import by_job, stacks
 from torch import nn
 from torch.nn import functional
 
 from dtfl_flower.config.learning import TrainingSettings
 from dtfl_flower.training.evaluation import Evaluator
 from dtfl_flower.training.jobs import Job
-from dtfl_flower.training.stacked.chains import chain_of
 from dtfl_flower.training.stacked.products import fastest_for
 from dtfl_flower.training.trainer import Trainer
 
@@ -50,20 +49,47 @@ class WarmsUp(nn.Module):
         return pooled(x.relu() if self.calls > 1 else x)
 
 
-CHAINS = {
+def through_a_view(x):
+    x.flatten(2).relu_()
+    return pooled(x)
+
+
+class Reversal(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        return x
+
+    @staticmethod
+    def backward(context, gradient):
+        return -gradient
+
+
+STACKED = {
     "relu, pool": lambda x: pooled(functional.relu(x, inplace=True)),
     "padded pool, gelu": lambda x: functional.gelu(functional.max_pool2d(x, 3, 2, 1)),
     "padded mean": lambda x: functional.avg_pool2d(x, 3, 2, 1).sigmoid(),
     "leaky": lambda x: pooled(functional.leaky_relu(x, 0.3, inplace=True)),
+    "a skip": lambda x: pooled(x + x.relu()),
+    "batch statistics": nn.Sequential(nn.BatchNorm2d(4, affine=False), nn.MaxPool2d(2)),
     "idle dropout": lambda x: functional.dropout(pooled(x), 0.0),
 }
 OTHERS = {
-    "a skip": lambda x: pooled(x + x.relu()),
     "an unused branch": lambda x: (x.relu(), pooled(x))[1],
     "a test of the data": lambda x: pooled(x.relu() if x.sum() > 0 else x),
     "a mix of examples": lambda x: pooled(x - x.mean(0)),
+    "a softmax over examples": lambda x: pooled(x.softmax(-4)),
+    "examples as channels": lambda x: pooled(x.transpose(0, 1).softmax(1).transpose(0, 1)),
+    "one example for all": lambda x: pooled(x + x[:1]),
+    "a test of the batch's size": lambda x: pooled(x.relu() if len(x) > 4 else x),
+    "a test for one example": lambda x: pooled(x.relu() if len(x) > 1 else x),
+    "a share of the batch": lambda x: pooled(x / x.size(0)),
+    "a change through a view": through_a_view,
+    "a gradient of its own": lambda x: pooled(Reversal.apply(x)),
+    "a constant": lambda x: pooled(x * torch.arange(6.0)),
+    "bare batch statistics": lambda x: pooled(functional.instance_norm(x)),
+    "a cumulative mean": nn.Sequential(nn.BatchNorm2d(4, momentum=None), nn.MaxPool2d(2)),
+    "a layer used twice": nn.Sequential(*[nn.Conv2d(4, 4, 1)] * 2, nn.MaxPool2d(2)),
     "a draw": lambda x: pooled(x if random.random() < 2 else x.relu()),
-    "batch statistics": nn.Sequential(nn.BatchNorm2d(4, affine=False), nn.MaxPool2d(2)),
 }
 
 
@@ -82,14 +108,14 @@ def train(model, jobs, x=X):
     return [each.arrays for each in trained]
 
 
-def is_chain(model):
-    return bool(chain_of(model, torch.from_numpy(X[:2]), training=True))
+def can_stack(model):
+    return stacks(model, X, Y)
 
 
-@pytest.mark.parametrize("name", [*CHAINS, *OTHERS])
+@pytest.mark.parametrize("name", [*STACKED, *OTHERS])
 def test_a_forward_pass_trains_and_scores_as_in_pytorch(name):
-    model = Net((CHAINS | OTHERS)[name])
-    assert is_chain(model) == (name in CHAINS)
+    model = Net((STACKED | OTHERS)[name])
+    assert can_stack(model) == (name in STACKED)
     jobs = jobs_for(model)
     for job, arrays in zip(jobs, train(model, jobs), strict=True):
         own = copy.deepcopy(model)
@@ -106,19 +132,18 @@ def test_a_forward_pass_trains_and_scores_as_in_pytorch(name):
     np.testing.assert_allclose(Evaluator(model).load(arrays).logits(X), expected, atol=1e-5)
 
 
-def test_hooks_frozen_layers_cut_gradients_and_counters_are_not_stacked():
-    hooked, frozen = Net(pooled), Net(pooled)
+def test_hooks_cut_gradients_and_counters_are_not_stacked():
+    hooked = Net(pooled)
     hooked.hidden.register_full_backward_hook(lambda *_: None)
-    frozen.hidden.bias.requires_grad_(False)
-    assert is_chain(Net(pooled))
-    assert not any(map(is_chain, (hooked, frozen, Net(without_gradient), Net(WarmsUp()))))
+    assert can_stack(Net(pooled))
+    assert not any(map(can_stack, (hooked, Net(without_gradient), Net(WarmsUp()))))
 
 
 def test_tied_weights_are_not_stacked():
     model = nn.Sequential(nn.Flatten(), nn.Linear(128, 3), nn.Linear(3, 3), nn.Linear(3, 3))
-    assert is_chain(model)
+    assert can_stack(model)
     model[3].weight = model[2].weight
-    assert not is_chain(model)
+    assert not can_stack(model)
 
 
 def test_a_single_example_trains_alike_in_a_cohort_and_alone():
@@ -155,7 +180,7 @@ def test_stacked_dropout_keeps_its_share_and_scales_it():
     [
         nn.Sequential(nn.MaxPool2d(2), nn.Dropout()),
         nn.Sequential(nn.MaxPool2d(2), nn.Dropout2d()),
-        OTHERS["a skip"],
+        OTHERS["an unused branch"],
     ],
     ids=["stacked", "in turn", "in lanes"],
 )
