@@ -100,6 +100,8 @@ def gflop_of(workload: str) -> float:
 def against_peers(workload: str, arguments: argparse.Namespace) -> None:
     values = values_of(workload, arguments.data_dir)
     entrants = {"ours": partial(timed_run, values | {"model": f"models:{values['model']}"})}
+    if arguments.against:
+        entrants["other version"] = partial(entrants["ours"], checkout=arguments.against.resolve())
     entrants |= {peer: partial(time_peer, peer, workload, arguments) for peer in arguments.only}
     if workload == "mlp" and "flower" in entrants:
         entrants["ours on flower"] = partial(time_on_flower, values)
@@ -129,6 +131,7 @@ def main() -> None:
     parts = [*WORKLOADS, "twin"]
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--only", nargs="*", choices=PEERS, default=list(PEERS))
+    parser.add_argument("--against", type=Path, help="a checkout of another version, to time too")
     parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
     arguments.data_dir = arguments.data_dir.resolve()

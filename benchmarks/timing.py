@@ -14,16 +14,21 @@ import pandas as pd
 import dtfl_flower as dtfl
 
 DTFL = [sys.executable, "-m", "dtfl_flower.cli"]
+ROOT = Path(__file__).resolve().parents[1]
 WARM_UP_ROUNDS = 2
 
 Figures = dict[str, float]
 
 
-def timed(command: list[str], status: int = 0) -> Figures:
-    """Run a command in this folder, where it finds `models.py`."""
+def timed(command: list[str], status: int = 0, checkout: Path = ROOT) -> Figures:
+    """Run a checkout's code in its benchmarks folder, where a command finds `models.py`."""
     start_s = time.perf_counter()
     with subprocess.Popen(
-        command, cwd=Path(__file__).parent, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE
+        command,
+        cwd=checkout / "benchmarks",
+        env=os.environ | {"PYTHONPATH": str(checkout)},
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.PIPE,
     ) as process:
         errors = process.stderr.read() if process.stderr else b""
         _, ended, usage = os.wait4(process.pid, 0)
@@ -46,9 +51,10 @@ def figures_of(run: dtfl.Run) -> Figures:
     }
 
 
-def timed_run(values: Mapping[str, Any], *config: Path) -> Figures:
+def timed_run(values: Mapping[str, Any], *config: Path, checkout: Path = ROOT) -> Figures:
     with tempfile.TemporaryDirectory() as out:
-        return timed(run_command(values, Path(out), *config)) | figures_of(dtfl.Run(Path(out)))
+        command = run_command(values, Path(out), *config)
+        return timed(command, checkout=checkout) | figures_of(dtfl.Run(Path(out)))
 
 
 def in_turns(entrants: Mapping[Hashable, Callable[[], Figures]], repeats: int) -> pd.DataFrame:

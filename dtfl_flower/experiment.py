@@ -10,6 +10,7 @@ from typing import Any
 from torch import nn
 
 from dtfl_flower.config.migration import TWIN_START_WIDTH, grows_by_default
+from dtfl_flower.config.references import is_reference
 from dtfl_flower.config.schema import DEFAULT_NUM_CLIENTS, Config
 from dtfl_flower.data.datasets import Dataset, shared_dataset
 from dtfl_flower.data.model_inputs import declared_schema
@@ -17,8 +18,11 @@ from dtfl_flower.data.partitions import partition
 from dtfl_flower.data.schema import Schema
 from dtfl_flower.data.stored_task import StoredTask, rules_of
 from dtfl_flower.data.validation import without_validation
-from dtfl_flower.tasks.models.built_in import build_model, starts_at_random
+from dtfl_flower.tasks.classification import task_of
+from dtfl_flower.tasks.models.built_in import require_repeatable, starts_at_random
+from dtfl_flower.tasks.models.copying import copy_model
 from dtfl_flower.tasks.models.description import describe_model
+from dtfl_flower.tasks.task import Task
 from dtfl_flower.training.clients import Clients
 from simulation.fleets.fleet import Fleet, ideal_fleet, square_fleet, synthetic_fleet, trace_fleet
 from strategies.planning.estimator import Estimator
@@ -47,7 +51,7 @@ class Experiment:
         return declared_schema(self.config, self.config.model)
 
     @property
-    def task(self) -> StoredTask:
+    def stored_task(self) -> StoredTask:
         config = self.config
         return StoredTask(rules=rules_of(config), on_nodes=config.nodes_hold_data, data=self.schema)
 
@@ -73,7 +77,19 @@ class Experiment:
     @cached_property
     def model(self) -> nn.Module:
         """The model with its starting weights."""
-        return build_model(self.config.model, self.input_shape, self._classes, self.config.seed)
+        return self._new_model()
+
+    def _new_model(self) -> nn.Module:
+        config = self.config
+        return self.task.build_model(config.model, self.input_shape, self._classes, config.seed)
+
+    def check_model(self) -> None:
+        if is_reference(name := self.config.model):
+            require_repeatable(name, self.model, copy_model(self._new_model()), self.input_shape)
+
+    @property
+    def task(self) -> Task:
+        return task_of(self.config)
 
     @property
     def _classes(self) -> int:
@@ -164,7 +180,7 @@ class Experiment:
             self.data.y_train, config, self.num_clients, config.seed, self.data.owners
         )
         split = without_validation(split, len(self.data.y_train), config.incentive, config.seed)
-        return Clients(self.model, self.data, split, config, config.seed)
+        return Clients(self.model, self.data, split, config, config.seed, self.task)
 
     def resolved_config(self) -> Config:
         """Return the config with every `auto` and 0 that stands for something filled in."""

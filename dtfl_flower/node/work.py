@@ -14,8 +14,8 @@ from flwr.common import NDArrays, Scalar
 
 from dtfl_flower.config.references import load_callable
 from dtfl_flower.config.schema import Config, config_from_flower
-from dtfl_flower.data.datasets import shared_dataset
-from dtfl_flower.data.partitions import WholeSet, partition
+from dtfl_flower.data.datasets import Dataset, shared_dataset
+from dtfl_flower.data.partitions import Partition, WholeSet, partition
 from dtfl_flower.data.schema import Schema
 from dtfl_flower.data.validation import without_validation
 from dtfl_flower.node.holding import agreed_schema
@@ -23,7 +23,7 @@ from dtfl_flower.node.identity import abilities_of, describe_node, name_of, part
 from dtfl_flower.node.instructions import instruction_in, instruction_of
 from dtfl_flower.node.own_data import load_own_data
 from dtfl_flower.node.stopping import stopping_rule
-from dtfl_flower.tasks.models.built_in import build_model
+from dtfl_flower.tasks.classification import task_of
 from dtfl_flower.tasks.models.state import arrays_of
 from dtfl_flower.training.clients import Clients
 from strategies.channels.messages import orders_of
@@ -40,13 +40,18 @@ def _config(folder: Path, *run_config: tuple[str, Any]) -> Config:
     return config_from_flower(dict(run_config))
 
 
+def _clients(config: Config, data: Dataset, split: Partition) -> Clients:
+    task = task_of(config)
+    model = task.build_model(config.model, data.input_shape, data.num_classes, config.seed)
+    return Clients(model, data, split, config, config.seed, task)
+
+
 @lru_cache(maxsize=1)
 def _partitioned_clients(config: Config, count: int) -> Clients:
     data = shared_dataset(config)
-    model = build_model(config.model, data.input_shape, data.num_classes, config.seed)
     split = partition(data.y_train, config, count, config.seed, data.owners)
     split = without_validation(split, len(data.y_train), config.incentive, config.seed)
-    return Clients(model, data, split, config, config.seed)
+    return _clients(config, data, split)
 
 
 def _own_clients(context: Context) -> tuple[Clients, int]:
@@ -60,9 +65,9 @@ def _own_clients(context: Context) -> tuple[Clients, int]:
         return _partitioned_clients(config, count), device
     schema = Schema.model_validate_json(agreed) if agreed else None
     data = load_own_data(str(source), config, schema, config.model)
-    model = build_model(config.model, data.input_shape, data.num_classes, config.seed)
-    clients = Clients(model, data, WholeSet(len(data.y_train)), config, config.seed)
-    return clients, zlib.crc32(name_of(context).encode())
+    return _clients(config, data, WholeSet(len(data.y_train))), zlib.crc32(
+        name_of(context).encode()
+    )
 
 
 def _orders(

@@ -11,7 +11,7 @@ from dtfl_flower.config.schema import Config
 from dtfl_flower.experiment import Experiment
 from dtfl_flower.records.run_data import RunData
 from dtfl_flower.records.weights import read_weights
-from dtfl_flower.tasks.models.calling import logits_of
+from dtfl_flower.tasks.models.calling import in_mode, logits_of
 from dtfl_flower.tasks.models.description import describe_model
 from dtfl_flower.tasks.models.shrinking import BATCH_NORMS, shrink
 from dtfl_flower.tasks.models.state import load_arrays
@@ -37,11 +37,12 @@ def export_model(
     except RuntimeError as error:
         raise InputError(f"{weights}: no weights for model {config.model!r} ({error})") from error
     if width == 1:
-        return model.eval()
+        return in_mode(model, False)
     pruning, layout = _pruning_of(config), describe_model(model, experiment.input_shape)
     policy = SubModelPolicy(layout, pruning, config.batch_size, config.seed)
     cut = replace(policy, awake=width).core(state)
-    small = shrink(model, cut.mask, replace(policy, awake=awake).scaling(width), baked=True).eval()
+    scaling = replace(policy, awake=awake).scaling(width)
+    small = in_mode(shrink(model, cut.mask, scaling, baked=True), False)
     if cut.mask:
         _measure_norms(small, data, config.seed)
     return small

@@ -28,7 +28,7 @@ def scorer_for(experiment: Experiment, strategy: Algorithm, channel: Channel) ->
     config = experiment.config
     if config.nodes_hold_data:
         return _Federated(strategy, channel, len(experiment.classes), config.nodes.wait_s)
-    data, evaluator = experiment.data, Evaluator(experiment.model, config.device)
+    data, evaluator = experiment.data, Evaluator(experiment.model, config.device, experiment.task)
     return lambda arrays, final: asdict(evaluator(arrays, data.x_test, data.y_test))
 
 
@@ -92,5 +92,5 @@ def judge_for(experiment: Experiment) -> Judge:
         data = experiment.data
         rows = validation_rows(len(data.y_train), settings, config.seed)
         x, y = data.x_train[rows], data.y_train[rows]
-    evaluator = Evaluator(experiment.model, config.device)
+    evaluator = Evaluator(experiment.model, config.device, experiment.task)
     return Judge(lambda arrays: evaluator.load(arrays).logits(x).numpy(), y, settings)

@@ -57,8 +57,8 @@ class Actor:
         if _model_code(config) != code:
             raise InputError(f"model: the node {socket.gethostname()} has another version of it")
         warnings.filterwarnings("ignore", "The given NumPy array is not writable")
-        model = Experiment(config, data.schema).model
-        self._clients = Clients(model, data, split, config, config.seed)
+        run = Experiment(config, data.schema)
+        self._clients = Clients(run.model, data, split, config, config.seed, run.task)
 
     def work(self, orders: Orders, intake: Intake | None) -> tuple[list[Reply], Aggregator | None]:
         with steady_memory():

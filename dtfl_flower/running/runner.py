@@ -39,6 +39,7 @@ def run_config(
     with ExitStack() as stack:
         experiment, channel = connect(config, flower_grid, stack)
         resume, config = config.resume, experiment.resolved_config()
+        experiment.check_model()
         fingerprints = Fingerprints(experiment)
         strategy = build_strategy(experiment, channel)
         score = scorer_for(experiment, strategy, channel)
@@ -50,7 +51,7 @@ def run_config(
         checkpoint = Checkpoint(strategy, channel, recorder, fingerprints.fixed)
         model = checkpoint.load() if resume else None
         recorder.open()
-        recorder.files.write(TASK, experiment.task.to_bytes())
+        recorder.files.write(TASK, experiment.stored_task.to_bytes())
         done = f" after round {recorder.totals.rounds}" if model else ""
         console.print(f"{'Resuming' if model else 'Running'} {config.strategy} in {folder}{done}")
         console.print(opening_lines(config))

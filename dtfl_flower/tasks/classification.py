@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from dtfl_flower.config.schema import Config
 from dtfl_flower.tasks.models.built_in import build_model
 from dtfl_flower.tasks.models.calling import heads_of
 from dtfl_flower.tasks.models.state import tensors_of
@@ -73,3 +74,8 @@ def _cross_entropy(logits: Tensor, y: Tensor) -> Tensor:
 
 
 CLASSIFICATION: Task = Classification()
+
+
+def task_of(config: Config) -> Task:
+    """Classification is the only kind so far."""
+    return CLASSIFICATION

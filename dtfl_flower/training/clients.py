@@ -15,6 +15,7 @@ from dtfl_flower.data.partitions import Partition
 from dtfl_flower.tasks.models.calling import scalable_weights
 from dtfl_flower.tasks.models.shrinking import shrink
 from dtfl_flower.tasks.models.state import shapes_of
+from dtfl_flower.tasks.task import Task
 from dtfl_flower.training.evaluation import Evaluator
 from dtfl_flower.training.jobs import Job, Trained
 from dtfl_flower.training.trainer import Trainer
@@ -47,14 +48,17 @@ class Clients:
         partition: Partition,
         settings: TrainingSettings,
         seed: int,
+        task: Task,
     ) -> None:
         self.model, self.data, self.partition = model, data, partition
-        self._settings, self._seed = settings, seed
-        self._trainer = Trainer(model, data.x_train, data.y_train, settings)
+        self._settings, self._seed, self._task = settings, seed, task
+        self._trainer = Trainer(model, data.x_train, data.y_train, settings, task)
         self.shapes = shapes_of(model)
         self._weight_names = [name for name, p in model.named_parameters() if p.requires_grad]
         self._narrow_evaluator = lru_cache(1)(
-            lambda mask: Evaluator(shrink(model, Mask.unpack(mask, self.shapes)), settings.device)
+            lambda mask: Evaluator(
+                shrink(model, Mask.unpack(mask, self.shapes)), settings.device, task
+            )
         )
 
     def work(self, orders: Orders, intake: Intake | None) -> list[Reply]:
@@ -140,7 +144,7 @@ class Clients:
 
     @cached_property
     def evaluator(self) -> Evaluator:
-        return Evaluator(self.model, self._settings.device)
+        return Evaluator(self.model, self._settings.device, self._task)
 
     @cached_property
     def _outline(self) -> Outline:

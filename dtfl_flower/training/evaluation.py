@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from dtfl_flower.tasks.classification import CLASSIFICATION
+from dtfl_flower.tasks.models.calling import in_mode
 from dtfl_flower.tasks.models.copying import copy_model, has_hooks
 from dtfl_flower.tasks.models.state import arrays_of, load_arrays
 from dtfl_flower.tasks.processors import full_precision, processor_named
@@ -25,7 +26,7 @@ LARGE_TEST_SET = 2000
 class Evaluator:
     def __init__(self, model: nn.Module, device: str = "cpu", task: Task = CLASSIFICATION) -> None:
         self._processor, self._task = processor_named(device), task
-        self._model = copy_model(model).to(self._processor).eval()
+        self._model = in_mode(copy_model(model).to(self._processor), False)
         exchanged = set(task.exchanged(model))
         self._held = {name: a for name, a in arrays_of(model).items() if name not in exchanged}
         self._programs: dict[Shape, Program | None] = {}

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from dtfl_flower.tasks.models.calling import in_mode
 from dtfl_flower.tasks.models.shrinking import BATCH_NORMS
 from dtfl_flower.tasks.models.state import arrays_of, load_arrays
 from dtfl_flower.tasks.optimisers import Gradient
@@ -16,7 +17,7 @@ class SingleDevice:
     def __init__(
         self, model: nn.Module, task: Task, start: Arrays, processor: torch.device
     ) -> None:
-        self._model, self._task = load_arrays(model, start).to(processor).train(), task
+        self._model, self._task = in_mode(load_arrays(model, start).to(processor), True), task
         self._parameters = [p for p in model.parameters() if p.requires_grad]
         self._norms = [m for m in model.modules() if isinstance(m, BATCH_NORMS) and m.training]
         self.weights = [parameter.detach()[None] for parameter in self._parameters]
@@ -29,7 +30,9 @@ class SingleDevice:
     def gradients(self, loss: Tensor) -> Sequence[Gradient]:
         loss.backward()  # Only this runs every kind of hook.
         gradients = []
-        for parameter in self._parameters:
+        for parameter, weight in zip(self._parameters, self.weights, strict=True):
+            if parameter.data_ptr() != weight.data_ptr():  # The model has set `weight.data` anew.
+                parameter.data = weight[0].copy_(parameter.detach())
             found, parameter.grad = parameter.grad, None
             gradients.append((torch.zeros_like(parameter) if found is None else found).to_dense())
         return [gradient[None] for gradient in gradients]

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from dtfl_flower.config.learning import TrainingSettings
 from dtfl_flower.tasks.classification import CLASSIFICATION
+from dtfl_flower.tasks.models.calling import in_mode
 from dtfl_flower.tasks.models.copying import copy_model, has_hooks
 from dtfl_flower.tasks.models.shrinking import shrink
 from dtfl_flower.tasks.models.state import arrays_of
@@ -88,7 +89,7 @@ class Trainer:
                 yield Trained([position], arrays, np.zeros(1, int), *np.zeros((3, 1)))
         alike = [_Piece(group, self._program(jobs[group[0]])) for group in groups.values()]
         several, stacked = sum(map(len, groups.values())) > 1, all(each.program for each in alike)
-        # Lanes cannot share the global generator. The trials would cost one job more than they save.
+        # Lanes cannot share the global generator. A single job would not repay the trials.
         count = lanes(self._processor) if several and (stacked or not self._draws) else 1
         channels_last = several and not stacked and self._channels_last
         pieces = self._pieces(alike, jobs, count)
@@ -116,12 +117,12 @@ class Trainer:
         size = self.settings.batch_size
         if size not in self._programs:
             batches = [self._examples(each) for each in {1, 2, size}]
-            whole, hooked = copy_model(self.model).train(), has_hooks(self.model)
+            whole, hooked = in_mode(copy_model(self.model), True), has_hooks(self.model)
             self._programs[size] = None if hooked else program_of(whole, self._task, batches)
         if not (job.mask and self._programs[size]):
             return self._programs[size]
         if (form := _form_of(job)) not in self._programs:
-            narrow = shrink(self.model, job.mask, job.scaling).train()
+            narrow = in_mode(shrink(self.model, job.mask, job.scaling), True)
             self._programs[form] = program_of(narrow, self._task, [self._examples(2)])
         return self._programs[form]
 

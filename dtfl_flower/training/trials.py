@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from dtfl_flower.tasks.models.calling import in_mode
 from dtfl_flower.tasks.models.copying import copy_model
 from dtfl_flower.tasks.task import Task
 
@@ -22,7 +23,7 @@ def generator_states() -> tuple[object, ...]:
 
 
 def draws_at_random(model: nn.Module, task: Task, example: Tensor) -> bool:
-    model = copy_model(model).train()
+    model = in_mode(copy_model(model), True)
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         before = generator_states()
         task.outputs(model, example)
@@ -36,9 +37,9 @@ def takes_channels_last(model: nn.Module, task: Task, example: Tensor) -> bool:
         return False
 
     def gradient(layout: torch.memory_format) -> Tensor:
-        trial = copy_model(model).eval().to(memory_format=layout)
+        trial = in_mode(copy_model(model), False).to(memory_format=layout)
         with torch.random.fork_rng(devices=[]), torch.enable_grad():
-            task.outputs(copy_model(trial).train(), example)[0].sum().backward()
+            task.outputs(in_mode(copy_model(trial), True), example)[0].sum().backward()
             task.outputs(trial, example[:1])[0].square().sum().backward()
         return torch.cat([p.grad.flatten() for p in trial.parameters() if p.grad is not None])
 

@@ -11,12 +11,14 @@ from torch import Tensor, nn
 from dtfl_flower.config.learning import BUILT_IN_MODELS
 from dtfl_flower.config.references import is_reference, load_callable
 from dtfl_flower.config.schema import suggestion
-from dtfl_flower.tasks.models.calling import heads_in, heads_of, study, tensors_in
+from dtfl_flower.tasks.models.calling import heads_in, heads_of, in_mode, study, tensors_in
 from dtfl_flower.tasks.models.copying import copy_model
 from dtfl_flower.tasks.models.draws import drawn_from_seed
 from dtfl_flower.tasks.models.examples import example_for
-from dtfl_flower.tasks.models.state import arrays_of
+from dtfl_flower.tasks.models.probing import same_draws
+from dtfl_flower.tasks.models.state import arrays_of, load_arrays
 from strategies.aggregation.intake import LARGEST_BUFFER
+from twins.base.arrays import Shape
 from twins.base.errors import InputError
 from twins.base.streams import stream
 
@@ -35,9 +37,7 @@ SMALL_STEM_UP_TO_PX = 64
 
 def build_model(name: str, input_shape: tuple[int, ...], num_classes: int, seed: int) -> nn.Module:
     """Return a new model whose weights depend on `seed` alone."""
-    # PyTorch's layers draw from the global generator, so borrow it and put it back.
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(int(stream(seed, "model").integers(2**63)))
+    with same_draws(int(stream(seed, "model").integers(2**63))):
         if name in BUILT_IN_MODELS:
             build = partial(_sequential, name) if name in LAYER_WIDTHS else _resnet18
             study(model := build(input_shape, num_classes), torch.ones(1, *input_shape))
@@ -47,7 +47,7 @@ def build_model(name: str, input_shape: tuple[int, ...], num_classes: int, seed:
             example = example_for(model, input_shape)
             _keep_masks_local(model)
             _require_logits(name, model, example, num_classes)
-            _require_training(name, model.train(), example)
+            _require_training(name, in_mode(model, True), example)
             return model
     raise InputError(
         f"model: unknown name {name!r}{suggestion(name, BUILT_IN_MODELS) or '.'} "
@@ -154,6 +154,19 @@ def _require_training(reference: str, model: nn.Module, example: Tensor) -> None
         raise InputError(f"model: {reference!r} fails in a step of training ({error!r})") from error
     if all(parameter.grad is None for parameter in trial.parameters()):
         raise InputError(f"model: {reference!r} leaves no gradient to train with")
+
+
+def require_repeatable(name: str, model: nn.Module, again: nn.Module, input_shape: Shape) -> None:
+    """Nodes, and whoever loads the run, build the model `again` and give it the state alone."""
+    example, answers = example_for(model, input_shape), []
+    for each in (copy_model(model), load_arrays(again, arrays_of(model))):
+        with same_draws(), torch.no_grad():
+            answers.append(heads_of(in_mode(each, False), example)[0])
+    if not torch.allclose(answers[0], answers[1], rtol=1e-3, atol=1e-5, equal_nan=True):
+        raise InputError(
+            f"model: {name!r} holds numbers that differ each time it is built and are not in its "
+            "state_dict, so they could not be saved; register them with register_buffer"
+        )
 
 
 def starts_at_random(name: str, input_shape: tuple[int, ...], num_classes: int) -> bool:

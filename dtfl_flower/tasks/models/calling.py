@@ -29,6 +29,12 @@ def notes_of(model: nn.Module) -> Notes:
     return notes
 
 
+def in_mode(model: nn.Module, training: bool) -> nn.Module:
+    """A user's own `train` need not return the model."""
+    model.train(training)
+    return model
+
+
 def tensors_in(value: Any) -> Iterator[Tensor]:
     """Yield the tensors in any nest of sequences and mappings."""
     if isinstance(value, Tensor):
@@ -56,6 +62,8 @@ def heads_of(model: nn.Module, x: Tensor) -> list[Tensor]:
     x = x.to(notes.get("input_type", x.dtype), copy=True)  # A model may work on it in place.
     heads = heads_in(model(x), notes.get("classes"))
     heads = [heads[0], *heads[notes.get("heads", len(heads)) :]]
+    # A model that ends in `squeeze()` drops the axis of a single example.
+    heads = [head if head.ndim > 1 else head[None] for head in heads]
     return [head.to(torch.promote_types(head.dtype, torch.float32)) for head in heads]
 
 
@@ -89,7 +97,7 @@ def _norms(model: nn.Module) -> list[nn.Module]:
 
 def study(model: nn.Module, example: Tensor, classes: int | None = None) -> Any:
     """Run a copy of `model` in evaluation, take its notes, and return its output."""
-    trial = copy_model(model, {each: each.detach() for each in model.parameters()}).eval()
+    trial = in_mode(copy_model(model, {each: each.detach() for each in model.parameters()}), False)
     weights, norms = _weights(trial), _norms(trial)
     called: list[nn.Module] = []
     with ExitStack() as hooks, torch.no_grad():

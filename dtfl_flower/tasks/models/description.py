@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 from torch import Tensor, nn
 
-from dtfl_flower.tasks.models.calling import CONVOLUTIONS, heads_of, scalable_weights
+from dtfl_flower.tasks.models.calling import CONVOLUTIONS, heads_of, in_mode, scalable_weights
 from dtfl_flower.tasks.models.coupling import Group, coupled_groups
 from dtfl_flower.tasks.models.operations import Operations
 from dtfl_flower.tasks.models.probing import probe_of, probing
@@ -37,9 +37,9 @@ def describe_model(
     with warnings.catch_warnings(action="ignore"):
         probe, example = probe_of(model, input_shape)
         trace = UnitTracer(probe)
-        passes = {False: _traced(probe.eval(), example, trace)}
+        passes = {False: _traced(in_mode(probe, False), example, trace)}
         with suppress(Exception):  # A user's own loop may train it with other arguments.
-            passes[True] = _traced(probe.train(), example, trace)
+            passes[True] = _traced(in_mode(probe, True), example, trace)
         counted, _ = passes[max(passes)]
         whole = _whole(probe, counted, _classifier(probe, *passes[False]))
         if not prunable:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from dtfl_flower.tasks.models.calling import in_mode
 from twins.base.errors import InputError
 
 LOOKUPS = (functional.embedding, functional.embedding_bag, functional.one_hot)
@@ -77,7 +78,7 @@ def _failure(model: nn.Module, batch: Tensor) -> str:
     modes = {layer: layer.training for layer in model.modules()}
     try:
         with torch.no_grad():
-            model.eval()(batch.clone())
+            in_mode(model, False)(batch.clone())
     except Exception as error:  # A user's forward pass may raise anything.
         return repr(error)
     finally:

@@ -50,13 +50,13 @@ def _uncompiled() -> AbstractContextManager[Any]:
 
 
 @contextmanager
-def same_draws() -> Iterator[None]:
+def same_draws(seed: int = 0) -> Iterator[None]:
     """Borrow the global generators of PyTorch, Python and NumPy, and put them back."""
     saved = random.getstate(), np.random.get_state()
-    random.seed(0)
-    np.random.seed(0)
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
     try:
-        with seeded(torch.device("cpu"), 0):
+        with seeded(torch.device("cpu"), seed):
             yield
     finally:
         random.setstate(saved[0])

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from dtfl_flower.tasks.models.calling import CONVOLUTIONS, heads_of
+from dtfl_flower.tasks.models.calling import CONVOLUTIONS, heads_of, in_mode
 from dtfl_flower.tasks.models.copying import BACKWARD_HOOKS, copy_model, gradient_hooks, has_hooks
 from dtfl_flower.tasks.models.probing import probing, same_draws
 from dtfl_flower.tasks.models.shrinking import cut, shrink
@@ -39,9 +39,9 @@ def check(probe: nn.Module, x: Tensor, mask: Mask, modes: list[bool]) -> bool:
     small, whole, separable = shrink(probe, mask), _silenced(probe, mask), True
     for training in modes:
         with probing(), _Recording(small, mask) as recording:
-            found = heads_of(small.train(training), x)
+            found = heads_of(in_mode(small, training), x)
         with probing(), _Replay(whole, mask, recording.calls) as replay:
-            expected = heads_of(whole.train(training), x)
+            expected = heads_of(in_mode(whole, training), x)
         _require_close(found, expected)
         separable &= replay.separable
     if has_hooks(probe, BACKWARD_HOOKS):
@@ -152,7 +152,7 @@ class _Replay(_Layers):
 
 def _check_hooks(probe: nn.Module, x: Tensor, mask: Mask) -> None:
     """Hooks must do to a narrow gradient what they do to its part of a whole one."""
-    small, whole = shrink(probe, mask).train(), copy_model(probe)
+    small, whole = in_mode(shrink(probe, mask), True), copy_model(probe)
     with same_draws(), torch.enable_grad():
         torch.stack(heads_of(copy_model(small), x)).sum().backward()
     for name, narrow in small.named_parameters():

@@ -116,7 +116,31 @@ class Noted(Net):
         assert state == {"version": 3}
 
 
+class MaxNorm(Net):
+    def forward(self, x):
+        self.first.weight.data = torch.renorm(self.first.weight.data, 2, 0, 0.6)
+        return super().forward(x)
+
+
+class OwnModes(Net):
+    def train(self, mode=True):
+        super().train(mode)
+
+
+class Projecting(Net):
+    def __init__(self, draw=np.random.normal):
+        super().__init__()
+        self.mix = torch.eye(5) + torch.tensor(draw(0, 0.3, (5, 5))).float()
+
+    def forward(self, x):
+        return super().forward(x @ self.mix)
+
+
 KINDS = {
+    "max norm": MaxNorm,
+    "own modes": OwnModes,
+    "constants": Projecting,
+    "squeezed": lambda: Net(lambda _, hidden, logits: logits.squeeze()),
     "tuple": lambda: Net(lambda _, hidden, logits: (logits, hidden)),
     "logits last": lambda: Net(lambda _, hidden, logits: [hidden, logits]),
     "named tuple": lambda: Net(lambda _, hidden, logits: Named(hidden[:, :2] * 0, logits)),
@@ -230,7 +254,16 @@ def test_hooks_act_as_in_plain_pytorch(own, hook, narrow):
 
 
 @pytest.mark.parametrize(
-    "kind", ["weight norm", "spectral norm", "older weight norm", "pruned", "tapped", "recomputed"]
+    "kind",
+    [
+        "weight norm",
+        "spectral norm",
+        "older weight norm",
+        "pruned",
+        "tapped",
+        "recomputed",
+        "max norm",
+    ],
 )
 def test_training_is_plain_pytorchs(own, kind):
     model = build_model(own(KINDS[kind]), (5,), 2, seed=0)
@@ -296,3 +329,27 @@ def test_scaling_stays_out_of_running_statistics(own):
     baked = shrink(model, mask, 1.0, baked=True)
     assert torch.equal(baked.out.weight, 2 * model.out.weight[:, :3])
     assert torch.equal(baked.second.weight, model.second.weight[:3, :4])
+
+
+def test_a_squeezed_answer_to_one_example_trains(own):
+    model = build_model(own(KINDS["squeezed"]), (5,), 2, seed=0)
+    job = Job(
+        {n: a.copy() for n, a in arrays_of(model).items()},
+        np.arange(1),
+        1,
+        np.random.default_rng(0),
+    )
+    (done,) = Trainer(model, X, Y, TrainingSettings(device="cpu")).train([job])
+    expected = functional.cross_entropy(model(torch.from_numpy(X[:1])), torch.tensor(Y[0]))
+    assert done.loss == pytest.approx(expected.item())
+
+
+def test_constants_are_drawn_again_when_the_model_is_loaded_or_else_refused(own, tmp_path):
+    values = {"dataset": "own:data", "strategy": "fedavg", "num-server-rounds": 1, "fleet": "ideal"}
+    run = dtfl.run(
+        values | {"model": own(Projecting)}, out=tmp_path / "a", quiet=True, report=False
+    )
+    assert torch.equal(run.model().mix, run.model().mix)
+    unseeded = own(lambda: Projecting(np.random.default_rng().normal))
+    with pytest.raises(dtfl.InputError, match="register_buffer"):
+        dtfl.run(values | {"model": unseeded}, out=tmp_path / "b", quiet=True)
