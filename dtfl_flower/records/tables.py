@@ -19,15 +19,17 @@ def from_text(value: str) -> str:
     return value.removeprefix("'")
 
 
-def _cell(value: object) -> object:
-    if isinstance(value, float):
-        return "" if value != value else f"{value:.10g}"
-    return as_text(value) if isinstance(value, str) else value
-
-
 def table_bytes(rows: Iterable[Sequence[object]]) -> bytes:
     text = io.StringIO()
-    csv.writer(text).writerows([_cell(value) for value in row] for row in rows)
+    csv.writer(text).writerows(
+        [
+            (f"{value:.10g}" if value == value else "")
+            if isinstance(value, float)
+            else (as_text(value) if isinstance(value, str) else value)
+            for value in row
+        ]
+        for row in rows
+    )
     return text.getvalue().encode()
 
 

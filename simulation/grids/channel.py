@@ -154,7 +154,7 @@ class SimulatedChannel:
             old["ticket"][(old["expires_s"] < self.clock_s) & (self.clock_s < old["arrival_s"])]
         )
         flights = self._launch(orders)
-        self._flights = np.concatenate([self._flights, flights])
+        self._flights = np.concatenate([self._flights, flights], dtype=FLIGHT)
         self.issued += len(tickets := flights["ticket"].tolist())
         told = self.participants.acting(orders, flights["steps"])
         if not orders.lasting:
@@ -189,7 +189,7 @@ class SimulatedChannel:
         if not (unread := [self._unread.pop(t) for t in sorted(tickets) if t in self._unread]):
             return early
         replies = self.workers(Orders.of_rows([each[:2] for each in unread]), intake)
-        flights = np.concatenate([own[row : row + 1] for _, row, own in unread])
+        flights = np.array([own[row] for _, row, own in unread], FLIGHT)
         run = run_of(flights)
         measured = (
             flights["arrival_s"] - flights["sent_s"],
@@ -226,7 +226,7 @@ class SimulatedChannel:
 
     def _settle(self) -> None:
         if self._landed:
-            self._settlements += settle(np.concatenate(self._landed), self.world, self.clock_s)
+            self._settlements += settle(np.concatenate(self._landed, dtype=FLIGHT), self.world, self.clock_s)
             self._landed, self._seen = [], None
 
     def _launch(self, orders: Orders) -> Flights:

@@ -10,7 +10,9 @@ _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 def stream(seed: int, purpose: str, *keys: int) -> np.random.Generator:
     """Return the generator for one purpose and, usually, one round and device."""
-    return np.random.default_rng([seed, zlib.crc32(purpose.encode()), len(keys), *keys])
+    words = [seed, zlib.crc32(purpose.encode()), len(keys), *keys]
+    fit = 0 <= min(words) <= max(words) < 2**32  # The same entropy, which NumPy then reads faster.
+    return np.random.Generator(np.random.PCG64(np.array(words, np.uint32) if fit else words))
 
 
 def _mix(bits: NDArray[np.uint64]) -> NDArray[np.uint64]:

@@ -68,7 +68,7 @@ def test_a_numpy_client_understands_our_fit_message_and_we_its_reply():
     internals.allow_messages_outside_a_run()
     content = internals.fit_ins_content(FitIns(ndarrays_to_parameters([np.ones(2)]), {}))
     assert internals.is_fit_instruction(content)
-    content[internals.config_key(content)]["local-steps"] = 4
+    internals.config_of(content)["local-steps"] = 4
     app = ClientApp(client_fn=lambda context: Doubler().to_client())
     reply = app(Message(content, 2, MessageType.TRAIN), Context(1, 2, {}, RecordDict(), {}))
 
