@@ -15,6 +15,7 @@ from timing import DTFL, Figures, compared, in_turns, show, timed, timed_run
 
 import dtfl_flower as dtfl
 from dtfl_flower.running import runner
+from dtfl_flower.training.clients import Clients
 from dtfl_flower.training.trainer import Trainer
 
 FIRST_ROUND = """
@@ -51,24 +52,27 @@ def start_up(arguments: argparse.Namespace) -> pd.DataFrame:
 def split_rounds(scenario: Path, values: dict[str, Any]) -> Figures:
     """Return the seconds in a round that go on training and testing, and on all else."""
     spent_s: list[float] = []
+    scoring_s: list[float] = []
 
-    def clocked(function: Callable[..., Any]) -> Callable[..., Any]:
+    def clocked(function: Callable[..., Any], times_s: list[float] = spent_s) -> Callable[..., Any]:
         def call(*arguments: Any) -> Any:
             start_s, result = time.perf_counter(), function(*arguments)
-            spent_s.append(time.perf_counter() - start_s)
+            times_s.append(time.perf_counter() - start_s)
             return result
 
         return call
 
-    train, scorer_for = Trainer.train, runner.scorer_for
+    train, score, scorer_for = Trainer.train, Clients.score, runner.scorer_for
     with (
         tempfile.TemporaryDirectory() as out,
         mock.patch.object(Trainer, "train", clocked(lambda *given: list(train(*given)))),
+        mock.patch.object(Clients, "score", clocked(lambda *given: list(score(*given)), scoring_s)),
         mock.patch.object(runner, "scorer_for", lambda *given: clocked(scorer_for(*given))),
     ):
         rounds = dtfl.run(scenario, values, out=Path(out), quiet=True, report=False).rounds
-    work_s = sum(spent_s) / len(rounds)
-    return {"work_s": work_s, "else_s": rounds.wall_s.iloc[-1] / len(rounds) - work_s}
+    work_s, scouts_s = sum(spent_s) / len(rounds), sum(scoring_s) / len(rounds)
+    else_s = rounds.wall_s.iloc[-1] / len(rounds) - work_s
+    return {"work_s": work_s, "else_s": else_s, "of_which_scoring_s": scouts_s}
 
 
 def overhead(arguments: argparse.Namespace) -> pd.DataFrame:

@@ -45,17 +45,15 @@ class CompletionNetwork(nn.Module):
         Return the logits [B, P] and the temporal attention [B, P, L].
         """
         batch, plans = last.shape[:2]
-        state = history.new_zeros(batch, self.gru.hidden_size)
-        states = []
-        for step in self._attend(self._encode(history)).unbind(1):
-            state = self.gru(step, state)
-            states.append(state)
-        earlier = torch.stack(states, dim=1)
-
-        encoded = self._encode(last)
-        final = self.gru(self._attend(encoded).flatten(0, 1), state.repeat_interleave(plans, 0))
+        encoded = self._encode(torch.cat([history, last], dim=1))
+        past, now = self._attend(encoded).split([history.shape[1], plans], dim=1)
+        # The cell over a whole sequence, in one call.
+        start = past.new_zeros(1, batch, self.gru.hidden_size)
+        weights = tuple(self.gru.parameters())
+        earlier, (state,) = torch.gru(past, start, weights, True, 1, 0.0, False, False, True)
+        final = self.gru(now.flatten(0, 1), state.repeat_interleave(plans, 0))
         context, alpha = self._recall(earlier, final.unflatten(0, (batch, plans)))
-        return self.head(torch.cat([context, encoded], dim=-1))[..., 0], alpha
+        return self.head(torch.cat([context, encoded[:, -plans:]], dim=-1))[..., 0], alpha
 
     def _recall(self, earlier: Tensor, final: Tensor) -> tuple[Tensor, Tensor]:
         scores = torch.cat([final @ earlier.mT, final.square().sum(-1, keepdim=True)], dim=-1)

@@ -1,7 +1,7 @@
 """A fleet at work: who is online, what work costs, and what training has drained."""
 
 from collections.abc import Iterable
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -37,7 +37,7 @@ class Workload:
 
         def costs(masks: Iterable[Mask | None]) -> Arrays:
             kinds = list(zip(masks, sizes.tolist(), (m.codec for m in orders.models), strict=True))
-            known = {kind: astuple(self.layout.cost(*kind)) for kind in set(kinds)}
+            known = {kind: [*vars(self.layout.cost(*kind)).values()] for kind in set(kinds)}
             table = np.array([known[kind] for kind in kinds], float)
             return dict(zip(Cost.__annotations__, table.T, strict=True))
 

@@ -1,6 +1,7 @@
 """The twins' latency and energy formulas: what some work would cost each device now."""
 
 from dataclasses import dataclass, fields
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -46,12 +47,12 @@ class Outlook:
     battery_wh: Floats
     """These two are NaN where the device has not said."""
 
-    @property
+    @cached_property
     def lead_s(self) -> Floats:
         """The time to allow for Flower's fixed cost per message, with room for its swings."""
         return self.overhead_s + OVERHEAD_SWINGS * self.overhead_swing_s
 
-    @property
+    @cached_property
     def untimed(self) -> Bools:
         """Real nodes whose overhead is known only from an empty message."""
         return (self.overhead_s > 0) & (self.overhead_swing_s == 0)
@@ -126,37 +127,37 @@ class Forecast:
     def __getitem__(self, rows: Any) -> "Forecast":
         return Forecast.of(self.outlook[rows], self.work[rows], self.uplink, self.deadline_s[rows])
 
-    @property
+    @cached_property
     def transfer_s(self) -> Floats:
         return self.download_s + self.upload_s
 
-    @property
+    @cached_property
     def total_s(self) -> Floats:
         return self.transfer_s + self.compute_s
 
-    @property
+    @cached_property
     def before_computing_s(self) -> Floats:
         return self.outlook.lead_s + self.download_s
 
-    @property
+    @cached_property
     def turnaround_s(self) -> Floats:
         return self.outlook.lead_s + self.total_s
 
-    @property
+    @cached_property
     def working_s(self) -> Floats:
         """What the overhead leaves of the deadline, for transfers and computing."""
         return np.maximum(self.deadline_s - self.outlook.lead_s, 1e-9)
 
-    @property
+    @cached_property
     def step_s(self) -> Floats:
         return self.compute_s / np.maximum(self.work.steps, 1)
 
-    @property
+    @cached_property
     def least_compute_s(self) -> Floats:
         """The computing that the device does however late it runs."""
         return np.where(np.isfinite(self.work.budget_s), self.step_s, self.compute_s)
 
-    @property
+    @cached_property
     def expected_steps(self) -> Floats:
         """The steps that the device should take before it stops to upload."""
         spare_s = (
@@ -164,10 +165,10 @@ class Forecast:
         )
         return np.minimum(self.work.steps, np.maximum(spare_s / (self.step_s + 1e-12) + 0.5, 1))
 
-    @property
+    @cached_property
     def expected_s(self) -> Floats:
         return self.transfer_s + self.expected_steps * self.step_s
 
-    @property
+    @cached_property
     def energy_j(self) -> Floats:
         return self.outlook.power_w * self.expected_s

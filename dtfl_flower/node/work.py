@@ -158,6 +158,6 @@ def _cost(message: Message, context: Context, working_s: float) -> float:
 def answer_evaluation(message: Message, context: Context) -> Message:
     readings = _readings(context, instruction := instruction_in(message))
     clients, orders = _orders(context, arrays_in(message.content), instruction)
-    content = RecordDict({METRICS: MetricRecord(clients.score(orders, 0))})
+    content = RecordDict({METRICS: MetricRecord(next(clients.score(orders)))})
     report_of(content).update(readings)
     return Message(content, reply_to=message)

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import cached_property, lru_cache
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,7 +24,13 @@ from strategies.aggregation.aggregator import Updates
 from strategies.aggregation.intake import Intake
 from strategies.channels.orders import Orders, Reply
 from strategies.protocol.codecs import PLAIN
-from strategies.protocol.contract import HELD_CLASSES, LARGEST_REPORT, Hyperparameters, Report
+from strategies.protocol.contract import (
+    HELD_CLASSES,
+    LARGEST_REPORT,
+    Hyperparameters,
+    Instruction,
+    Report,
+)
 from strategies.submodels.masks import Mask
 from strategies.submodels.padding import Outline, Padding
 from twins.base.arrays import Arrays, Bools, Ints
@@ -65,7 +72,9 @@ class Clients:
         """Be a simulated fleet's workers. Each piece is folded in before the next is trained."""
         devices, replies = orders.devices.tolist(), {}
         if not (orders.trains and intake):
-            return [Reply(d, metrics=self.score(orders, row)) for row, d in enumerate(devices)]
+            return [
+                Reply(d, metrics=own) for d, own in zip(devices, self.score(orders), strict=True)
+            ]
         own_classes = orders.column("own_classes_only", False)
         for rows, block, reports in self.train(orders):
             faults = intake.take(block, orders.models[rows[0]].codec, own_classes[rows[0]])
@@ -116,9 +125,15 @@ class Clients:
                     sent = Updates.of_one(own.devices[0], arrays, own.weights[0], model.mask)
                     yield Piece([row], sent, [report])
 
-    def score(self, orders: Orders, row: int) -> dict[str, Any]:
-        """Return the metrics of the model that was sent, on a device's examples."""
-        device, model, asked = int(orders.devices[row]), orders.models[row], orders.instruction(row)
+    def score(self, orders: Orders) -> Iterator[dict[str, Any]]:
+        """Yield the metrics of the model that was sent, on each device's examples."""
+        for model, rows in groupby(range(len(orders.devices)), orders.models.__getitem__):
+            evaluator = self._narrow_evaluator(model.mask.packed) if model.mask else self.evaluator
+            evaluator.load(model.arrays)
+            for row in rows:
+                yield self._metrics(evaluator, int(orders.devices[row]), orders.instruction(row))
+
+    def _metrics(self, evaluator: Evaluator, device: int, asked: Instruction) -> dict[str, Any]:
         x, y, labels = self.data.x_test, self.data.y_test, self.data.y_test
         if not asked.held_out:
             labels = self.data.y_train[rows := self.partition.indices(device)]
@@ -128,8 +143,7 @@ class Clients:
             x, y = self.data.x_train[rows], self.data.y_train[rows]
         if not len(y):
             return {"num-examples": 0}
-        evaluator = self._narrow_evaluator(model.mask.packed) if model.mask else self.evaluator
-        scores = evaluator(model.arrays, x, y)
+        scores = self._task.metrics(evaluator.logits(x), y)
         # A sample has the classes in other proportions than the device's data.
         scored = np.array(scores.class_examples)
         weights = np.bincount(labels, minlength=len(scored)) / np.maximum(scored, 1)

@@ -18,7 +18,7 @@ from dtfl_flower.training.stacked.stack import Stack
 from dtfl_flower.training.stacked.tracing import program_of
 from twins.base.arrays import Arrays, Shape
 
-BATCH_SIZES = {"cpu": 100, "cuda": 2500}
+BATCH_SIZES = {"cpu": 128, "cuda": 2500}
 LARGE_TEST_SET = 2000
 """So many examples are the server's, whose shapes recur, and not some device's own."""
 
@@ -29,6 +29,7 @@ class Evaluator:
         self._model = in_mode(copy_model(model).to(self._processor), False)
         exchanged = set(task.exchanged(model))
         self._held = {name: a for name, a in arrays_of(model).items() if name not in exchanged}
+        self._size = sum(parameter.numel() for parameter in model.parameters())
         self._programs: dict[Shape, Program | None] = {}
 
     @full_precision()
@@ -36,9 +37,8 @@ class Evaluator:
         """Return the model's answers."""
         batches = torch.from_numpy(x).to(self._processor).split(BATCH_SIZES[self._processor.type])
         program = self._program(batches[0]) if len(x) else None
-        weights = sum(parameter.numel() for parameter in self._model.parameters())
         recurs = program and len(x) >= LARGE_TEST_SET
-        with torch.inference_mode(), fastest_for(len(x) * weights if recurs else 0):
+        with torch.inference_mode(), fastest_for(len(x) * self._size if recurs else 0):
             # A stack has channels last, which is faster, but which a user's own pass may refuse.
             if program and program.convolves:
                 stack = Stack(program, [arrays_of(self._model)], self._processor)

@@ -226,7 +226,9 @@ class SimulatedChannel:
 
     def _settle(self) -> None:
         if self._landed:
-            self._settlements += settle(np.concatenate(self._landed, dtype=FLIGHT), self.world, self.clock_s)
+            self._settlements += settle(
+                np.concatenate(self._landed, dtype=FLIGHT), self.world, self.clock_s
+            )
             self._landed, self._seen = [], None
 
     def _launch(self, orders: Orders) -> Flights:

@@ -41,11 +41,16 @@ class Mask:
         axes = iter(np.split(bits, np.cumsum(lengths)))
         return cls({name: tuple(next(axes) for _ in shape) for name, shape in whole_shapes.items()})
 
+    @cached_property
+    def _indices(self) -> dict[str, Any]:
+        cuts = {
+            n: [at for at, axis in enumerate(a) if not axis.all()] for n, a in self.kept.items()
+        }
+        return {n: np.ix_(*self.kept[n][: cut[-1] + 1]) if cut else ... for n, cut in cuts.items()}
+
     def index(self, name: str) -> Any:
         """Return the index that picks the kept part out of the whole tensor."""
-        axes = self.kept[name]
-        cut = [position for position, axis in enumerate(axes) if not axis.all()]
-        return np.ix_(*axes[: cut[-1] + 1]) if cut else ...
+        return self._indices[name]
 
     def slice(self, arrays: Arrays) -> Arrays:
         return {name: values[self.index(name)] for name, values in arrays.items()}

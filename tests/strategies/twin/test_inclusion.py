@@ -177,7 +177,7 @@ def test_a_scouts_sample_holds_every_class_and_stands_for_all_its_data(tmp_path)
     )
     bench = Bench(values | {"batch-size": 4})
     clients, asked = bench.experiment.clients, questions(np.zeros(1, int), SubModel(bench.start), 9)
-    whole, sample = (clients.score(asked.telling(local_steps=n), 0) for n in (None, 32))
+    whole, sample = (next(clients.score(asked.telling(local_steps=n))) for n in (None, 32))
     assert sample["class-examples"] == [62, 62, 4]
     assert sample["loss"] == pytest.approx(whole["loss"], rel=0.1)
 
