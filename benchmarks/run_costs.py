@@ -20,7 +20,8 @@ from dtfl_flower.training.trainer import Trainer
 
 FIRST_ROUND = """
 import os, sys
-from dtfl_flower import cli, progress
+from dtfl_flower import cli
+from dtfl_flower.running import progress
 unwanted = {"flwr_datasets", "torchvision"}
 progress.RunProgress.show = lambda *_: os._exit(bool(unwanted & set(sys.modules)))
 cli.main()

@@ -33,10 +33,6 @@ def table_bytes(rows: Iterable[Sequence[object]]) -> bytes:
     return text.getvalue().encode()
 
 
-def append_rows(path: Path, rows: Iterable[Sequence[object]]) -> None:
-    append_bytes(path, table_bytes(rows))
-
-
 def append_bytes(path: Path, content: bytes) -> None:
     """Add all of it or, on a full disk, none: half a row could pass for a whole one."""
     rest = memoryview(content)

@@ -10,7 +10,7 @@ import tomli_w
 
 from dtfl_flower.records.folder import Run
 from dtfl_flower.records.rows import ClientRow, RoundRow
-from dtfl_flower.records.tables import append_rows
+from dtfl_flower.records.tables import append_bytes, table_bytes
 from dtfl_flower.report.page import write_run_report
 
 CURVE = ((10, 0.2), (20, 0.5), (30, 0.8))
@@ -28,8 +28,8 @@ def make_run(folder, time_s=None, *, curve=CURVE, invited=INVITATIONS, notes=Non
         for n, (clock_s, accuracy) in enumerate(curve, start=1)
     ]
     clients = [ClientRow(n, d, p, 0.25, 0.5, 1, o, 1, 1, 0, 1, 1, 0) for n, d, p, o in invited]
-    append_rows(folder / "rounds.csv", [RoundRow._fields, *rounds])
-    append_rows(folder / "clients.csv", [ClientRow._fields, *clients])
+    append_bytes(folder / "rounds.csv", table_bytes([RoundRow._fields, *rounds]))
+    append_bytes(folder / "clients.csv", table_bytes([ClientRow._fields, *clients]))
     summary = {
         "format_version": 1,
         "rounds": len(curve),
@@ -59,7 +59,7 @@ def figure_texts(page):
 
 
 def add_table(run, name, rows):
-    append_rows(run.folder / name, [COLUMNS[name].split(), *rows])
+    append_bytes(run.folder / name, table_bytes([COLUMNS[name].split(), *rows]))
     return run
 
 

@@ -11,10 +11,10 @@ from dtfl_flower import run
 
 FILL = """
 import sys, numpy, pathlib
-from dtfl_flower.records.tables import append_rows
+from dtfl_flower.records.tables import append_bytes
 from twins.base.storage import write_arrays
 for write in (
-    lambda: append_rows(pathlib.Path("rows.csv"), [[0.5]] * 1000),
+    lambda: append_bytes(pathlib.Path("rows.csv"), b"0.5," * 1000),
     lambda: write_arrays(pathlib.Path("state"), "checkpoint", 1, {"a": numpy.ones(1000)}),
 ):
     try:

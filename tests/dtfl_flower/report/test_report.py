@@ -10,7 +10,7 @@ import pytest
 from fabricated import figure_texts, make_run, page_of
 
 from dtfl_flower.records.rows import OUTCOMES
-from dtfl_flower.records.tables import append_rows
+from dtfl_flower.records.tables import append_bytes, table_bytes
 from dtfl_flower.report import details, measures, tables
 from dtfl_flower.report.charts.canvas import OUTCOME_COLOURS, paper_style
 from dtfl_flower.report.charts.curves import accuracy_chart
@@ -172,7 +172,7 @@ def test_a_sweep_counts_only_its_report_rows(tmp_path):
     (tmp_path / "sweep/stopped/summary.json").unlink()
     rows = [("tuned", "tune", "finished"), ("=used", "report", "finished")]
     rows = [("folder", "phase", "status"), *rows, ("crashed", "report", "failed")]
-    append_rows(tmp_path / "sweep/results.csv", rows)
+    append_bytes(tmp_path / "sweep/results.csv", table_bytes(rows))
     (tmp_path / "sweep/loop").symlink_to(tmp_path)
     found = search([tmp_path, tmp_path / "sweep"])
     assert ([run.folder.name for run in found.runs], found.tuning_runs) == (["=used"], 1)
