@@ -132,7 +132,8 @@ class Experiment:
         reason = why_no_growth(self._coupled_layout)
         if not (reason or starts_at_random(config.model, self.input_shape, self._classes)):
             reason = "not all of its weights are drawn at random"
-        if reason and config.start_width and not config.resume:
+        has_begun = config.resume and Path(config.resume, "config.toml").exists()
+        if reason and config.start_width and not has_begun:
             raise InputError(f"start-width: the model {config.model} cannot grow, as {reason}")
         return 1.0 if reason else width
 

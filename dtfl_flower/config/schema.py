@@ -203,7 +203,7 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 def read_values(path: Path) -> Values:
     """Read a config file. Its paths are relative to it."""
-    return anchored(upgraded(flatten(read_toml(path))), path.parent)
+    return anchored(flatten(read_toml(path)), path.parent)
 
 
 def parse_assignments(assignments: Iterable[str]) -> Values:
@@ -233,6 +233,7 @@ def _is_leaf(values: Values) -> bool:
 def make_config(values: Mapping[str, Any]) -> Config:
     """Check settings and fill in the rest. Relative paths start from the working folder."""
     values = {k: v for k, v in flatten(values).items() if not (k in IMPLIED_KEYS and v == NOT_SET)}
+    values = upgraded(values)  # Only now is the strategy known.
     for key in values:
         _require_known(key)
     preset = PRESETS.get(str(values.get("strategy")), {})

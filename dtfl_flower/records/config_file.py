@@ -6,6 +6,7 @@ from typing import Any
 import tomli_w
 import tomlkit
 
+from dtfl_flower.config.migration import upgraded
 from dtfl_flower.config.schema import Config, read_values
 from twins.base.storage import replacing
 
@@ -19,7 +20,7 @@ def write_config(config: Config, path: Path) -> None:
 
 
 def _updated(text: str, config: Config, path: Path) -> str:
-    document, saved = tomlkit.parse(text), read_values(path)
+    document, saved = tomlkit.parse(text), upgraded(read_values(path))
     for key, value in config.values().items():
         if saved.get(key) != value:
             topic, dot, name = key.rpartition(".")

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from dtfl_flower.config.migration import upgraded
 from dtfl_flower.config.schema import DEFAULTS, Config, Values, is_path, read_values
 from dtfl_flower.records.folder import require_unused
 from twins.base.errors import InputError
@@ -33,7 +34,7 @@ def saved_values(folder: Path) -> Values:
     if not (folder / "config.toml").exists():
         require_unused(folder)
         return {}
-    return read_values(folder / "config.toml")
+    return upgraded(read_values(folder / "config.toml"))
 
 
 def require_same_run(config: Config, folder: Path) -> None:

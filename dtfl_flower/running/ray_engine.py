@@ -11,6 +11,7 @@ from dataclasses import replace
 from typing import Any
 from urllib.parse import urlsplit
 
+import grpc
 import numpy as np
 import ray
 from ray.exceptions import RayError, RayTaskError
@@ -40,7 +41,12 @@ def connect(address: str, key: str) -> None:
             if not (parts.hostname and parts.port):
                 raise ValueError('it should be HOST:PORT, ray://HOST:PORT or "auto"')
             socket.create_connection((parts.hostname, parts.port), CONNECT_WAIT_S).close()
+            if os.environ.get("RAY_USE_TLS", "0").lower() not in ("1", "true"):
+                with grpc.insecure_channel(parts.netloc, [("grpc.enable_http_proxy", 0)]) as link:
+                    grpc.channel_ready_future(link).result(CONNECT_WAIT_S)
         ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
+    except grpc.FutureTimeoutError:
+        raise InputError(f"{key}: cannot connect to {address!r} (it is not Ray's port)") from None
     except (OSError, ValueError, RuntimeError) as error:
         raise InputError(f"{key}: cannot connect to {address!r} ({error})") from error
 

@@ -40,8 +40,15 @@ def run_sweep(
     sweep = read_sweep(source, overrides)
     entrants = plan(sweep)
     samples = [setting.report[0] for entrant in entrants for setting in entrant.settings]
-    if ray_address and any(cell.values["engine"] == "flower" for cell in samples):
+    engines = {cell.values["engine"] for cell in samples}
+    if ray_address and "flower" in engines:
         raise InputError('engine: "flower" starts its own Ray, so it cannot go with ray-address')
+    if "ray" in engines:
+        if ray_address or (workers or 1) > 1:
+            raise InputError(
+                'engine: "ray" gives each cell the whole cluster; leave out workers and ray-address'
+            )
+        workers = 1
     folder = Path(samples[0].values["out-dir"], sweep.name) if out is None else Path(out)
     console = plain_console(quiet=quiet)
     from dtfl_flower.sweep.closing import print_outcome, write_sweep_report

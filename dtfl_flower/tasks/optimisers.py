@@ -8,8 +8,9 @@ from torch import Tensor
 
 from dtfl_flower.config.learning import TrainingSettings
 
-Gradient = Tensor | Callable[[Tensor, float], None]
-"""A function adds a multiple of the gradient to a tensor, so that it need never be stored."""
+Gradient = Tensor | Callable[[Tensor, float], None] | None
+"""A function adds a multiple of the gradient to a tensor, so that it need never be stored.
+With None, the loss did not depend on the weight, which then stays as it is."""
 
 
 class Optimiser(Protocol):
@@ -31,6 +32,8 @@ class Sgd:
         rate, momentum = self._settings.learning_rate, self._settings.momentum
         pull = self._settings.weight_decay + self._mu
         for index, gradient in enumerate(gradients):
+            if gradient is None:
+                continue
             weight = self._weights[index]
             if devices < weight.shape[0]:
                 weight = weight[:devices]

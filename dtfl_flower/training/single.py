@@ -29,13 +29,13 @@ class SingleDevice:
 
     def gradients(self, loss: Tensor) -> Sequence[Gradient]:
         loss.backward()  # Only this runs every kind of hook.
-        gradients = []
+        gradients: list[Gradient] = []
         for parameter, weight in zip(self._parameters, self.weights, strict=True):
             if parameter.data_ptr() != weight.data_ptr():  # The model has set `weight.data` anew.
                 parameter.data = weight[0].copy_(parameter.detach())
             found, parameter.grad = parameter.grad, None
-            gradients.append((torch.zeros_like(parameter) if found is None else found).to_dense())
-        return [gradient[None] for gradient in gradients]
+            gradients.append(None if found is None else found.to_dense()[None])
+        return gradients
 
     def arrays(self) -> Arrays:
         return {name: values[None] for name, values in arrays_of(self._model).items()}

@@ -51,7 +51,7 @@ def _set_variables(strategy: Strategy, saved: dict[str, Any]) -> None:
 
 
 class FlowerAdapter(Algorithm):
-    """The strategy sees whole models. While ours grows, its dormant units just never change."""
+    """The strategy sees whole models. While ours grows, the dormant units stay as they are."""
 
     STATE = ("variables",)
 
@@ -133,7 +133,12 @@ class FlowerAdapter(Algorithm):
         settled = self._buffers.settled(self.model, from_record(arrays), blocks)
         # Some return float64, which would double what the next round downloads.
         tensors = self.layout.tensors.items()
-        return Mean({name: as_type(settled[name], tensor.dtype) for name, tensor in tensors})
+        model = {name: as_type(settled[name], tensor.dtype) for name, tensor in tensors}
+        if awake := blocks[0].mask:  # No training would undo noise in the dormant units.
+            for name, part in awake.slice(model).items():
+                model[name] = self.model[name].copy()
+                model[name][awake.index(name)] = part
+        return Mean(model)
 
     def _as_floats(self, arrays: Arrays) -> ArrayRecord:
         """Put arrays in the model's order, and in types that Flower's arithmetic is safe in."""

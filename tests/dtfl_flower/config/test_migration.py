@@ -1,6 +1,9 @@
 import pytest
 
 import dtfl_flower as dtfl
+from dtfl_flower.config.schema import parse_assignments
+from dtfl_flower.sweep.cells import plan
+from dtfl_flower.sweep.spec import read_sweep
 
 
 @pytest.mark.parametrize(
@@ -22,6 +25,18 @@ def test_a_stored_start_width_holds_only_where_the_strategy_grew(tmp_path, store
     assert dtfl.Experiment(dtfl.load_config(path)).start_width == first
 
 
+@pytest.mark.parametrize(
+    ("stored", "chosen", "first"),
+    [("twin", "fedavg", 1), ("twin", "twin-paper", 1), ("fedavg", "twin", 0.5)],
+)
+def test_it_goes_by_the_strategy_that_runs_in_the_end(tmp_path, stored, chosen, first):
+    (path := tmp_path / "base.toml").write_text(f'strategy = "{stored}"\ntwin.start-width = 0.5')
+    assert dtfl.Experiment(dtfl.load_config(path, {"strategy": chosen})).start_width == first
+    (entrant,) = plan(read_sweep({"base": path, "grid": {"strategy": [chosen]}}))
+    values = entrant.settings[0].report[0].values
+    assert dtfl.Experiment(dtfl.load_config(values)).start_width == first
+
+
 def test_the_old_key_is_answered_with_the_new():
     with pytest.raises(dtfl.InputError, match="did you mean 'start-width'"):
-        dtfl.load_config({"twin.start-width": 0.5})
+        parse_assignments(["twin.start-width=0.5"])

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -180,3 +181,15 @@ def test_a_sweep_runs_on_a_ray_cluster_of_two_nodes(tmp_path, monkeypatch):
 def test_an_address_with_no_cluster_is_refused_quickly():
     with pytest.raises(InputError, match="ray-address: cannot connect"):
         run_sweep({"config": TINY}, ray_address=f"127.0.0.1:{free_port()}")
+
+
+def test_a_port_that_is_not_rays_is_refused(monkeypatch):
+    monkeypatch.setattr("dtfl_flower.running.ray_engine.CONNECT_WAIT_S", 0.2)
+    with socket.create_server(("127.0.0.1", 0)) as other, pytest.raises(InputError, match="port"):
+        run_sweep({"config": TINY}, ray_address=f"127.0.0.1:{other.getsockname()[1]}")
+
+
+@pytest.mark.parametrize("options", [{"workers": 2}, {"ray_address": "auto"}])
+def test_cells_on_the_ray_engine_cannot_run_side_by_side(options):
+    with pytest.raises(InputError, match="the whole cluster"):
+        run_sweep({"config": TINY | {"engine": "ray"}}, **options)

@@ -223,3 +223,14 @@ def test_devices_in_one_stack_may_start_from_different_weights():
     jobs = [first[0], *second, first[1]]
     for job, result in zip(jobs, train(models[0], jobs), strict=True):
         assert_close(result.arrays, plain_loop(models[0], job)[0])
+
+
+def test_weight_decay_leaves_a_weight_that_has_no_gradient():
+    class Probe(nn.Sequential):
+        def forward(self, x):
+            return self[1](self[0](x.flatten(1)).detach())
+
+    model = Probe(nn.Linear(128, 8), nn.Linear(8, 3))
+    for own in train(model, jobs_for(model, COHORT[:3]), weight_decay=0.1, momentum=0.9):
+        assert np.array_equal(own.arrays["0.weight"], model[0].weight.detach())
+        assert not np.array_equal(own.arrays["1.weight"], model[1].weight.detach())

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from bench import Bench, ended_round, flat, recorded
+from flwr.serverapp.strategy import DifferentialPrivacyServerSideFixedClipping, FedAvg
 from torch import nn
 
 import dtfl_flower as dtfl
@@ -218,3 +219,21 @@ def test_growth_that_is_asked_for_and_impossible_is_refused(values, reason, monk
         monkeypatch.setattr(nn, factory.__name__, factory, raising=False)
     with pytest.raises(dtfl.InputError, match=f"start-width: .*{reason}"):
         Bench(values | {"start-width": 0.5})
+
+
+def test_a_privacy_strategys_noise_stays_out_of_the_dormant_units(monkeypatch):
+    def private():
+        return DifferentialPrivacyServerSideFixedClipping(FedAvg(), 1.0, 1.0, 10)
+
+    monkeypatch.setattr(nn, "private", private, raising=False)
+    bench = Bench({"strategy": "torch.nn:private", "start-width": 0.25, "fleet": "ideal"})
+    moved = (first_round(bench).arrays["1.weight"] != bench.start["1.weight"]).any(1)
+    assert moved.sum() == 16
+
+
+@pytest.mark.parametrize("resume", [False, True])
+def test_a_new_run_refuses_a_start_width_that_it_cannot_follow(tmp_path, monkeypatch, resume):
+    monkeypatch.setattr(nn, "factory", frozen, raising=False)
+    values = {"model": "torch.nn:factory", "start-width": 0.25}
+    with pytest.raises(dtfl.InputError, match="cannot grow"):
+        dtfl.run(values, out=tmp_path / "new", resume=resume, quiet=True)
