@@ -15,7 +15,8 @@ import models
 import numpy as np
 import pandas as pd
 import torch
-from models import CLASSES, SHAPE, TEXT_SHAPE, TOKENS, WINDOW_SHAPE
+from models import CLASSES, SHAPE, TEXT_SHAPE, TOKENS
+from sensor_net import WINDOW_SHAPE, sensor
 from timing import Figures, compared, in_turns, show
 from torch import nn
 
@@ -31,7 +32,7 @@ Y = np.random.default_rng(0).integers(CLASSES, size=EXAMPLES)
 OWN_MODELS: dict[str, Callable[[], nn.Module]] = {
     "handwritten": models.Handwritten,
     "with dropout": partial(models.Handwritten, 0.25),
-    "sensor": models.sensor,
+    "sensor": sensor,
     "residual": models.Residual,
     "normalised": models.normalised,
     "words": models.Words,

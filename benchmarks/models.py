@@ -10,7 +10,7 @@ from torch.nn import functional
 from dtfl_flower.tasks.models.built_in import build_model
 
 SHAPE, CLASSES = (1, 28, 28), 10
-WINDOW_SHAPE, TEXT_SHAPE, TOKENS = (6, 128), (40,), 5000
+TEXT_SHAPE, TOKENS = (40,), 5000
 
 
 def _as_the_peers_start(name: str) -> nn.Module:
@@ -76,17 +76,6 @@ class Noisy(Handwritten):
 def normalised() -> nn.Module:
     hidden = nn.Linear(math.prod(SHAPE), 64), nn.LayerNorm(64), nn.GELU()
     return nn.Sequential(nn.Flatten(), *hidden, nn.Linear(64, CLASSES))
-
-
-def sensor() -> nn.Module:
-    """For windows of an accelerometer and a gyroscope."""
-
-    def block(inputs: int, outputs: int) -> list[nn.Module]:
-        return [nn.Conv1d(inputs, outputs, 5, padding=2), nn.BatchNorm1d(outputs), nn.ReLU()]
-
-    pooled = *block(WINDOW_SHAPE[0], 16), nn.MaxPool1d(2), *block(16, 32), nn.MaxPool1d(2)
-    head = nn.AdaptiveAvgPool1d(1), nn.Flatten(), nn.Linear(64, CLASSES)
-    return nn.Sequential(*pooled, *block(32, 64), *head)
 
 
 class Residual(nn.Module):

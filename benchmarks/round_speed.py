@@ -14,8 +14,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from models import CLASSES, SHAPE
+from sensor_net import WINDOW_SHAPE
 from timing import Figures, compared, figures_of, in_turns, show, timed_run
 
 import dtfl_flower as dtfl
@@ -111,6 +113,20 @@ def against_peers(workload: str, arguments: argparse.Namespace) -> None:
     show(workload, table.drop(columns=["total_s", "rounds_s", "peak_gb"]))
 
 
+def sensor_windows(arguments: argparse.Namespace) -> None:
+    """The peers' drivers have no such workload, so this is for `--against` alone."""
+    with tempfile.TemporaryDirectory() as folder:
+        rng, path = np.random.default_rng(0), Path(folder, "windows.npz")
+        x = rng.standard_normal((16_000, *WINDOW_SHAPE), np.float32)
+        np.savez(path, x=x, y=rng.integers(CLASSES, size=len(x)))
+        values = {"dataset": str(path), "model": "sensor_net:sensor", "strategy": "fedavg"}
+        values |= dict(zip(KEYS[1:], (20, 512, 20, 6), strict=True))
+        ours = partial(timed_run, values | {"fleet": "ideal", "evaluate-every": 1000})
+        other = partial(ours, checkout=arguments.against.resolve())
+        turns = in_turns({"ours": ours, "other version": other}, arguments.repeats)
+    show("sensor", compared(turns, "round_s", "ours"))
+
+
 def twin_on_flower(arguments: argparse.Namespace) -> None:
     """`twin` is held to the whole model, so that it sends as much as `fedavg` does."""
     values = values_of("mlp", arguments.data_dir) | {"num-clients": TWIN_NODES}
@@ -128,7 +144,7 @@ def main() -> None:
     parser.add_argument("peers", type=Path)
     parser.add_argument("environments", type=Path)
     parser.add_argument("data_dir", type=Path, help="the folder of Fashion-MNIST's IDX files")
-    parts = [*WORKLOADS, "twin"]
+    parts = [*WORKLOADS, "sensor", "twin"]
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--only", nargs="*", choices=PEERS, default=list(PEERS))
     parser.add_argument("--against", type=Path, help="a checkout of another version, to time too")
@@ -138,6 +154,9 @@ def main() -> None:
     for part in arguments.parts:
         if part == "twin":
             twin_on_flower(arguments)
+        elif part == "sensor":
+            if arguments.against:
+                sensor_windows(arguments)
         else:
             against_peers(part, arguments)
 

@@ -111,6 +111,7 @@ def cohorts(arguments: argparse.Namespace) -> pd.DataFrame:
     values = {"dataset": "fashion-mnist", "data-dir": arguments.data_dir, "model": "2nn"}
     values |= {"partition": "sampled", "samples-per-client": 64, "num-clients": 3000}
     values |= {"strategy": "fedavg", "fleet": "ideal", "num-server-rounds": 5}
+    values |= {"uplink": "independent"}
     entrants = {
         f"a cohort of {size:,}": partial(timed_run, values | {"cohort-size": size})
         for size in (100, 3000)

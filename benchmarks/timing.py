@@ -26,7 +26,7 @@ def timed(command: list[str], status: int = 0, checkout: Path = ROOT) -> Figures
     with subprocess.Popen(
         command,
         cwd=checkout / "benchmarks",
-        env=os.environ | {"PYTHONPATH": str(checkout)},
+        env=os.environ | {"PYTHONPATH": f"{checkout}{os.pathsep}{ROOT / 'benchmarks'}"},
         stdout=subprocess.DEVNULL,
         stderr=subprocess.PIPE,
     ) as process:

@@ -71,8 +71,9 @@ class _Watcher(TorchFunctionMode):
             self.counter = str(met[0])
             return args[0]
         name, rule = RULES[func]
-        # That would refuse a single example, and only the shape matters here.
-        result = args[0].clone() if func is functional.batch_norm else func(*args, **kwargs)
+        with torch.random.fork_rng(devices=[]):  # A stack draws for dropout itself.
+            # That would refuse a single example, and only the shape matters here.
+            result = args[0].clone() if func is functional.batch_norm else func(*args, **kwargs)
         require(len(result) == self._examples and result.dtype in TYPES)
         require(torch.is_grad_enabled() and id(result) not in self._names)
         if name in ("to", "float", "long") and result.dtype == args[0].dtype:

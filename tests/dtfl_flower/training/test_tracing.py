@@ -168,7 +168,9 @@ def test_batch_statistics_that_a_model_holds_still_stay_so():
 def test_stacked_dropout_keeps_its_share_and_scales_it():
     model = nn.Sequential(nn.Flatten(), nn.Dropout(0.25), nn.Linear(4000, 3))
     nn.init.zeros_(model[2].weight), nn.init.zeros_(model[2].bias)
-    (arrays,) = train(model, jobs_for(model, [1], steps=1), np.ones((60, 4000), "f4"))
+    x = np.ones((60, 4000), "f4")
+    assert stacks(model, x, Y)
+    (arrays,) = train(model, jobs_for(model, [1], steps=1), x)
     # From even odds, an input of 1 moves its label's weight by the rate times 2/3.
     moved = arrays["2.weight"][Y[0]] / (0.05 * 2 / 3)
     np.testing.assert_allclose(np.unique(moved), [0, 1 / 0.75], rtol=1e-5)
