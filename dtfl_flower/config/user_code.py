@@ -3,7 +3,6 @@
 import ast
 import hashlib
 import inspect
-import site
 import sys
 import sysconfig
 from collections.abc import Callable, Iterator
@@ -16,7 +15,8 @@ from typing import Any
 from dtfl_flower import PACKAGES
 from dtfl_flower.config.references import load_callable
 
-_LIBRARIES = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
+_LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _IMPORTERS = ("import_module", "__import__")
 _first_seen: dict[str, tuple[Callable[..., Any], str]] = {}
 
@@ -34,7 +34,7 @@ def code_digest(key: str, reference: str) -> str:
     elif _is_installed(path):
         sources = _installed_sources(module, path)
     else:
-        sources = list(_sources(module, set()))
+        sources = list(_sources(module))
     return _digest(name, *sources)
 
 
@@ -62,7 +62,8 @@ def _source_of(found: Callable[..., Any]) -> str:
 
 
 def _is_installed(path: Path) -> bool:
-    return any(map(path.is_relative_to, _LIBRARIES))
+    """It may be in another environment, which this one has on its path."""
+    return bool(_LIBRARY_FOLDERS & {*path.parts}) or path.is_relative_to(_STANDARD_LIBRARY)
 
 
 def _installed_sources(module: str, path: Path) -> list[str]:
@@ -72,20 +73,23 @@ def _installed_sources(module: str, path: Path) -> list[str]:
     return [module, *(hashlib.sha256(file.read_bytes()).hexdigest() for file in files)]
 
 
-def _sources(module: str, seen: set[str]) -> Iterator[str]:
-    """Yield the code that importing `module` runs, but for libraries'."""
-    if not module or module in seen or module.partition(".")[0] in ("dtfl_flower", *PACKAGES):
-        return
-    seen.add(module)
-    parent = module.rpartition(".")[0]
-    yield from _sources(parent, seen)
-    if (path := _file_of(module)) and not _is_installed(path):
-        source, imports = _parsed(path.read_bytes())
-        yield source
-        for name in imports:
-            with suppress(ImportError):
-                package = module if path.stem == "__init__" else parent
-                yield from _sources(resolve_name(name, package), seen)
+def _sources(first: str) -> Iterator[str]:
+    """Yield the code that importing a module runs, but for libraries'."""
+    waiting, seen = [first], {""}
+    while waiting:
+        module = waiting.pop()
+        if module in seen or module.partition(".")[0] in ("dtfl_flower", *PACKAGES):
+            continue
+        seen.add(module)
+        waiting.append(parent := module.rpartition(".")[0])
+        if (path := _file_of(module)) and not _is_installed(path):
+            source, imports = _parsed(path.read_bytes())
+            yield source
+            for name in imports:
+                with suppress(ImportError):
+                    waiting.append(
+                        resolve_name(name, module if path.stem == "__init__" else parent)
+                    )
 
 
 @lru_cache(maxsize=1024)

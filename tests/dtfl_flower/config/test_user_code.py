@@ -70,7 +70,16 @@ def test_a_process_that_imported_code_before_an_edit_claims_neither_version():
 
 
 def test_an_installed_package_counts_whole(tmp_path, monkeypatch):
-    monkeypatch.setattr("dtfl_flower.config.user_code._LIBRARIES", [tmp_path])
+    monkeypatch.setattr("dtfl_flower.config.user_code._LIBRARY_FOLDERS", {tmp_path.name})
     before = code_digest("model", "lab.nets:make")
     add("lab/far.py", "MORE = 2")
+    assert code_digest("model", "lab.nets:make") != before
+
+
+def test_a_long_chain_of_imports_is_followed_to_its_end():
+    add("lab/far.py", "import link_0")
+    for link in range(last := sys.getrecursionlimit()):
+        Path(f"link_{link}.py").write_text(f"import link_{link + 1}")
+    before = code_digest("model", "lab.nets:make")
+    add(f"link_{last - 1}.py", "MORE = 2")
     assert code_digest("model", "lab.nets:make") != before

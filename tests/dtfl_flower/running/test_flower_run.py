@@ -2,6 +2,7 @@
 
 import re
 import subprocess
+from operator import attrgetter
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ from records import assert_same_model
 import dtfl_flower as dtfl
 from dtfl_flower.launch.superlink import PrivateFlower
 from dtfl_flower.training.stacked import packing
+from dtfl_flower.training.trainer import Trainer
 
 pytestmark = pytest.mark.slow
 FILES = {
@@ -64,8 +66,11 @@ def test_the_readme_lines_work_with_two_nodes_and_with_fifty(tmp_path):
 )
 def test_ray_and_the_batched_engine_agree(flower, tmp_path, monkeypatch, strategy, api):
     if one_by_one := strategy == "twin-paper":
-        # It prunes at a threshold, which a larger stack's rounding can tip a weight across.
+        # It prunes at a threshold, which the rounding of a larger stack, or of a sum in another
+        # order, can tip a weight across.
         monkeypatch.setattr(packing, "stack_size", lambda *_: 1)
+        train, first = Trainer.train, attrgetter("positions")
+        monkeypatch.setattr(Trainer, "train", lambda *given: sorted(train(*given), key=first))
     values = dtfl.load_config(
         ROOT / "examples/demo.toml",
         {"strategy": strategy, "num-clients": 12, "cohort-size": 6, "num-server-rounds": 4},

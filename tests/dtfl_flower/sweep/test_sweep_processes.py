@@ -122,7 +122,7 @@ def test_a_dying_worker_fails_only_its_cell_in_a_script_with_no_main_guard(tmp_p
 
 def test_a_sweep_runs_through_flwr_run(tmp_path, started):
     # The strategy's own preset must not win over a key that is set to the schema's default.
-    config = {**TINY, "strategy": "twin-paper", "predictor.pretrain": False}
+    config = {**TINY, "strategy": "twin-paper", "predictor.rule": True}
     config["pruning.levels"] = DEFAULTS["pruning.levels"]
     sweep = {"config": config, "grid": {"engine": ["flower", "batched"]}}
     table = run_sweep(sweep, out="out", report=False)
