@@ -24,7 +24,7 @@ def holding_mod(message: Message, context: Context, call_next: ClientAppCallable
         context.state[DATA] = asked
     reply, source = call_next(message, context), str(context.node_config.get("data", ""))
     if "stamp" in asked and source and reply.has_content():
-        said: dict[str, Any] = {"stamp": _stamp(source)}
+        said: dict[str, Any] = {"stamp": stamp_of(source)}
         if asked["census"] and asked["stamp"] != said["stamp"]:
             said |= _census(source, context)
         reply.content[DATA] = ConfigRecord(said)
@@ -35,7 +35,7 @@ def agreed_schema(context: Context) -> str:
     return str(context.state.config_records.get(DATA, ConfigRecord()).get("schema", ""))
 
 
-def _stamp(source: str) -> str:
+def stamp_of(source: str) -> str:
     """Return a text that changes when the data does. Of a callable's, nothing can be known."""
     path = Path(source).expanduser()
     try:

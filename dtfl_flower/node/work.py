@@ -1,9 +1,6 @@
 """One device's work on a Flower node: a cohort of one, through either of Flower's client APIs."""
 
 import time
-import zlib
-from functools import lru_cache
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,17 +10,10 @@ from flwr.clientapp import ClientApp
 from flwr.common import NDArrays, Scalar
 
 from dtfl_flower.config.references import load_callable
-from dtfl_flower.config.schema import Config, config_from_flower
-from dtfl_flower.data.datasets import Dataset, shared_dataset
-from dtfl_flower.data.partitions import Partition, WholeSet, partition
-from dtfl_flower.data.schema import Schema
-from dtfl_flower.data.validation import without_validation
-from dtfl_flower.node.holding import agreed_schema
-from dtfl_flower.node.identity import abilities_of, describe_node, name_of, partition_of
+from dtfl_flower.node.identity import abilities_of, describe_node
 from dtfl_flower.node.instructions import instruction_in, instruction_of
-from dtfl_flower.node.own_data import load_own_data
+from dtfl_flower.node.keeping import own_clients
 from dtfl_flower.node.stopping import stopping_rule
-from dtfl_flower.tasks.classification import task_of
 from dtfl_flower.tasks.models.state import arrays_of
 from dtfl_flower.training.clients import Clients
 from strategies.channels.messages import orders_of
@@ -31,49 +21,12 @@ from strategies.channels.orders import Orders
 from strategies.protocol.contract import METRICS, Instruction, Report, Update
 from strategies.protocol.flower_internals import arrays_in, is_fit_instruction, report_of
 from strategies.protocol.wire import from_record, to_record
-from twins.base.errors import InputError
-
-
-@lru_cache(maxsize=1)
-def _config(folder: Path, *run_config: tuple[str, Any]) -> Config:
-    """Relative paths depend on the working `folder`, so it is part of the key."""
-    return config_from_flower(dict(run_config))
-
-
-def _clients(config: Config, data: Dataset, split: Partition) -> Clients:
-    task = task_of(config)
-    model = task.build_model(config.model, data.input_shape, data.num_classes, config.seed)
-    return Clients(model, data, split, config, config.seed, task)
-
-
-@lru_cache(maxsize=1)
-def _partitioned_clients(config: Config, count: int) -> Clients:
-    data = shared_dataset(config)
-    split = partition(data.y_train, config, count, config.seed, data.owners)
-    split = without_validation(split, len(data.y_train), config.incentive, config.seed)
-    return _clients(config, data, split)
-
-
-def _own_clients(context: Context) -> tuple[Clients, int]:
-    """Return this node's clients object, and its device number within it."""
-    config = _config(Path.cwd(), *context.run_config.items())
-    source, agreed = context.node_config.get("data"), agreed_schema(context)
-    if not source:
-        if agreed or config.nodes_hold_data:
-            raise InputError("the nodes hold this run's data, so the node config needs `data`")
-        device, count = partition_of(context)
-        return _partitioned_clients(config, count), device
-    schema = Schema.model_validate_json(agreed) if agreed else None
-    data = load_own_data(str(source), config, schema, config.model)
-    return _clients(config, data, WholeSet(len(data.y_train))), zlib.crc32(
-        name_of(context).encode()
-    )
 
 
 def _orders(
     context: Context, arrays: ArrayRecord, instruction: Instruction
 ) -> tuple[Clients, Orders]:
-    clients, device = _own_clients(context)
+    clients, device = own_clients(context)
     return clients, orders_of(np.array([device]), [arrays], [instruction], clients.shapes)
 
 
@@ -111,7 +64,7 @@ class TwinClient(NumPyClient):
         return describe_node(self._node)
 
     def get_parameters(self, config: dict[str, Scalar]) -> NDArrays:
-        clients, _ = _own_clients(self._node)
+        clients, _ = own_clients(self._node)
         return list(arrays_of(clients.model).values())
 
     def fit(
