@@ -5,14 +5,18 @@ from flwr.clientapp import ClientApp
 
 from dtfl_flower.node.holding import holding_mod
 from dtfl_flower.node.identity import describe_node, partition_of
-from strategies.protocol.contract import REPORT
+from strategies.protocol.contract import REHEARSAL, REPORT
+from strategies.protocol.wire import stand_ins
 
 app = ClientApp(mods=[holding_mod])
 
 
 @app.query()
 def query(message: Message, context: Context) -> Message:
-    return Message(RecordDict({REPORT: ConfigRecord(describe_node(context))}), reply_to=message)
+    content = RecordDict({REPORT: ConfigRecord(describe_node(context))})
+    if REHEARSAL in message.content:
+        content[REHEARSAL] = stand_ins(len(message.content[REHEARSAL]))
+    return Message(content, reply_to=message)
 
 
 @app.query("partition")

@@ -3,6 +3,7 @@
 import difflib
 import socket
 import uuid
+from contextlib import suppress
 from typing import Any
 
 from flwr.app import ConfigRecord, Context
@@ -66,7 +67,11 @@ def describe_node(context: Context) -> dict[str, Any]:
         # Other keys may be for other apps on the same SuperNode, so only near misses are errors.
         if key not in NODE_KEYS and (close := difflib.get_close_matches(key, NODE_KEYS, 1, 0.8)):
             raise InputError(f"node config: unknown key {key!r}; did you mean {close[0]!r}?")
-    return introduce(context, name_of(context), abilities_of(context))
+    said = introduce(context, name_of(context), abilities_of(context))
+    if "data" not in context.node_config:
+        with suppress(InputError):  # Its first training says what is wrong.
+            said["partition-id"], said["num-partitions"] = partition_of(context)
+    return said
 
 
 def _plausible(measured: dict[str, float]) -> dict[str, float]:

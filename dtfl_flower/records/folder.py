@@ -133,6 +133,11 @@ class Run:
         return self._table("telemetry.csv")
 
     @cached_property
+    def exchanges(self) -> "pd.DataFrame":
+        """How long each message to a real node took."""
+        return self._table("exchanges.csv")
+
+    @cached_property
     def evaluations(self) -> "pd.DataFrame":
         """Each node's part in each round's accuracy, where the nodes hold the data."""
         return self._table("evaluations.csv")

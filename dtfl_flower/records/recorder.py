@@ -20,6 +20,7 @@ from dtfl_flower.records.rows import (
     ClientRow,
     EdgeRow,
     EvaluationRow,
+    ExchangeRow,
     HierarchyRow,
     PaymentRow,
     RoundRow,
@@ -67,7 +68,7 @@ class Recorder:
         self._edges = self._fleet.world.fleet.edges if self._fleet else None
         rows = dict(TABLES)
         if config.fleet == "real":
-            rows["telemetry.csv"] = TelemetryRow
+            rows["telemetry.csv"], rows["exchanges.csv"] = TelemetryRow, ExchangeRow
         if config.nodes_hold_data:
             rows["evaluations.csv"] = EvaluationRow
         if config.has_edges:
@@ -153,6 +154,7 @@ class Recorder:
         self._append("candidates.csv", self._rows.candidates(event))
         if isinstance(self._channel, LiveChannel):
             self._append("telemetry.csv", self._rows.telemetry(event, self._channel))
+            self._append("exchanges.csv", self._rows.exchanges(self._channel.take_timings()))
         self.record_evaluation(row.round, scores)
         if event.state.tiers:
             rows = hierarchy_rows(event, clients, self._channel.name, self._edges)
@@ -183,6 +185,9 @@ class Recorder:
 
     def finish(self, arrays: Arrays, data_fingerprint: str | None) -> None:
         """Write the model, and then the summary, which marks the run as finished."""
+        if isinstance(live := self._channel, LiveChannel):
+            live.rehearse(len(arrays))
+            self._append("exchanges.csv", self._rows.exchanges(live.take_timings(final=True)))
         if (self.folder / PREDICTOR).exists():
             self.files.claim(PREDICTOR, (self.folder / PREDICTOR).read_bytes())
         self.files.write(WEIGHTS, weights_bytes(arrays))

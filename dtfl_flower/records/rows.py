@@ -77,6 +77,29 @@ class TelemetryRow(NamedTuple):
     measured_mbps: float | None = None
     """Bytes moved over all of the round trip but computing, so Flower's delays are in it."""
     measured_gflops: float | None = None
+    partition_id: int | None = None
+    num_partitions: int | None = None
+
+
+class ExchangeRow(NamedTuple):
+    """A row of exchanges.csv: one message to a real node, whether or not its reply was in time."""
+
+    device: str
+    kind: str
+    outcome: str
+    """`answered`, `error`, `expired`, or `open` when the run ended."""
+    sent_s: float
+    replied_s: float
+    """By the node's own clock, which may be set wrong."""
+    ended_s: float
+    bytes_down: int
+    bytes_up: int | None
+    bandwidth_share: float | None
+    compute_s: float | None
+    local_steps: int | None
+    examples: float | None
+    gflop: float | None
+    """The work that the simulated clock would charge for the steps."""
 
 
 class EvaluationRow(NamedTuple):

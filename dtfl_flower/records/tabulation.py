@@ -1,6 +1,6 @@
 """Turns what happened in a round into rows."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,16 +8,20 @@ import numpy as np
 from dtfl_flower.records.rows import (
     ClientRow,
     EvaluationRow,
+    ExchangeRow,
     PaymentRow,
     TelemetryRow,
 )
 from simulation.grids.flights import Settlement, true_costs_s
 from strategies.channels.live import LiveChannel
+from strategies.channels.timing import Timing
 from strategies.planning.plan import RoundState
 from strategies.protocol.contract import READING_LIMITS
 from strategies.rounds.loop import RoundEnded
 from strategies.submodels.layout import ModelLayout
 from twins.work import examples_in, free_share
+
+PARTITION = ("partition_id", "num_partitions")
 
 
 class Tabulator:
@@ -86,7 +90,7 @@ class Tabulator:
         for heard in channel.take_heard():
             device, readings = (
                 heard.device,
-                {key: getattr(heard.said, key) for key in READING_LIMITS},
+                {key: getattr(heard.said, key) for key in (*READING_LIMITS, *PARTITION)},
             )
             row = TelemetryRow(channel.name(device), heard.time_s, **readings)
             reply = state.finished.get(device) if heard.time_s > state.started_s else None
@@ -102,6 +106,22 @@ class Tabulator:
                     measured_gflops=float(examples * cost.flops_per_sample / idle_s / 1e9) or None,
                 )
             yield row
+
+    def exchanges(self, timings: Iterable[Timing]) -> Iterator[ExchangeRow]:
+        for each in timings:
+            if each.device is None:  # The node never said who it is.
+                continue
+            gflop = None
+            if each.kind == "train" and each.local_steps and each.examples:
+                batch_size = min(each.batch_size or self._batch_size, each.examples)
+                flops = each.flops_per_sample or self._whole_model.flops_per_sample
+                gflop = float(
+                    examples_in(each.local_steps, each.examples, batch_size) * flops / 1e9
+                )
+            own = {name: getattr(each, name, None) for name in ExchangeRow._fields}
+            yield ExchangeRow._make(
+                {**own, "device": self._name_of(each.device), "gflop": gflop}.values()
+            )
 
     def candidates(self, event: RoundEnded) -> Iterator[Sequence[object]]:
         polled, invited = event.state.plan.candidates, set(event.state.plan.devices.tolist())

@@ -18,13 +18,15 @@ from strategies.channels.directory import Heard, NodeDirectory
 from strategies.channels.messages import messages_of, read_reply
 from strategies.channels.orders import Orders, Reply
 from strategies.channels.puller import Puller
-from strategies.protocol.contract import INTRODUCE, UnusableReplyError, printable
+from strategies.channels.timing import Timing
+from strategies.protocol.contract import INTRODUCE, REHEARSAL, UnusableReplyError, printable
 from strategies.protocol.flower_internals import (
     claimed_examples,
     config_of,
     connected_nodes,
     report_of,
 )
+from strategies.protocol.wire import stand_ins
 from strategies.settings import NodeSettings
 from twins.base.arrays import Ints
 
@@ -35,6 +37,7 @@ GATHERING_S = 30.0
 """At the start, how long nodes that have answered wait for the others that are connected."""
 BACKLOG = 10_000
 WORTH_SAYING_S = 120.0
+REHEARSALS, REHEARSING_S = 3, 4.0
 
 
 @dataclass
@@ -43,6 +46,7 @@ class _Sent:
     device: int | None
     sent_s: float
     expires_s: float
+    timing: Timing
     orders: Orders | None = None
     """None for a query."""
     row: int = 0
@@ -104,6 +108,8 @@ class LiveChannel(NodeDirectory):
         self._tickets = itertools.count()
         self._late: deque[Reply] = deque(maxlen=BACKLOG)
         self._heard: deque[Heard] = deque(maxlen=BACKLOG)
+        self._timings: deque[Timing] = deque(maxlen=BACKLOG)
+        self._cohort = 0
         self._started = False
         self.barred: set[int] = set()
 
@@ -157,7 +163,9 @@ class LiveChannel(NodeDirectory):
         tickets = self.recall(orders, self.now_s())
         for row, sent in self._push(messages).items():
             sent.orders, sent.row, sent.ticket = orders, row, tickets[row]
+            sent.timing.note_work(orders, row)
         if orders.trains:
+            self._cohort = len(messages)
             self._query_stale()
         return tickets
 
@@ -198,6 +206,33 @@ class LiveChannel(NodeDirectory):
         """Return the introductions that have come since the last call, for the records."""
         return [self._heard.popleft() for _ in range(len(self._heard))]
 
+    def take_timings(self, final: bool = False) -> list[Timing]:
+        """Return the exchanges that have ended since the last call; if `final`, the others too."""
+        timings = [self._timings.popleft() for _ in range(len(self._timings))]
+        for sent in self._sent.values() if final else ():
+            timings.append(replace(sent.timing, ended_s=self.now_s()))
+        return [
+            replace(t, device=self.device_of(t.node_id)) if t.device is None else t for t in timings
+        ]
+
+    def rehearse(self, arrays: int) -> None:
+        """Time a cohort's exchanges with nothing to transfer or compute, once the run has ended.
+
+        An empty query is no measure of a round's fixed delay: the first waits for the app to load,
+        and Flower makes several requests for each array, however small.
+        """
+        until_s = self.now_s() + REHEARSING_S
+        cohort = sorted(self._ready_devices().tolist(), key=self.age_s)[: self._cohort]
+        left = dict.fromkeys(map(self.node_id, cohort), REHEARSALS)
+        while left and self.now_s() < until_s:
+            if idle := left.keys() & self._idle_nodes():
+                left = {
+                    n: count - (n in idle) for n, count in left.items() if count or n not in idle
+                }
+                self._query(idle & left.keys(), {REHEARSAL: stand_ins(arrays)})
+            else:
+                self._listen(until_s)
+
     def _ready_devices(self) -> Ints:
         return self._unbarred(self._answering & self._idle_nodes())
 
@@ -233,22 +268,22 @@ class LiveChannel(NodeDirectory):
         unheard = self._idle_nodes() - self._answering
         self._query(n for n in unheard if self._queried_s.get(n, -math.inf) < retry_before_s)
 
-    def _query(self, node_ids: Iterable[int]) -> None:
+    def _query(self, node_ids: Iterable[int], records: Mapping[str, Any] | None = None) -> None:
         node_ids = list(node_ids)
         self._queried_s.update(dict.fromkeys(node_ids, self.now_s()))
         kind = MessageType.TRAIN if self._through_mod else MessageType.QUERY
-        content = RecordDict({INTRODUCE: ConfigRecord()})
+        content = RecordDict({INTRODUCE: ConfigRecord(), **(records or {})})
         self._push([Message(content, node, kind, ttl=QUERY_TTL_S) for node in node_ids])
 
     def _push(self, messages: Sequence[Message]) -> dict[int, _Sent]:
         """Return those that Flower took, by position. It refuses one whose node has just left."""
         now_s, pushed = self.now_s(), {}
+        timings = [Timing.of(m, self.device_of(m.metadata.dst_node_id), now_s) for m in messages]
         accepted = set(self.grid.push_messages(messages)) if messages else set()
         for row, about in enumerate(message.metadata for message in messages):
             if about.message_id in accepted:
-                sent = _Sent(
-                    about.dst_node_id, self.device_of(about.dst_node_id), now_s, now_s + about.ttl
-                )
+                timing = timings[row]
+                sent = _Sent(timing.node_id, timing.device, now_s, now_s + about.ttl, timing)
                 pushed[row] = self._sent[about.message_id] = sent
         return pushed
 
@@ -263,10 +298,14 @@ class LiveChannel(NodeDirectory):
             for message in messages:
                 # An error made by the SuperLink does not come from the node, so match on the id.
                 if sent := self._sent.pop(message.metadata.reply_to_message_id, None):
+                    sent.timing.note_reply(message, self.now_s())
+                    self._timings.append(sent.timing)
                     self._receive(sent, message)
                     self._note_life(sent)
         for key in [key for key, sent in self._sent.items() if sent.expires_s <= self.now_s()]:
-            self._answering.discard(self._sent.pop(key).node_id)
+            sent = self._sent.pop(key)
+            self._answering.discard(sent.node_id)
+            self._timings.append(replace(sent.timing, outcome="expired", ended_s=sent.expires_s))
         for sent in self._sent.values():
             if not sent.announced and self.now_s() - sent.sent_s > WORTH_SAYING_S:
                 sent.announced = True

@@ -15,6 +15,8 @@ from twins.state import ABILITIES, SENSOR_HIGH, SENSOR_LOW, SENSORS
 ARRAYS, CONFIG, METRICS, REPORT = "arrays", "config", "metrics", "report"
 INTRODUCE = "dtfl-introduce"
 """An empty record of this name makes a message of any type a telemetry query."""
+REHEARSAL = "dtfl-rehearsal"
+"""In a query and its answer: as many arrays as the model has, of a few bytes each."""
 HELD_CLASSES = "held-classes"
 """In a reply trained on its own classes only: the array that says which those are."""
 MAX_EXAMPLES = 10**8
@@ -171,6 +173,9 @@ class Introduction(_Scalars):
     session: str | None = None
     """Changes when the node restarts."""
     samples: int | None = None
+    partition_id: int | None = None
+    num_partitions: int | None = None
+    """Which part of the run's data set it holds, unless it has data of its own."""
     link_mbps: float | None = None
     snr_db: float | None = None
     distance_m: float | None = None
@@ -202,7 +207,8 @@ class Introduction(_Scalars):
                 raise UnusableReplyError(
                     f"a name is printable text of up to {LONGEST_NAME} characters"
                 )
-        for name, (low, high) in {**NODE_LIMITS, "samples": (0, MAX_EXAMPLES)}.items():
+        counts = dict.fromkeys(("samples", "partition_id", "num_partitions"), (0, MAX_EXAMPLES))
+        for name, (low, high) in {**NODE_LIMITS, **counts}.items():
             value = getattr(self, name)
             if value is not None and not (isinstance(value, int | float) and low <= value <= high):
                 raise UnusableReplyError(

@@ -6,6 +6,7 @@ each header is handled once, and reading checks it and copies nothing.
 
 import io
 import math
+import os
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import Any
@@ -46,9 +47,18 @@ def encode(values: NDArray[Any]) -> Array:
     return Array(dtype, values.shape, NUMPY_STYPE, data)
 
 
+def _offset(data: bytes) -> int:
+    return _PREAMBLE_BYTES + int.from_bytes(data[8:_PREAMBLE_BYTES], "little")
+
+
+def value_bytes(record: ArrayRecord) -> int:
+    """Return the size of the arrays without their headers, as the simulated clock counts it."""
+    return sum(max(len(array.data) - _offset(array.data), 0) for array in record.values())
+
+
 def decode(data: bytes) -> NDArray[Any]:
     """Return a read-only view of `.npy` bytes. Raise ValueError if they are not sound."""
-    offset = _PREAMBLE_BYTES + int.from_bytes(data[8:_PREAMBLE_BYTES], "little")
+    offset = _offset(data)
     shape, fortran_order, dtype = _parse(data[:offset])
     if dtype.kind not in "biuf" or len(data) - offset != math.prod(shape) * dtype.itemsize:
         raise ValueError("an array's bytes do not match its header")
@@ -64,6 +74,11 @@ def to_record(arrays: Mapping[str, NDArray[Any]]) -> ArrayRecord:
 
 def from_record(record: ArrayRecord) -> Arrays:
     return {name: decode(array.data) for name, array in record.items()}
+
+
+def stand_ins(count: int) -> ArrayRecord:
+    """Return tiny arrays, unlike any others: Flower does not send again what it already holds."""
+    return to_record({str(n): np.frombuffer(os.urandom(8), np.uint8) for n in range(count)})
 
 
 def to_parameters(record: ArrayRecord) -> Parameters:
