@@ -15,6 +15,7 @@ from twins.work import TRAINING_PASSES
 
 COPIES_IN_MEMORY = 3  # Weights, gradients and momentum.
 BYTES_PER_ACTIVATION = 8  # A float and its gradient.
+BYTES_PER_FLOAT = 4
 
 
 @dataclass(frozen=True)
@@ -30,17 +31,26 @@ class TensorLayout:
     """Whether a sub-model may scale it, to make up for the inputs that it has lost."""
     tied_to: str | None = None
     """The tensor that this is a second name for. Only the first counts as trainable."""
+    frozen: bool = False
+    """A weight that has no gradient."""
+    passes: float = TRAINING_PASSES
+    """What its products cost in training, in forward passes. For a frozen weight that is 1, or 2
+    if a gradient must pass through it to something trainable."""
+    sent: bool = True
+    """Otherwise every device holds it, and no strategy sees it."""
 
 
 @dataclass(frozen=True)
 class Cost:
-    """The cost of one sub-model. The names are those of `Work`."""
+    """The cost of one sub-model. All names but the last are those of `Work`."""
 
     download_bytes: int
     upload_bytes: int
     flops_per_sample: float
     memory_bytes: float
     pruning_ratio: float
+    forward_flops_per_sample: float
+    """What scoring an example takes."""
 
 
 @dataclass(frozen=True)
@@ -58,10 +68,21 @@ class ModelLayout:
     separable: bool = False
     """A sub-model computes what the whole model would if the other units were silent. A norm over
     all of a layer's units spoils that."""
+    attention_passes: float = TRAINING_PASSES
+    """As `TensorLayout.passes`, on average."""
 
     @cached_property
     def shapes(self) -> dict[str, Shape]:
         return {name: tensor.shape for name, tensor in self.tensors.items()}
+
+    @cached_property
+    def sent(self) -> dict[str, TensorLayout]:
+        """The tensors that a round exchanges. To a strategy, these are the model."""
+        return {name: tensor for name, tensor in self.tensors.items() if tensor.sent}
+
+    @cached_property
+    def unsent(self) -> frozenset[str]:
+        return frozenset(self.tensors.keys() - self.sent.keys())
 
     @cached_property
     def weights(self) -> list[str]:
@@ -80,22 +101,32 @@ class ModelLayout:
         """Return the cost of training what `mask` keeps, and of sending it back through `codec`."""
         shapes = mask.shapes if mask else self.shapes
         size_bytes = weight_bytes = weights = 0
-        multiply_adds, activations = self.attention_multiply_adds, 0.0
+        forward = self.attention_multiply_adds
+        training = forward * self.attention_passes
+        state_bytes = activations = passing = 0.0
         for name, tensor in self.tensors.items():
             count = math.prod(shapes[name])
-            size_bytes += count * tensor.dtype.itemsize
-            weight_bytes += count * tensor.dtype.itemsize * tensor.trainable
+            own_bytes = count * tensor.dtype.itemsize
+            size_bytes += own_bytes * tensor.sent
+            weight_bytes += own_bytes * tensor.trainable
+            state_bytes += own_bytes * (not tensor.tied_to if tensor.frozen else COPIES_IN_MEMORY)
             weights += count * tensor.trainable
-            multiply_adds += count * tensor.uses
-            activations += math.prod(shapes[name][:1]) * tensor.uses
+            forward += count * tensor.uses
+            training += count * tensor.uses * tensor.passes
+            outputs = math.prod(shapes[name][:1]) * tensor.uses
+            if tensor.passes > 1:
+                activations += outputs
+            else:  # With no backward pass to keep them for, only the widest layer's take room.
+                passing = max(passing, outputs)
+        example_bytes = BYTES_PER_ACTIVATION * activations + BYTES_PER_FLOAT * passing
         upload_bytes = size_bytes - weight_bytes + codec.size_bytes(weights, weight_bytes)
         return Cost(
             download_bytes=round(self.wire_scale * (size_bytes + len(mask.packed if mask else ""))),
             upload_bytes=round(self.wire_scale * upload_bytes),
-            flops_per_sample=TRAINING_PASSES * 2 * multiply_adds,
-            memory_bytes=COPIES_IN_MEMORY * size_bytes
-            + BYTES_PER_ACTIVATION * activations * batch_size,
+            flops_per_sample=2 * training,
+            memory_bytes=state_bytes + example_bytes * batch_size,
             pruning_ratio=1 - codec.kept(weights) / self.weight_count,
+            forward_flops_per_sample=2 * forward,
         )
 
     def mask(self, width: float, orders: Sequence[Ints] | None = None) -> Mask | None:

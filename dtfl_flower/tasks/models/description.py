@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from dtfl_flower.tasks.models.calling import CONVOLUTIONS, heads_of, in_mode, scalable_weights
@@ -21,6 +22,7 @@ from dtfl_flower.tasks.models.unit_tracing import UnitTracer
 from strategies.submodels.layout import ModelLayout, TensorLayout
 from strategies.submodels.masks import Mask
 from twins.base.arrays import Ints
+from twins.work import TRAINING_PASSES
 
 TRIAL_WIDTHS = (0.5, 0.3)
 MOST_EFFORT = 2e9
@@ -42,6 +44,7 @@ def describe_model(
             passes[True] = _traced(in_mode(probe, True), example, trace)
         counted, _ = passes[max(passes)]
         whole = _whole(probe, counted, _classifier(probe, *passes[False]))
+        whole = _with_frozen(whole, in_mode(probe, max(passes)), example)
         if not prunable:
             return whole
         effort = counted.effort + whole.weight_count
@@ -96,6 +99,26 @@ def _whole(model: nn.Module, counted: Operations, classifier: set[Tensor]) -> Mo
         classifier=tuple(name for tensor, name in first_names.items() if tensor in classifier),
         attention_multiply_adds=counted.others,
     )
+
+
+def _with_frozen(whole: ModelLayout, probe: nn.Module, example: Tensor) -> ModelLayout:
+    """Ask autograd how far back the gradient goes. Where it cannot say, that is all the way."""
+    frozen = {
+        name: tensor
+        for name, tensor in tensors_of(probe).items()
+        if isinstance(tensor, nn.Parameter) and not tensor.requires_grad
+    }
+    if not frozen:
+        return whole
+    counted = Operations(probe, len(example))
+    with suppress(Exception), probing(), torch.enable_grad(), counted:
+        heads_of(probe, example)
+    changed = {
+        name: replace(whole.tensors[name], frozen=True, passes=1 + counted.backward_share(tensor))
+        for name, tensor in frozen.items()
+    }
+    attention_passes = 1 + (TRAINING_PASSES - 1) * counted.backward_share(None)
+    return replace(whole, tensors=whole.tensors | changed, attention_passes=attention_passes)
 
 
 def _settled(

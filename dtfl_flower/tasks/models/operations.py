@@ -40,6 +40,9 @@ class Operations(KernelWatcher):
         """How often each element of a weight is multiplied."""
         self.others = 0.0
         """Multiply-adds with no stored weight, such as attention's, or a parametrised layer's."""
+        self.all_products: defaultdict[Tensor | None, float] = defaultdict(float)
+        self.with_gradient: defaultdict[Tensor | None, float] = defaultdict(float)
+        """Multiply-adds by weight, or None: all, and those that autograd would go back through."""
         self.last_weight: Tensor | None = None
         self.effort = 0
         """The elements of all results, and `KERNEL_EFFORT` for each kernel."""
@@ -62,13 +65,25 @@ class Operations(KernelWatcher):
             else:
                 self.uses[weight] += count / self._batch_size / weight.numel()
                 self.last_weight = weight
+            self.all_products[weight] += count
+            self.with_gradient[weight] += count * any(map(_needs_gradient, tensors_in(args)))
         return result
+
+    def backward_share(self, weight: Tensor | None) -> float:
+        """Of the products with this weight or with none, in a pass that autograd has watched."""
+        total = self.all_products[weight]
+        return self.with_gradient[weight] / total if total else 1.0
 
     def _weights_behind(self, view: Tensor) -> Iterator[Tensor]:
         if not view.is_sparse and not view.is_sparse_csr:
             for held, weight in self._weights.get(view.untyped_storage().data_ptr(), {}).items():
                 if 0 <= view.storage_offset() - held.storage_offset() < held.numel():
                     yield weight
+
+
+def _needs_gradient(argument: Tensor) -> bool:
+    """A bias is added after the product, so its gradient does not go through that."""
+    return argument.requires_grad and not (argument.is_leaf and argument.ndim == 1)
 
 
 def _products(kernel: str, args: Any, result: Any) -> Iterator[tuple[Any, ...]]:
