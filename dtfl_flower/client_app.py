@@ -3,12 +3,13 @@
 from flwr.app import ConfigRecord, Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 
+from dtfl_flower.node.fetching import fetching_mod
 from dtfl_flower.node.holding import holding_mod
 from dtfl_flower.node.identity import describe_node, partition_of
 from strategies.protocol.contract import REHEARSAL, REPORT
 from strategies.protocol.wire import stand_ins
 
-app = ClientApp(mods=[holding_mod])
+app = ClientApp(mods=[holding_mod, fetching_mod])
 
 
 @app.query()

@@ -22,6 +22,7 @@ from dtfl_flower.tasks.classification import task_of
 from dtfl_flower.tasks.models.built_in import require_repeatable, starts_at_random
 from dtfl_flower.tasks.models.copying import copy_model
 from dtfl_flower.tasks.models.description import describe_model
+from dtfl_flower.tasks.models.frozen import Frozen
 from dtfl_flower.tasks.task import Task
 from dtfl_flower.training.clients import Clients
 from simulation.fleets.fleet import Fleet, ideal_fleet, square_fleet, synthetic_fleet, trace_fleet
@@ -79,6 +80,11 @@ class Experiment:
         """The model with its starting weights."""
         return self._new_model()
 
+    @cached_property
+    def frozen(self) -> Frozen:
+        """What rounds do not exchange. A resumed run gives the model its checkpoint's."""
+        return Frozen(self.model, self.task.exchanged(self.model))
+
     def _new_model(self) -> nn.Module:
         config = self.config
         return self.task.build_model(config.model, self.input_shape, self._classes, config.seed)
@@ -109,6 +115,7 @@ class Experiment:
 
     def _described(self, prunable: bool) -> ModelLayout:
         layout = describe_model(self.model, self.input_shape, prunable)
+        layout = layout.sending(set(self.task.exchanged(self.model)))
         true_mbit = layout.cost(None, 1).upload_bytes * 8e-6
         return replace(layout, wire_scale=self.config.model_mbit / true_mbit or 1.0)
 

@@ -10,6 +10,7 @@ from flwr.clientapp import ClientApp
 from flwr.common import NDArrays, Scalar
 
 from dtfl_flower.config.references import load_callable
+from dtfl_flower.node.fetching import agreed_checksum
 from dtfl_flower.node.identity import abilities_of, describe_node
 from dtfl_flower.node.instructions import instruction_in, instruction_of
 from dtfl_flower.node.keeping import own_clients
@@ -26,8 +27,10 @@ from strategies.protocol.wire import from_record, to_record
 def _orders(
     context: Context, arrays: ArrayRecord, instruction: Instruction
 ) -> tuple[Clients, Orders]:
-    clients, device = own_clients(context)
-    return clients, orders_of(np.array([device]), [arrays], [instruction], clients.shapes)
+    clients, device = own_clients(context, checksum := agreed_checksum(context))
+    # Without a checksum, nothing says that this node's frozen weights are the server's.
+    held = clients.frozen.tensors if checksum else ()
+    return clients, orders_of(np.array([device]), [arrays], [instruction], clients.shapes, held)
 
 
 def _train(context: Context, arrays: ArrayRecord, instruction: Instruction) -> Update:

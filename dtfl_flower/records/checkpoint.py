@@ -1,4 +1,4 @@
-"""A run's checkpoint: one file, replaced atomically, that holds all that resuming needs."""
+"""A run's checkpoint: one file, replaced atomically, that holds all that changes in a run."""
 
 import logging
 import time
@@ -7,8 +7,10 @@ from functools import cached_property
 from typing import Any
 
 from dtfl_flower.config.migration import upgraded
+from dtfl_flower.records.frozen_store import FrozenStore
 from dtfl_flower.records.recorder import Recorder
 from dtfl_flower.records.resuming import CHECKPOINT, require_same_settings
+from dtfl_flower.tasks.models.frozen import Frozen
 from strategies.channels.channel import Channel
 from strategies.rounds.algorithm import Algorithm
 from twins.base.arrays import Arrays
@@ -16,7 +18,7 @@ from twins.base.errors import InputError
 from twins.base.snapshot import UnsavableError, capture, restore
 from twins.base.storage import read_arrays, write_arrays
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 class Checkpoint:
@@ -30,10 +32,12 @@ class Checkpoint:
         channel: Channel,
         recorder: Recorder,
         fingerprints: Callable[[], dict[str, str]],
+        frozen: Frozen,
     ) -> None:
         self.strategy, self.channel, self.recorder = strategy, channel, recorder
         self.model: Arrays = {}
         self._path, self._fingerprint = recorder.folder / CHECKPOINT, fingerprints
+        self._frozen = FrozenStore(frozen, recorder.folder)
         self._saved_s, self._warned = time.monotonic(), False
 
     @cached_property
@@ -50,6 +54,7 @@ class Checkpoint:
         arrays: Arrays = {}
         details: dict[str, Any] = {"fingerprints": self._fingerprints}
         details["settings"] = self.recorder.config.values()  # config.toml may be edited.
+        details["frozen"] = self._frozen.save()
         try:
             details["state"] = capture(self, arrays)
         except UnsavableError as error:
@@ -75,7 +80,8 @@ class Checkpoint:
                     raise InputError(
                         f"cannot resume with another {what}: it was {then}, and is now {now}"
                     )
-            restore(self, _from_version_1(details["state"]), arrays)
+            state = _from_version_1(details["state"])
+            restore(self, self._frozen.restore(details.get("frozen"), state, arrays), arrays)
         except (LookupError, TypeError, ValueError, AttributeError, RuntimeError) as error:
             raise InputError(
                 f"{self._path}: the checkpoint does not fit this run ({error!r})"

@@ -64,6 +64,7 @@ class Recorder:
     ) -> None:
         self.folder, self.config, self._channel = folder, config, channel
         self._rows = Tabulator(channel.name, layout, config.batch_size)
+        self._arrays_sent = len(layout.sent)
         self._fleet = channel if isinstance(channel, SimulatedChannel) else None
         self._edges = self._fleet.world.fleet.edges if self._fleet else None
         rows = dict(TABLES)
@@ -186,7 +187,7 @@ class Recorder:
     def finish(self, arrays: Arrays, data_fingerprint: str | None) -> None:
         """Write the model, and then the summary, which marks the run as finished."""
         if isinstance(live := self._channel, LiveChannel):
-            live.rehearse(len(arrays))
+            live.rehearse(self._arrays_sent)
             self._append("exchanges.csv", self._rows.exchanges(live.take_timings(final=True)))
         if (self.folder / PREDICTOR).exists():
             self.files.claim(PREDICTOR, (self.folder / PREDICTOR).read_bytes())

@@ -12,7 +12,7 @@ from dtfl_flower.config.schema import DEFAULTS, Config
 from dtfl_flower.data.model_inputs import declared_schema
 from dtfl_flower.data.stored_task import has_begun, read_task
 from dtfl_flower.experiment import Experiment
-from dtfl_flower.node.admission import AdmittingChannel
+from dtfl_flower.node.supplying import Supply, SupplyingChannel, SupplyingGrid
 from simulation.grids.channel import SimulatedChannel
 from simulation.grids.workers import Workers, flower_nodes
 from simulation.participants import Participants
@@ -64,6 +64,8 @@ def connect(
             f"add --federation-config 'num-supernodes={config.num_clients}'"
         )
     experiment = Experiment(config.model_copy(update={"num_clients": len(node_ids)}))
+    if experiment.frozen.tensors:
+        flower_grid = SupplyingGrid(flower_grid, _supply(experiment))
     return experiment, simulated_channel(experiment, flower_nodes(flower_grid, node_ids))
 
 
@@ -71,7 +73,7 @@ def _on_real_nodes(config: Config, grid: Grid) -> tuple[Experiment, Channel]:
     """A new run asks the nodes whose data it will use. One that resumes has settled that."""
     if config.nodes_hold_data and config.dataset not in (DEFAULTS["dataset"], ON_NODES):
         raise InputError("dataset cannot be set beside input-shape or classes: the nodes hold it")
-    channel, folder = AdmittingChannel(grid, config), Path(config.resume)
+    channel, folder = SupplyingChannel(grid, config), Path(config.resume)
     if not (config.resume and has_begun(folder)):
         schema = channel.agree()
     else:
@@ -83,7 +85,12 @@ def _on_real_nodes(config: Config, grid: Grid) -> tuple[Experiment, Channel]:
         channel.adopt(schema)
     if schema and not config.nodes_hold_data and config.dataset == DEFAULTS["dataset"]:
         config = config.model_copy(update={"dataset": ON_NODES})
-    return Experiment(config, schema, channel.notes), channel
+    channel.supply(_supply(experiment := Experiment(config, schema, channel.notes)))
+    return experiment, channel
+
+
+def _supply(experiment: Experiment) -> Supply:
+    return Supply(experiment.frozen, experiment.input_shape, len(experiment.classes))
 
 
 def simulated_channel(experiment: Experiment, workers: Workers) -> SimulatedChannel:

@@ -8,6 +8,7 @@ from collections import Counter, deque
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -66,7 +67,12 @@ class Actor:
         run = Experiment(config, data.schema)
         self._clients = Clients(run.model, data, split, config, config.seed, run.task)
 
-    def work(self, orders: Orders, intake: Intake | None) -> tuple[list[Reply], Aggregator | None]:
+    def work(
+        self, orders: Orders, intake: Intake | None, frozen: tuple[str, Any]
+    ) -> tuple[list[Reply], Aggregator | None]:
+        """`frozen` is a checksum, and where to fetch the weights if this model's are others."""
+        if self._clients.frozen.checksum != frozen[0]:
+            self._clients.frozen.adopt(ray.get(frozen[1]))
         with steady_memory():
             return self._clients.work(orders, intake), intake.aggregator if intake else None
 
@@ -83,11 +89,17 @@ class RayWorkers:
         self._size, self._wait_s = size, config.nodes.wait_s
         self._kind = ray.remote(num_cpus=1, num_gpus=int(kind == "GPU"))(Actor)
         self._setup = config, _model_code(config), ray.put(clients.data), ray.put(clients.partition)
+        self._frozen = experiment.frozen
         self.idle: list[Any] = []
         self._busy: dict[Any, tuple[Any, int | None]] = {}
         """For each call under way, its actor and its part; None while the actor starts."""
         for _ in range(min(size, config.cohort_size)):
             self._hire()
+
+    @cached_property
+    def _supply(self) -> tuple[str, Any]:
+        """Not before the first work, since a resumed run takes them from its checkpoint."""
+        return self._frozen.checksum, ray.put(self._frozen.arrays())
 
     def _hire(self) -> None:
         actor: Any = self._kind.remote()
@@ -106,7 +118,7 @@ class RayWorkers:
         while len(done) < len(parts):
             while waiting and self.idle:
                 actor, place = self.idle.pop(), waiting.popleft()
-                self._busy[actor.work.remote(parts[place], empty)] = actor, place
+                self._busy[actor.work.remote(parts[place], empty, self._supply)] = actor, place
             actor, part, result = self._next(working=len(done) + len(waiting) < len(parts))
             if actor is None:
                 losses[part] += 1

@@ -48,7 +48,7 @@ def run_config(
         folder = Path(resume) if resume else claim_folder(config, out)
         stack.enter_context(locked(folder))
         recorder = Recorder(folder, config, channel, experiment.layout, fingerprints.contents)
-        checkpoint = Checkpoint(strategy, channel, recorder, fingerprints.fixed)
+        checkpoint = Checkpoint(strategy, channel, recorder, fingerprints.fixed, experiment.frozen)
         model = checkpoint.load() if resume else None
         recorder.open()
         recorder.files.write(TASK, experiment.stored_task.to_bytes())
@@ -57,7 +57,8 @@ def run_config(
         console.print(opening_lines(config))
         for note in experiment.data_notes:
             console.print(note)
-        model = model or {name: own.copy() for name, own in arrays_of(experiment.model).items()}
+        start = arrays_of(experiment.model, experiment.layout.sent)
+        model = model or {name: own.copy() for name, own in start.items()}
         rounds = Rounds(strategy, score, checkpoint, checkpoints, experiment.classes)
         try:
             model = rounds.run(model, console)
@@ -70,7 +71,7 @@ def run_config(
         if isinstance(planner := getattr(strategy, "planner", None), TwinPlanner):
             planner.foresight.save_predictor(folder / "predictor.safetensors")
             recorder.write_twins(planner.estimator.twins)
-        recorder.finish(model, experiment.data_fingerprint)
+        recorder.finish(experiment.frozen.whole(model), experiment.data_fingerprint)
     run = Run(folder)
     if report:
         from dtfl_flower.report.page import write_run_report

@@ -10,6 +10,7 @@ from torch.nn import functional
 from dtfl_flower.config.schema import Config
 from dtfl_flower.tasks.models.built_in import build_model
 from dtfl_flower.tasks.models.calling import heads_of
+from dtfl_flower.tasks.models.frozen import frozen_names
 from dtfl_flower.tasks.models.state import tensors_of
 from dtfl_flower.tasks.optimisers import Sgd
 from dtfl_flower.tasks.task import Evaluation, Labelling, Objective, Task
@@ -26,7 +27,8 @@ class Classification:
         return build_model(name, input_shape, outputs, seed)
 
     def exchanged(self, model: nn.Module) -> list[str]:
-        return list(tensors_of(model))
+        frozen = set(frozen_names(model))
+        return [name for name in tensors_of(model) if name not in frozen]
 
     def outputs(self, model: nn.Module, x: Tensor) -> list[Tensor]:
         return heads_of(model, x)

@@ -44,7 +44,7 @@ class Task(Protocol):
         """Return a new model whose weights depend on `seed` alone."""
 
     def exchanged(self, model: nn.Module) -> list[str]:
-        """Name the tensors that are sent. Every device holds the rest already."""
+        """Name the tensors that are sent. Every device holds the rest, which never change."""
 
     def outputs(self, model: nn.Module, x: Tensor) -> list[Tensor]:
         """Return the answers to a batch, and then whatever else the objective needs."""

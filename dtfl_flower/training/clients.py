@@ -33,6 +33,7 @@ from strategies.protocol.contract import (
 )
 from strategies.submodels.masks import Mask
 from strategies.submodels.padding import Outline, Padding
+from strategies.submodels.policy import SubModel
 from twins.base.arrays import Arrays, Bools, Ints
 from twins.base.streams import stream
 
@@ -60,13 +61,9 @@ class Clients:
         self.model, self.data, self.partition = model, data, partition
         self._settings, self._seed, self._task = settings, seed, task
         self._trainer = Trainer(model, data.x_train, data.y_train, settings, task)
-        self.shapes = shapes_of(model)
+        self.shapes, self.frozen = shapes_of(model), self._trainer.frozen
         self._weight_names = [name for name, p in model.named_parameters() if p.requires_grad]
-        self._narrow_evaluator = lru_cache(1)(
-            lambda mask: Evaluator(
-                shrink(model, Mask.unpack(mask, self.shapes)), settings.device, task
-            )
-        )
+        self._narrow_evaluator = lru_cache(1)(self._evaluator_under)
 
     def work(self, orders: Orders, intake: Intake | None) -> list[Reply]:
         """Be a simulated fleet's workers. Each piece is folded in before the next is trained."""
@@ -85,7 +82,7 @@ class Clients:
 
     def train(self, orders: Orders, stop: Callable[[int], bool] | None = None) -> Iterator[Piece]:
         paddings = [
-            Padding(self._outline, model.mask, model.scaling) if padded and model.mask else None
+            self._padding(model) if padded else None
             for model, padded in zip(orders.models, orders.column("padded"), strict=True)
         ]
         jobs, noises = list(self._jobs(orders, paddings)), orders.column("added_noise")
@@ -120,7 +117,9 @@ class Clients:
                     rows, models, block.singly(), reports, strict=True
                 ):
                     arrays = self._noised(own.first, jobs[row], noises[row])
-                    arrays = padding.cut(arrays) if (padding := paddings[row]) else arrays
+                    if padding := paddings[row]:
+                        unsent = self.frozen.tensors.keys() - model.arrays.keys()
+                        arrays = {n: a for n, a in padding.cut(arrays).items() if n not in unsent}
                     arrays = model.codec.encode(arrays, self._weight_names)
                     sent = Updates.of_one(own.devices[0], arrays, own.weights[0], model.mask)
                     yield Piece([row], sent, [report])
@@ -160,9 +159,21 @@ class Clients:
     def evaluator(self) -> Evaluator:
         return Evaluator(self.model, self._settings.device, self._task)
 
+    def _evaluator_under(self, packed: bytes) -> Evaluator:
+        shared = {name: tensor.detach() for name, tensor in self.frozen.tensors.items()}
+        narrow = shrink(self.model, Mask.unpack(packed, self.shapes), shared=shared)
+        return Evaluator(narrow, self._settings.device, self._task)
+
+    def _padding(self, model: SubModel) -> Padding | None:
+        """The frozen tensors that the mask cuts are padded too."""
+        if not (mask := model.mask):
+            return None
+        return Padding(self._outline, mask, model.scaling, self.frozen.cut_by(mask))
+
     @cached_property
     def _outline(self) -> Outline:
-        return Outline(self.shapes, self._weight_names, scalable_weights(self.model))
+        scaled, unsent = scalable_weights(self.model), frozenset(self.frozen.tensors)
+        return Outline(self.shapes, self._weight_names, scaled, unsent)
 
     def _jobs(self, orders: Orders, paddings: list[Padding | None]) -> Iterator[Job]:
         columns = (

@@ -9,7 +9,9 @@ from torch import nn
 from dtfl_flower.tasks.classification import CLASSIFICATION
 from dtfl_flower.tasks.models.calling import in_mode
 from dtfl_flower.tasks.models.copying import copy_model, has_hooks
-from dtfl_flower.tasks.models.state import arrays_of, load_arrays
+from dtfl_flower.tasks.models.frozen import Frozen
+from dtfl_flower.tasks.models.shrinking import shrink
+from dtfl_flower.tasks.models.state import arrays_of, load_arrays, tensors_of
 from dtfl_flower.tasks.processors import full_precision, processor_named
 from dtfl_flower.tasks.task import Evaluation, Task
 from dtfl_flower.training.stacked.products import fastest_for
@@ -26,25 +28,39 @@ LARGE_TEST_SET = 2000
 class Evaluator:
     def __init__(self, model: nn.Module, device: str = "cpu", task: Task = CLASSIFICATION) -> None:
         self._processor, self._task = processor_named(device), task
-        self._model = in_mode(copy_model(model).to(self._processor), False)
-        exchanged = set(task.exchanged(model))
-        self._held = {name: a for name, a in arrays_of(model).items() if name not in exchanged}
+        self._frozen = Frozen(model, task.exchanged(model))
+        self._shared: dict[str, torch.Tensor] = {}
+        self._copy: nn.Module | None = None
         self._size = sum(parameter.numel() for parameter in model.parameters())
         self._programs: dict[Shape, Program | None] = {}
+
+    @property
+    def _model(self) -> nn.Module:
+        return self._sharing(but={}) if self._copy is None else self._copy
+
+    def _sharing(self, but: Arrays) -> nn.Module:
+        """Return our copy of the model, which shares the frozen tensors that are not given."""
+        shared = self._frozen.shared(self._processor, but)
+        if self._copy is None or shared.keys() != self._shared.keys():
+            copy = shrink(self._frozen.model, None, shared=shared).to(self._processor)
+            self._copy, self._shared = in_mode(copy, False), shared
+        return self._copy
 
     @full_precision()
     def logits(self, x: np.ndarray) -> torch.Tensor:
         """Return the model's answers."""
+        model = self._model
         batches = torch.from_numpy(x).to(self._processor).split(BATCH_SIZES[self._processor.type])
         program = self._program(batches[0]) if len(x) else None
         recurs = program and len(x) >= LARGE_TEST_SET
         with torch.inference_mode(), fastest_for(len(x) * self._size if recurs else 0):
             # A stack has channels last, which is faster, but which a user's own pass may refuse.
             if program and program.convolves:
-                stack = Stack(program, [arrays_of(self._model)], self._processor)
+                own = arrays_of(model, tensors_of(model).keys() - self._shared.keys())
+                stack = Stack(program, [own], self._processor, shared=self._shared)
                 answers = [stack.outputs(b[None], np.array([len(b)]))[0][0] for b in batches]
             else:
-                answers = [self._task.outputs(self._model, batch)[0] for batch in batches]
+                answers = [self._task.outputs(model, batch)[0] for batch in batches]
             return torch.cat(answers).cpu()
 
     def _program(self, batch: torch.Tensor) -> Program | None:
@@ -54,7 +70,8 @@ class Evaluator:
         return self._programs.get(shape)
 
     def load(self, arrays: Arrays) -> Self:
-        load_arrays(self._model, self._held | arrays)
+        model = self._sharing(but=arrays)
+        load_arrays(model, arrays, held=self._shared)
         return self
 
     def __call__(self, arrays: Arrays, x: np.ndarray, y: np.ndarray) -> Evaluation:

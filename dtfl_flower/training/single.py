@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from dtfl_flower.tasks.models.calling import in_mode
 from dtfl_flower.tasks.models.shrinking import BATCH_NORMS
-from dtfl_flower.tasks.models.state import arrays_of, load_arrays
+from dtfl_flower.tasks.models.state import arrays_of, load_arrays, tensors_of
 from dtfl_flower.tasks.optimisers import Gradient
 from dtfl_flower.tasks.task import Task
 from twins.base.arrays import Arrays, Ints
@@ -17,7 +17,10 @@ class SingleDevice:
     def __init__(
         self, model: nn.Module, task: Task, start: Arrays, processor: torch.device
     ) -> None:
-        self._model, self._task = in_mode(load_arrays(model, start).to(processor), True), task
+        """`model` holds already what `start` lacks."""
+        load_arrays(model, start, held=tensors_of(model).keys() - start.keys())
+        self._model, self._task = in_mode(model.to(processor), True), task
+        self._names = list(start)
         self._parameters = [p for p in model.parameters() if p.requires_grad]
         self._norms = [m for m in model.modules() if isinstance(m, BATCH_NORMS) and m.training]
         self.weights = [parameter.detach()[None] for parameter in self._parameters]
@@ -38,4 +41,4 @@ class SingleDevice:
         return gradients
 
     def arrays(self) -> Arrays:
-        return {name: values[None] for name, values in arrays_of(self._model).items()}
+        return {name: values[None] for name, values in arrays_of(self._model, self._names).items()}

@@ -5,8 +5,8 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -17,8 +17,8 @@ from dtfl_flower.config.learning import TrainingSettings
 from dtfl_flower.tasks.classification import CLASSIFICATION
 from dtfl_flower.tasks.models.calling import in_mode
 from dtfl_flower.tasks.models.copying import copy_model, has_hooks
+from dtfl_flower.tasks.models.frozen import Frozen
 from dtfl_flower.tasks.models.shrinking import shrink
-from dtfl_flower.tasks.models.state import arrays_of
 from dtfl_flower.tasks.processors import (
     full_precision,
     in_lanes,
@@ -36,7 +36,6 @@ from dtfl_flower.training.stacked.program import Program
 from dtfl_flower.training.stacked.stack import Stack
 from dtfl_flower.training.stacked.tracing import program_of
 from dtfl_flower.training.trials import draws_at_random, takes_channels_last
-from twins.base.arrays import Arrays
 
 WIDTH_STEP = 16
 """Each new shape has its convolutions compiled anew, so batches are padded to such steps."""
@@ -66,8 +65,7 @@ class Trainer:
             torch.from_numpy(x).to(self._processor),
             torch.from_numpy(y).to(self._processor),
         )
-        self._x, self._exchanged = x, task.exchanged(model)
-        self._held = {n: a for n, a in arrays_of(model).items() if n not in self._exchanged}
+        self._x, self.frozen = x, Frozen(model, task.exchanged(model))
         self._programs: dict[object, Program | None] = {}
 
     def overridden(self, values: Mapping[str, Any]) -> Self:
@@ -79,13 +77,18 @@ class Trainer:
         return other
 
     def train(self, jobs: Sequence[Job], stop: Stop = None) -> Iterator[Trained]:
-        """Yield the cohort piece by piece. `stop(steps done)` can end training early."""
+        """Yield the cohort piece by piece. `stop(steps done)` can end training early.
+
+        A job gets back the tensors that it starts from. Frozen ones that it lacks are the model's.
+        """
+        asked, jobs = jobs, self._with_cut_frozen(jobs)
         groups: defaultdict[object, list[int]] = defaultdict(list)
         for position, job in enumerate(jobs):
             if job.steps and len(job.examples):
-                groups[job.proximal_mu, _form_of(job)].append(position)
+                own = tuple(job.start) if self.frozen.tensors else ()
+                groups[job.proximal_mu, _form_of(job), own].append(position)
             else:
-                arrays = {name: values[None] for name, values in job.start.items()}
+                arrays = {name: values[None] for name, values in asked[position].start.items()}
                 yield Trained([position], arrays, np.zeros(1, int), *np.zeros((3, 1)))
         alike = [_Piece(group, self._program(jobs[group[0]])) for group in groups.values()]
         several, stacked = sum(map(len, groups.values())) > 1, all(each.program for each in alike)
@@ -96,18 +99,37 @@ class Trainer:
 
         def train_piece(piece: _Piece) -> Trained:
             own = [jobs[position] for position in piece.positions]
-            return self._train(piece, own, stop, channels_last, alone=count == 1)
+            trained = self._train(piece, own, stop, channels_last, alone=count == 1)
+            self.frozen.require_unchanged()
+            names = asked[piece.positions[0]].start
+            return replace(trained, arrays={name: trained.arrays[name] for name in names})
 
         with fastest_for(self._multiply_adds(pieces, jobs)):
             yield from in_lanes(train_piece, pieces, count)
+
+    def _with_cut_frozen(self, jobs: Sequence[Job]) -> Sequence[Job]:
+        """What a mask leaves of a frozen tensor is that job's own, and takes room in its stack."""
+        if not self.frozen.tensors:
+            return jobs
+        cut_by, starts = cache(self.frozen.cut_by), {id(job.start): job.start for job in jobs}
+        start_of = cache(lambda key, mask: cut_by(mask) | starts[key])
+        return [
+            replace(job, start=start_of(id(job.start), job.mask)) if job.mask else job
+            for job in jobs
+        ]
 
     def _multiply_adds(self, pieces: list[_Piece], jobs: Sequence[Job]) -> int:
         """Return about how large the products of a stack's step are."""
         firsts = [(len(p.positions), jobs[p.positions[0]]) for p in pieces if p.program]
         return sum(
-            devices * job.batch_width(self.settings.batch_size) * job.size
+            devices
+            * job.batch_width(self.settings.batch_size)
+            * (job.size + self._shared_size(job))
             for devices, job in firsts
         ) // max(len(pieces), 1)
+
+    def _shared_size(self, job: Job) -> int:
+        return sum(t.numel() for name, t in self.frozen.tensors.items() if name not in job.start)
 
     def _examples(self, count: int) -> Tensor:
         return torch.from_numpy(np.resize(self._x[:count], (count, *self._x.shape[1:])))
@@ -151,18 +173,22 @@ class Trainer:
         self, piece: _Piece, jobs: list[Job], stop: Stop, channels_last: bool, alone: bool
     ) -> Trained:
         rows, first = batches_of(jobs, self.settings.batch_size), jobs[0]
-        starts = [self._state_of(job) for job in jobs]
+        starts = [job.start for job in jobs]
+        turned = channels_last and not piece.program
+        layout = torch.channels_last if turned else torch.preserve_format
+        shared = self.frozen.shared(self._processor, first.start, layout)
         learners: Learners
         with ExitStack() as borrowed:
             if alone:  # Lanes would change the whole process's settings under each other.
                 borrowed.enter_context(full_precision())
             if piece.program:
-                learners = Stack(piece.program, starts, self._processor, [j.rng for j in jobs])
+                rngs = [job.rng for job in jobs]
+                learners = Stack(piece.program, starts, self._processor, rngs, shared)
             else:
                 seed = int(first.rng.integers(2**63))
                 if alone:
                     borrowed.enter_context(seeded(self._processor, seed))
-                model = shrink(self.model, first.mask, first.scaling)
+                model = shrink(self.model, first.mask, first.scaling, shared=shared)
                 if channels_last:
                     model.to(memory_format=torch.channels_last)
                 learners = SingleDevice(model, self._task, starts[0], self._processor)
@@ -170,14 +196,8 @@ class Trainer:
             optimiser = self._task.optimiser(learners.weights, self.settings, first.proximal_mu)
             width_step = WIDTH_STEP if piece.program and piece.program.convolves else 1
             done = descend(learners, objective, optimiser, self._data, rows, width_step, stop)
-        state = learners.arrays()
         figures = summarise(*done, [len(job.examples) for job in jobs])
-        return Trained(piece.positions, {name: state[name] for name in self._exchanged}, *figures)
-
-    def _state_of(self, job: Job) -> Arrays:
-        if not self._held:
-            return job.start
-        return (job.mask.slice(self._held) if job.mask else self._held) | job.start
+        return Trained(piece.positions, learners.arrays(), *figures)
 
 
 def _form_of(job: Job) -> object:

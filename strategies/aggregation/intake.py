@@ -49,11 +49,11 @@ class Intake:
             arrays, held = ({name: each[None] for name, each in own.items()} for own in parts)
         if own_classes_only:
             classes = arrays.pop(HELD_CLASSES, np.zeros(0))
-            for name in self.layout.classifier:
+            for name in self.layout.sent.keys() & self.layout.classifier:
                 if classes.dtype != bool or classes.shape[1:] != shapes[name][:1]:
                     raise UnusableReplyError("it does not say which classes it holds")
                 held[name] = classes.reshape(*classes.shape, *[1] * (len(shapes[name]) - 1))
-        if arrays.keys() != shapes.keys():
+        if arrays.keys() != self.layout.sent.keys():
             raise UnusableReplyError("its tensors are not the model's")
         for name, values in arrays.items():
             if values.shape[1:] != shapes[name]:

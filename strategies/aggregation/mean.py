@@ -23,7 +23,7 @@ def as_type(values: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray:
 class MaskedMean(Aggregator):
     """A running sum. Updates under one mask are summed in its small shape and spread out once.
 
-    Of the `buffers`, one that no update has changed, such as a frozen weight, stays exactly as is.
+    Of the `buffers`, one that no update has changed stays exactly as is.
     """
 
     def __init__(self, current: Arrays, buffers: Collection[str] = ()) -> None:

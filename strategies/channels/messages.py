@@ -1,6 +1,6 @@
 """Orders and replies as Flower's messages, for where they leave this process or our own code."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -53,14 +53,18 @@ def orders_of(
     records: Sequence[ArrayRecord],
     instructions: Sequence[Instruction],
     shapes: Mapping[str, Shape],
+    held: Collection[str] = (),
 ) -> Orders:
-    """Read what was sent to each device, given the whole model's `shapes`."""
+    """Read what was sent to each device, given the whole model's `shapes`. It may come without
+    the tensors that devices hold, which are `held`."""
     distinct = {id(record): record for record in records}
 
     @cache
     def model_of(key: int, packed: bytes | None, scaling: float, ratio: float) -> SubModel:
         mask = Mask.unpack(packed, shapes) if packed else None
         own, arrays = mask.shapes if mask else shapes, from_record(distinct[key])
+        if len(arrays) < len(own):
+            own = {name: shape for name, shape in own.items() if name not in held}
         if "0" in arrays:  # Flower's older API numbers the tensors.
             arrays = dict(zip(own, arrays.values(), strict=False))
         if {name: values.shape for name, values in arrays.items()} != own:
@@ -76,12 +80,14 @@ def orders_of(
     return Orders(devices, models, np.zeros(len(devices)), told)
 
 
-def orders_in(messages: Sequence[Message], devices: Ints, shapes: Mapping[str, Shape]) -> Orders:
+def orders_in(
+    messages: Sequence[Message], devices: Ints, shapes: Mapping[str, Shape], held: Collection[str]
+) -> Orders:
     """Read messages of one kind, of either API."""
     contents = [message.content for message in messages]
     instructions = [Instruction.from_scalars(flower.config_of(each)) for each in contents]
     return replace(
-        orders_of(devices, list(map(flower.arrays_in, contents)), instructions, shapes),
+        orders_of(devices, list(map(flower.arrays_in, contents)), instructions, shapes, held),
         ttl_s=np.array([message.metadata.ttl for message in messages]),
         trains=all(m.metadata.message_type.startswith(MessageType.TRAIN) for m in messages),
         api="fit" if any(map(flower.is_fit_instruction, contents)) else "train",

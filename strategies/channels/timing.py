@@ -23,7 +23,7 @@ class Timing:
     node_id: int
     device: int | None
     kind: str
-    """`query`, `rehearsal`, `train` or `evaluate`."""
+    """`query`, `frozen`, `rehearsal`, `train` or `evaluate`."""
     sent_s: float
     bytes_down: int
     bandwidth_share: float | None = None

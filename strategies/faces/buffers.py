@@ -30,7 +30,7 @@ class BufferRule:
 
     def __init__(self, strategy: flower.Strategy, layout: ModelLayout) -> None:
         self._layout, self._noised = layout, isinstance(strategy, PRIVATE)
-        buffers = {name: each for name, each in layout.tensors.items() if not each.trainable}
+        buffers = {name: each for name, each in layout.sent.items() if not each.trainable}
         counts = {name for name, each in buffers.items() if each.dtype.kind != "f"}
         self._hidden, self._its_own = set[str](), set[str]()
         if isinstance(strategy, ROBUST):

@@ -55,7 +55,7 @@ class Faces(Planned, Strategy, FitStrategy):
     def configure_fit(
         self, server_round: int, parameters: Parameters, client_manager: ClientManager
     ) -> list[tuple[ClientProxy, FitIns]]:
-        arrays = to_named_record(parameters, self.layout.tensors)
+        arrays = to_named_record(parameters, self.layout.sent)
         if not (node_ids := self._invite(server_round, arrays, self._fleet_of(client_manager))):
             self._aggregate({})  # Flower's Server would not call `aggregate_fit`.
         proxies, orders = {node_of(p): p for p in client_manager.all().values()}, self._orders

@@ -66,7 +66,7 @@ class FlowerAdapter(Algorithm):
         super().__init__(policy)
         self.strategy, self._rounds, self._vet, layout = strategy, rounds, vet, policy.layout
         self._buffers = BufferRule(strategy, layout)
-        kinds = {tensor.dtype for tensor in layout.tensors.values()}
+        kinds = {tensor.dtype for tensor in layout.sent.values()}
         self._widens = not kinds <= {np.dtype(np.float32), np.dtype(np.float64)}
 
     @property
@@ -132,7 +132,7 @@ class FlowerAdapter(Algorithm):
             return None
         settled = self._buffers.settled(self.model, from_record(arrays), blocks)
         # Some return float64, which would double what the next round downloads.
-        tensors = self.layout.tensors.items()
+        tensors = self.layout.sent.items()
         model = {name: as_type(settled[name], tensor.dtype) for name, tensor in tensors}
         if awake := blocks[0].mask:  # No training would undo noise in the dormant units.
             for name, part in awake.slice(model).items():
@@ -142,7 +142,7 @@ class FlowerAdapter(Algorithm):
 
     def _as_floats(self, arrays: Arrays) -> ArrayRecord:
         """Put arrays in the model's order, and in types that Flower's arithmetic is safe in."""
-        tensors = self.layout.tensors.items()
+        tensors = self.layout.sent.items()
         return to_record({name: np.asarray(arrays[name], precise(t.dtype)) for name, t in tensors})
 
     def _set_cohort_size(self, count: int) -> None:

@@ -91,7 +91,8 @@ class ChannelGrid(LocalGrid):
             raise InputError(f"strategy: there is no node {error}") from None
 
     def orders_in(self, messages: Sequence[Message]) -> Orders:
-        return orders_in(messages, np.array(self.devices_of(messages), int), self._layout.shapes)
+        devices = np.array(self.devices_of(messages), int)
+        return orders_in(messages, devices, self._layout.shapes, self._layout.unsent)
 
     def answer(self, messages: list[Message], timeout_s: float) -> list[Message]:
         if all(m.metadata.message_type.startswith(MessageType.QUERY) for m in messages):

@@ -57,7 +57,7 @@ class Algorithm(ABC):
         """Send the orders, wait for the replies, note them in `state`, and aggregate them."""
 
     def mean(self, model: Arrays) -> Aggregator:
-        return MaskedMean(model, self.layout.tensors.keys() - self.layout.weights)
+        return MaskedMean(model, self.layout.sent.keys() - self.layout.weights)
 
     def through_parts(self, inner: Aggregator, model: Arrays, state: RoundState) -> Aggregator:
         for part in self.parts:

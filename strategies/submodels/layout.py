@@ -1,8 +1,8 @@
 """A model as the server sees it: its tensors, what they cost, and which units they share."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -92,6 +92,11 @@ class ModelLayout:
     @cached_property
     def weight_count(self) -> int:
         return sum(math.prod(self.shapes[name]) for name in self.weights)
+
+    def sending(self, names: Collection[str]) -> "ModelLayout":
+        """Return the layout of a run whose rounds exchange only these tensors."""
+        tensors = {name: replace(each, sent=name in names) for name, each in self.tensors.items()}
+        return replace(self, tensors=tensors)
 
     def retied(self, arrays: Arrays) -> Arrays:
         """Give each second name of a tensor the values of its first."""

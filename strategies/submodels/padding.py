@@ -18,6 +18,8 @@ class Outline:
     trainable: list[str]
     scaled: list[str]
     """The weights of dense and convolutional layers, which make up for lost inputs."""
+    unsent: frozenset[str] = frozenset()
+    """The tensors that a sub-model may come without."""
 
     @classmethod
     def of(cls, layout: ModelLayout) -> "Outline":
@@ -45,27 +47,31 @@ class Padding:
     goes into the weights for the time of training, as the node's forward pass is not ours.
     """
 
-    def __init__(self, outline: Outline, mask: Mask, scaling: float) -> None:
-        self._shapes, self._mask = outline.shapes, mask
+    def __init__(
+        self, outline: Outline, mask: Mask, scaling: float, held: Arrays | None = None
+    ) -> None:
+        """`held` is what the mask leaves of the tensors that it cuts, but that are not sent."""
+        self._outline, self._mask, self._held = outline, mask, held or {}
         self._gains = {
             n: input_gain(outline.shapes[n], mask.shapes[n], scaling) for n in outline.scaled
         }
 
     def expand(self, small: Arrays) -> Arrays:
-        _require(small, self._mask.shapes)
+        small = small | {name: values for name, values in self._held.items() if name not in small}
         whole = dict(small)
-        for name, shape in self._shapes.items():
-            whole[name] = np.zeros(shape, small[name].dtype)
+        for name in self._checked(small, self._mask.shapes):
+            whole[name] = np.zeros(self._outline.shapes[name], small[name].dtype)
             whole[name][self._mask.index(name)] = small[name] * self._gains.get(name, 1)
         return whole
 
     def cut(self, whole: Arrays) -> Arrays:
-        _require(whole, self._shapes)
-        small = self._mask.slice({name: whole[name] for name in self._shapes})
-        return whole | small | {name: small[name] / gain for name, gain in self._gains.items()}
+        small = self._mask.slice({n: whole[n] for n in self._checked(whole, self._outline.shapes)})
+        return whole | small | {n: small[n] / gain for n, gain in self._gains.items() if n in small}
 
-
-def _require(arrays: Arrays, shapes: dict[str, Shape]) -> None:
-    for name, shape in shapes.items():
-        if name not in arrays or arrays[name].shape != shape:
-            raise ValueError(f"the arrays have no {name} of shape {shape}")
+    def _checked(self, arrays: Arrays, shapes: dict[str, Shape]) -> list[str]:
+        """Name the model's tensors among the arrays."""
+        names = [name for name in shapes if name in arrays or name not in self._outline.unsent]
+        for name in names:
+            if name not in arrays or arrays[name].shape != shapes[name]:
+                raise ValueError(f"the arrays have no {name} of shape {shapes[name]}")
+        return names

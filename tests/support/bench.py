@@ -44,7 +44,10 @@ class Bench:
         self.channel = simulated_channel(self.experiment, self.experiment.clients.work)
         self.strategy = build_strategy(self.experiment, self.channel)
         self.grid = ChannelGrid(self.channel, self.strategy.layout)
-        self.start = {name: own.copy() for name, own in arrays_of(self.experiment.model).items()}
+        self.start = {
+            name: own.copy()
+            for name, own in arrays_of(self.experiment.model, self.experiment.layout.sent).items()
+        }
         self.pushes = []
         send = self.channel.send
 

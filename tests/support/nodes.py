@@ -57,6 +57,8 @@ class InProcessNodes(LocalGrid):
             reply = app(message, context)
         except Exception as error:  # As Flower does.
             return Message(Error(2, str(error)), reply_to=message)
+        if reply.has_error():
+            return reply
         self.tamper(name, reply.content)
         if len(said := reply.content.get(DATA, ())) > 1:
             self.censuses[name] += 1

@@ -15,6 +15,7 @@ from dtfl_flower.tasks.models.calling import heads_in, heads_of, in_mode, study,
 from dtfl_flower.tasks.models.copying import copy_model
 from dtfl_flower.tasks.models.draws import drawn_from_seed
 from dtfl_flower.tasks.models.examples import example_for
+from dtfl_flower.tasks.models.frozen import note_moving
 from dtfl_flower.tasks.models.probing import same_draws
 from dtfl_flower.tasks.models.state import arrays_of, load_arrays
 from strategies.aggregation.intake import LARGEST_BUFFER
@@ -154,6 +155,7 @@ def _require_training(reference: str, model: nn.Module, example: Tensor) -> None
         raise InputError(f"model: {reference!r} fails in a step of training ({error!r})") from error
     if all(parameter.grad is None for parameter in trial.parameters()):
         raise InputError(f"model: {reference!r} leaves no gradient to train with")
+    note_moving(model, trial, example)
 
 
 def require_repeatable(name: str, model: nn.Module, again: nn.Module, input_shape: Shape) -> None:

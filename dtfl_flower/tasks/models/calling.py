@@ -22,6 +22,8 @@ class Notes(TypedDict, total=False):
     heads: int
     """How many of its outputs in evaluation have the shape of the logits."""
     scalable: list[str]
+    moving: list[str]
+    """The weights that have no gradient, but that a training pass changes."""
 
 
 def notes_of(model: nn.Module) -> Notes:

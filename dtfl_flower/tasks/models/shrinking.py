@@ -1,5 +1,6 @@
 """Applies a mask to a PyTorch model, which makes its tensors physically smaller."""
 
+from collections.abc import Mapping
 from functools import partial
 
 import numpy as np
@@ -26,17 +27,25 @@ def cut(tensor: Tensor, kept: tuple[Bools, ...]) -> Tensor:
 
 
 def shrink(
-    model: nn.Module, mask: Mask | None, scaling: float = 0.0, baked: bool = False
+    model: nn.Module,
+    mask: Mask | None,
+    scaling: float = 0.0,
+    baked: bool = False,
+    shared: Mapping[str, Tensor] | None = None,
 ) -> nn.Module:
     """Return a copy of `model` that holds only what `mask` keeps.
 
     In training mode, a layer of `scalable_weights` that has lost inputs scales the rest by
     `input_gain`. With `baked`, the gain goes into its weights instead, and so holds in any mode.
+    The `shared` tensors stand in for the model's own, and are not copied unless they are cut.
     """
+    tensors = tensors_of(model) if mask or shared else {}
+    values = {tensors[name]: tensor for name, tensor in (shared or {}).items()}
     if mask is None:
-        return copy_model(model)
-    whole = {name: t for name, t in tensors_of(model).items() if mask.shapes[name] != t.shape}
-    small = copy_model(model, {t: cut(t.detach(), mask.kept[name]) for name, t in whole.items()})
+        return copy_model(model, values)
+    whole = {name: t for name, t in tensors.items() if mask.shapes[name] != t.shape}
+    values |= {t: cut(t.detach(), mask.kept[name]) for name, t in whole.items()}
+    small = copy_model(model, values)
     for prefix in {name.rpartition(".")[0] for name in whole}:
         layer = small.get_submodule(prefix)
         _update_sizes(layer, mask.kept.get(f"{prefix}.weight".lstrip("."), ()))

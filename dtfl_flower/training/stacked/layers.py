@@ -67,7 +67,11 @@ def concatenate(stack: Stack, *parts: Tensor, dim: int) -> Tensor:
 
 def dense(stack: Stack, x: Tensor, weight: str, bias: str | None) -> Tensor:
     rows = x if x.ndim == 3 else x.flatten(1, -2)
-    y = torch.bmm(rows, stack.stored(weight).mT)
+    y = (
+        rows @ stack.shared[weight].mT
+        if weight in stack.shared
+        else rows.bmm(stack.stored(weight).mT)
+    )
     if bias:
         y.add_(stack.stored(bias).unsqueeze(1))
         stack.derive(bias, y, lambda at_output: at_output.sum(1))
@@ -111,6 +115,8 @@ def convolution(
     pooling: tuple[Any, ...] = (),
 ) -> Tensor:
     """`geometry` is the stride, padding and dilation. `pooling` is for `max_pool2d`, after it."""
+    if weight in stack.shared:
+        return _shared_convolution(stack, x, weight, bias, geometry, groups, pooling)
     kernels = stack.watched(weight).flatten(0, 1)
     kernels = kernels if kernels.ndim == 4 else kernels.unsqueeze(2)
     biases = stack.watched(bias).flatten() if bias else None
@@ -120,6 +126,26 @@ def convolution(
     y = functional.max_pool2d(functional.conv2d(images, kernels, None, *geometry, groups), *pooling)
     # The bias commutes with max-pooling, and costs far less on what that leaves.
     return apart(y if biases is None else y.add_(biases.view(-1, 1, 1)), x)
+
+
+def _shared_convolution(
+    stack: Stack,
+    x: Tensor,
+    weight: str,
+    bias: str | None,
+    geometry: tuple[Any, Any, Any],
+    groups: int,
+    pooling: tuple[Any, ...],
+) -> Tensor:
+    """With the same kernels for all, the devices' examples are one batch."""
+    kernels, images = stack.shared[weight], x.flatten(0, 1)
+    if x.ndim == 4:
+        kernels, images = kernels.unsqueeze(2), images.unsqueeze(2)
+    images = images.contiguous(memory_format=torch.channels_last)
+    y = functional.conv2d(images, kernels, None, *geometry, groups)
+    y = (functional.max_pool2d(y, *pooling) if pooling else y).unflatten(0, x.shape[:2])
+    y = y + stack.watched(bias)[:, None, :, None, None] if bias else y
+    return y.squeeze(3) if x.ndim == 4 else y
 
 
 def dropout(stack: Stack, x: Tensor, dropped: float) -> Tensor:

@@ -1,6 +1,6 @@
 """Many devices' weights, stacked, and a pass over them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,8 +19,10 @@ class Stack:
         starts: Sequence[Arrays],
         processor: torch.device,
         rngs: Sequence[np.random.Generator] = (),
+        shared: Mapping[str, Tensor] | None = None,
     ) -> None:
-        self._program, self.rngs = program, rngs
+        """The `shared` tensors are frozen and the same for all, so they are not stacked."""
+        self._program, self.rngs, self.shared = program, rngs, shared or {}
         distinct = {id(start): start for start in starts}
         places = {key: place for place, key in enumerate(distinct)}
         copies = torch.tensor([places[id(start)] for start in starts], device=processor)
@@ -55,11 +57,13 @@ class Stack:
 
     def stored(self, name: str) -> Tensor:
         """Return a tensor of the devices in this pass, unseen by autograd."""
+        if name in self.shared:
+            return self.shared[name].expand(len(self.counts), *self.shared[name].shape)
         return self._active[name]
 
     def watched(self, name: str) -> Tensor:
         """Return the same, but have autograd find its gradient, unless it is frozen."""
-        tensor = self._active[name].detach()
+        tensor = self.stored(name).detach()
         self.derive(name, tensor, None)
         return tensor
 

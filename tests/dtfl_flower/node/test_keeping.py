@@ -40,7 +40,7 @@ def calls(monkeypatch):
     counted, load = Counter(), keeping.load_own_data
     monkeypatch.setattr(nn, "kept", lambda: counted.update(["model"]) or Forgetful(), raising=False)
     monkeypatch.setattr(keeping, "load_own_data", lambda *a: counted.update(["data"]) or load(*a))
-    keeping._model.cache_clear()
+    keeping._built.cache_clear()
     allow_messages_outside_a_run()
     return counted
 

@@ -22,6 +22,12 @@ def model():
     layers = torch.nn.Linear(64, 16), torch.nn.ReLU(), torch.nn.Linear(16, 10)
     return Fragile(torch.nn.Flatten(), *layers)
 
+def frozen():
+    # An actor builds other frozen weights than the server does.
+    built = model()
+    built[1].requires_grad_(False).weight.mul_(-1 if "RAY_JOB_ID" in os.environ else 1)
+    return torch.nn.Sequential(*built)
+
 class Fragile(torch.nn.Sequential):
     def forward(self, x):
         lives = pathlib.Path(__file__).with_name("lives")
@@ -61,8 +67,13 @@ def run_on(engine, folder, values):
 
 @pytest.mark.parametrize(
     "values",
-    [{}, {"strategy": "heterofl"}, {"strategy": "refl", "incentive.scheme": "ebflim"}],
-    ids=["twin", "heterofl", "refl, paid"],
+    [
+        {},
+        {"strategy": "heterofl"},
+        {"strategy": "refl", "incentive.scheme": "ebflim"},
+        {"strategy": "federated-dropout", "model": "fragile:frozen"},
+    ],
+    ids=["twin", "heterofl", "refl, paid", "frozen"],
 )
 def test_it_equals_the_batched_engine(cluster, tmp_path, values):
     ours, batched = (run_on(engine, tmp_path / engine, values) for engine in ("ray", "batched"))

@@ -48,7 +48,7 @@ def play(monkeypatch):
         for name, values in models[-1].items():
             assert values.dtype == start[name].dtype
             assert np.isfinite(values).all()
-            assert np.array_equal(values, start[name]) == (name in ("flags", "order", "1.bias"))
+            assert np.array_equal(values, start[name]) == (name in ("flags", "order"))
         return start, models, [replies[device] for device in sorted(replies)]
 
     return run
