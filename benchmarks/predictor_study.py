@@ -87,7 +87,11 @@ class Cell:
             return abs(np.concatenate([t.finished for t in trials]).mean() - TASK_FINISHING)
 
         return min(
-            (Task(s, self.experiment.uplink, options) for s in TASK_DEADLINES_S), key=imbalance
+            (
+                Task(s, self.experiment.uplink, options, DEFAULTS.latency_s, False)
+                for s in TASK_DEADLINES_S
+            ),
+            key=imbalance,
         )
 
     @cached_property
@@ -111,6 +115,8 @@ class Cell:
                 rounds=20,
                 rng=rng,
                 sample_plans=plans,
+                delay_s=DEFAULTS.latency_s,
+                link_sensor=DEFAULTS.link_sensor,
             )
             if sum(len(trial.finished) for trial in trials) >= count:
                 return trials

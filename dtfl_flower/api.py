@@ -45,6 +45,8 @@ def run(
         source = saved_values(Path(resumed))
         if not source and not overrides:
             raise InputError(f"{resumed} holds no run to resume")
+    if resume and folder and folder.is_dir():
+        overrides["resume"] = str(folder)
     config = load_config(source, overrides)
     if resume and folder:  # A run that was stopped before it made its folder starts from round 1.
         folder.mkdir(parents=True, exist_ok=True)

@@ -21,7 +21,7 @@ from twins.rollouts import Trial, any_plans, log_uniform, rollouts
 from twins.settings import HardwareSettings
 from twins.work import Work
 
-RECIPE = 3  # Part of the cache key: raise it when rollouts, features or training change.
+RECIPE = 4  # Part of the cache key: raise it when rollouts, features or training change.
 WORLDS = 32
 STEPS = 700
 BATCH_SIZE = 256
@@ -37,6 +37,8 @@ class Task:
     uplink: Uplink
     options: tuple[dict[str, float], ...]
     """The fields of `Work` but the share, once for each pruning ratio."""
+    delay_s: float = 0.0
+    link_sensor: bool = True
 
     def sample_plans(self, rng: np.random.Generator, outlook: Outlook, _: Uplink) -> Forecast:
         count = len(outlook.devices)
@@ -66,7 +68,8 @@ def pretrain(
     worlds: int = WORLDS,
     steps: int = STEPS,
 ) -> Predictor:
-    trials = rollouts(seed, worlds, window, task.sample_plans if task else any_plans)
+    network = {"delay_s": task.delay_s, "link_sensor": task.link_sensor} if task else {}
+    trials = rollouts(seed, worlds, window, task.sample_plans if task else any_plans, **network)
     sequences, finished = examples_of(trials, feature_set, HardwareSettings())
     return fit(Predictor.untrained(feature_set, window, seed), sequences, finished, seed, steps)
 

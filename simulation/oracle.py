@@ -1,6 +1,6 @@
 """A bound, not a strategy that could be deployed: the twin planner with the future revealed."""
 
-from dataclasses import fields
+from dataclasses import fields, replace
 
 import numpy as np
 
@@ -20,10 +20,14 @@ class Hindsight(Foresight):
     """Answers each "what if" by running it on the hidden fleet."""
 
     fleet: SimulatedChannel
+    places: int
+    """How many are taken to share the server's link."""
 
     def outcome(self, forecast: Forecast, evidence: object = None) -> tuple[Floats, Floats]:
         shape = forecast.work.steps.shape
-        work = Work(*(getattr(forecast.work, field.name).ravel() for field in fields(Work)))
+        work = Work(*(getattr(forecast.as_told, field.name).ravel() for field in fields(Work)))
+        part_mbps = np.full(work.steps.shape, self.fleet.server_link.mbps / self.places)
+        work = replace(work, broadcast_mbps=part_mbps, gather_mbps=part_mbps)
         devices = np.repeat(forecast.outlook.devices, shape[1])
         run = self.fleet.world.execute(
             devices, self.fleet.clock_s, work, forecast.deadline_s.ravel()
@@ -44,4 +48,5 @@ class OraclePlanner(TwinPlanner):
                 "strategy: oracle reads a simulated fleet's future; a real one has none"
             )
         self.foresight.fleet = fleet
+        self.foresight.places = max(1, min(self.rounds.cohort_size, len(fleet.available())))
         return super().plan(server_round, fleet)

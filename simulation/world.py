@@ -2,21 +2,25 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
 from simulation.fleets.edges import EdgeProcess
 from simulation.fleets.fleet import Fleet
+from simulation.fleets.settings import NetworkSettings
 from strategies.channels.orders import Orders
 from strategies.submodels.layout import Cost, ModelLayout
 from strategies.submodels.masks import Mask
 from strategies.submodels.pricing import work_of
 from twins.base.arrays import Arrays, Bools, Floats, Ints
-from twins.integrator import Execution, Fate, execute
+from twins.integrator import Execution, Fate, bytes_moved, execute
 from twins.radio import Uplink
 from twins.settings import HardwareSettings
-from twins.state import BATTERY, TELEMETRY_INTERVAL_S, Telemetry, recent_sensors
-from twins.work import TRAINING_PASSES, Work
+from twins.state import BATTERY, StateProcess
+from twins.work import TRAINING_PASSES, Transfers, Work
+
+NO_EDGE = -1
 
 
 @dataclass(frozen=True)
@@ -55,6 +59,8 @@ class Workload:
             share=shares,
             clock_share=np.divide(orders.column("frequency_ghz", self.max_ghz), self.max_ghz),
             broadcast_mbps=orders.column("broadcast_mbps", np.inf),
+            told_lead_s=orders.column("lead_s", 0.0),
+            told_upload_s=orders.column("upload_s", 0.0),
         )
         flops = work.flops_per_sample / (1 if trains else TRAINING_PASSES)
         return replace(work, flops_per_sample=flops, upload_bytes=work.upload_bytes * trains)
@@ -63,8 +69,10 @@ class Workload:
 class World:
     STATE = ("drain_j", "drained_at_s", "flat")
 
-    def __init__(self, fleet: Fleet, uplink: Uplink, hardware: HardwareSettings) -> None:
-        self.fleet, self.uplink, self.hardware = fleet, uplink, hardware
+    def __init__(
+        self, fleet: Fleet, uplink: Uplink, hardware: HardwareSettings, network: NetworkSettings
+    ) -> None:
+        self.fleet, self.uplink, self.hardware, self.network = fleet, uplink, hardware, network
         self.drain_j = np.zeros(len(fleet.names))
         self.drained_at_s = np.zeros(len(fleet.names))
         self.flat = np.zeros(len(fleet.names), bool)
@@ -77,31 +85,58 @@ class World:
             self.flat[flat] = self._drain_j(flat, now_s) > 0
         return np.flatnonzero(online & ~self.flat)
 
-    def telemetry(self, devices: Ints, now_s: float, window: int, samples: Ints) -> Telemetry:
-        time_s, sensors = recent_sensors(self.fleet.process, devices, now_s, window)
-        drained = self._drain_j(devices, now_s)[:, None] / self.hardware.battery_j
-        sensors[..., BATTERY] = np.maximum(sensors[..., BATTERY] - drained, 0)
-        edges = self.fleet.edges
-        edge_mbps = (
-            edges.channels(devices, time_s[:, -1:] - TELEMETRY_INTERVAL_S)[0, :, 0]
-            if edges
-            else None
-        )
-        return Telemetry(devices, time_s, sensors, samples.astype(float), edge_mbps=edge_mbps)
+    def delay_s(self, devices: Ints, now_s: float) -> Floats:
+        """Return the fixed delay of an exchange with each device that begins now."""
+        if not self._has_own_delays:
+            return np.full(len(devices), self.network.latency_s)
+        own_s = self.fleet.process.states_at(devices, np.full((len(devices), 1), now_s)).latency_s
+        return np.nan_to_num(np.ravel(own_s), nan=self.network.latency_s)
+
+    @cached_property
+    def _has_own_delays(self) -> bool:
+        """Spares a large synthetic fleet from working out states that nobody needs."""
+        first = self.fleet.process.states_at(np.zeros(1, np.int64), np.zeros((1, 1)))
+        return bool(np.ndim(first.latency_s))
+
+    def drained(self, devices: Ints, sensors: Floats, now_s: float) -> Floats:
+        """Take what training has used from the fleet's own readings [device, time, sensor]."""
+        share = self._drain_j(devices, now_s)[:, None] / self.hardware.battery_j
+        sensors[..., BATTERY] = np.maximum(sensors[..., BATTERY] - share, 0)
+        return sensors
 
     def execute(
+        self, devices: Ints, now_s: float, work: Work, limit_s: Floats, edges: Ints | None = None
+    ) -> Execution:
+        """`edges` gives the edge that each device talks to, or NO_EDGE."""
+        return execute(
+            self._process(devices, edges),
+            devices,
+            now_s,
+            work,
+            limit_s,
+            self.uplink,
+            self.hardware,
+            self._drain_j(devices, now_s),
+            self.delay_s(devices, now_s),
+        )
+
+    def bytes_moved(
         self,
         devices: Ints,
-        now_s: float,
-        work: Work,
-        limit_s: Floats,
-        attached: dict[int, int] | None = None,
-    ) -> Execution:
-        """`attached` gives the edge that each device talks to."""
-        process, drain_j = self.fleet.process, self._drain_j(devices, now_s)
-        if isinstance(process, EdgeProcess):
-            process = replace(process, attached=attached)
-        return execute(process, devices, now_s, work, limit_s, self.uplink, self.hardware, drain_j)
+        sent_s: float,
+        work: Transfers,
+        run: Execution,
+        until_s: Floats,
+        edges: Ints,
+    ) -> Floats:
+        process = self._process(devices, edges)
+        return bytes_moved(process, devices, sent_s, work, run, until_s, self.uplink)
+
+    def _process(self, devices: Ints, edges: Ints | None) -> StateProcess:
+        process = self.fleet.process
+        if edges is None or not isinstance(process, EdgeProcess) or (edges == NO_EDGE).any():
+            return process
+        return replace(process, attached=dict(zip(devices.tolist(), edges.tolist(), strict=True)))
 
     def spend(self, devices: Ints, run: Execution, started_s: Floats, now_s: float) -> Floats:
         """Take from the batteries what work has used by now, and return that energy."""

@@ -1,16 +1,16 @@
 """The twins' latency and energy formulas: what some work would cost each device now."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from twins.base.arrays import Bools, Floats, Ints
 from twins.radio import Uplink
 from twins.state import CPU_LOAD, LINK
-from twins.store import TwinStore
+from twins.store import TwinStore, typical
 from twins.work import Work, free_share, reserve_s, transfer_s
 
 UNKNOWN_LINK_MBPS = 10.0
@@ -20,6 +20,12 @@ LINK_MEMORY = 0.4
 LOAD_MEMORY = 0.75
 REPORTED_LINK_VARIANCE = 0.15**2
 UNREPORTED_LINK_VARIANCE = 1.5**2
+UNKNOWN_LINK_SWING = 0.6
+LINK_MEMORY_S = 200.0
+"""How long a timing speaks for a link whose logarithm swings by 1. On a steadier one, longer."""
+UNTIMED_OVERHEAD_DOUBT = 0.7
+LEAST_SWING, LEAST_SWING_S = 0.12, 0.1
+LINK_CAUTION = float(__import__("os").environ.get("CAU", 0))
 
 
 @dataclass(frozen=True)
@@ -30,10 +36,12 @@ class Outlook:
     sensors: Floats
     """[device, sample, sensor], oldest first."""
     pruning_history: Floats
+    now_s: Floats
     age_s: Floats
     link_mbps: Floats
+    log_link_factor: Floats
     link_swing: Floats
-    """Typical change of the logarithm of the link rate from one sample to the next."""
+    """Typical change of the logarithm of the link rate from one sample or timing to the next."""
     link_variance: Floats
     log_idle_gflops: Floats
     gflops: Floats
@@ -42,6 +50,7 @@ class Outlook:
     power_w: Floats
     miss_rate: Floats
     overhead_s: Floats
+    overhead_variance: Floats
     overhead_swing_s: Floats
     memory_mb: Floats
     battery_wh: Floats
@@ -49,13 +58,12 @@ class Outlook:
 
     @cached_property
     def lead_s(self) -> Floats:
-        """The time to allow for Flower's fixed cost per message, with room for its swings."""
+        """The time to allow for an exchange's fixed delay, with room for its swings."""
         return self.overhead_s + OVERHEAD_SWINGS * self.overhead_swing_s
 
-    @cached_property
-    def untimed(self) -> Bools:
-        """Real nodes whose overhead is known only from an empty message."""
-        return (self.overhead_s > 0) & (self.overhead_swing_s == 0)
+    @property
+    def links_known(self) -> Bools:
+        return self.link_variance < UNREPORTED_LINK_VARIANCE
 
     def __getitem__(self, index: Any) -> "Outlook":
         return Outlook(*(getattr(self, field.name)[index] for field in fields(self)))
@@ -69,14 +77,55 @@ def _recent_mean(values: Floats, memory: float, default: float) -> Floats:
     return np.where(total > 0, mean, default)
 
 
+def _timed_links(twins: TwinStore, rows: NDArray[Any], now_s: float) -> Floats:
+    """Return the factor, variance and swing of links that are known only from their transfers.
+
+    One that was never timed is like those that were, and an old timing fades into that belief.
+    """
+    timed = ~np.isnan(twins.table["link_variance"])
+    usual = typical(twins.table["log_link_factor"][timed], 0.0)
+    usual_swing = typical(twins.table["link_swing"][timed], UNKNOWN_LINK_SWING)
+    swing = (usual_swing + np.nan_to_num(rows["link_swing"], nan=usual_swing)) / 2
+    age_s = np.fmax(now_s - rows["timed_s"], 0)
+    kept = np.exp(-age_s * swing**2 / LINK_MEMORY_S) * ~np.isnan(rows["link_variance"])
+    known = np.fmax(UNREPORTED_LINK_VARIANCE - rows["link_variance"], 0)
+    factor = usual + kept * (rows["log_link_factor"] - usual)
+    return np.stack([factor, UNREPORTED_LINK_VARIANCE - kept**2 * known, swing])[..., None]
+
+
+def _overheads(twins: TwinStore, rows: NDArray[Any]) -> Floats:
+    """Return the delays, their variances and their swings.
+
+    Training may take longer to start than a query. A device that has only answered a query is taken
+    to differ as those do that have trained, and to swing as they do.
+    """
+    timed, untimed = twins.table["overhead_swing_s"] > 0, rows["overhead_swing_s"] == 0
+    seen_s, trips_s, swings_s = (
+        twins.table[name][timed] for name in ("overhead_s", "round_trip_s", "overhead_swing_s")
+    )
+    overhead_s = rows["overhead_s"] * np.where(untimed, typical(seen_s / trips_s, 1.0), 1)
+    variance = np.where(
+        untimed, (UNTIMED_OVERHEAD_DOUBT * overhead_s) ** 2, rows["overhead_variance"]
+    )
+    usual_s = typical(swings_s / seen_s, 0.0) * overhead_s
+    least_s = np.maximum(LEAST_SWING * overhead_s, LEAST_SWING_S * (overhead_s > 0))
+    swing_s = np.maximum(np.where(untimed, usual_s, rows["overhead_swing_s"]), least_s)
+    return np.stack([overhead_s, variance, swing_s])[..., None]
+
+
 def outlook_of(twins: TwinStore, devices: Ints, now_s: float) -> Outlook:
     rows = twins.table[devices]
     sensors = rows["sensors"].astype(float)
     log_link = np.log(np.maximum(sensors[..., LINK], OUTAGE_MBPS))
     reported = _recent_mean(log_link, LINK_MEMORY, np.log(UNKNOWN_LINK_MBPS))
-    prior_variance = np.where(
-        np.isnan(log_link).all(1), UNREPORTED_LINK_VARIANCE, REPORTED_LINK_VARIANCE
+    beliefs = (
+        rows["log_link_factor"][:, None],
+        np.fmin(rows["link_variance"], REPORTED_LINK_VARIANCE)[:, None],
+        _recent_mean(np.abs(np.diff(log_link)), 0.9, np.nan),
     )
+    unreported = np.isnan(log_link).all(1, keepdims=True)
+    factor, variance, swing = np.where(unreported, _timed_links(twins, rows, now_s), beliefs)
+    overhead_s, overhead_variance, overhead_swing_s = _overheads(twins, rows)
     load = _recent_mean(sensors[..., CPU_LOAD], LOAD_MEMORY, 0.0)
     log_idle_gflops = twins.log_gflops(devices)[:, None]
     return Outlook(
@@ -84,16 +133,19 @@ def outlook_of(twins: TwinStore, devices: Ints, now_s: float) -> Outlook:
         sensors=sensors,
         pruning_history=rows["pruning_history"].astype(float),
         age_s=now_s - rows["time_s"][:, -1:],
-        link_mbps=np.exp(reported + rows["log_link_factor"][:, None]),
-        link_swing=_recent_mean(np.abs(np.diff(log_link)), 0.9, np.nan),
-        link_variance=np.fmin(rows["link_variance"], prior_variance)[:, None],
+        now_s=np.full((len(rows), 1), now_s),
+        link_mbps=np.exp(reported + factor),
+        log_link_factor=factor,
+        link_swing=swing,
+        link_variance=variance,
         log_idle_gflops=log_idle_gflops,
         gflops=np.exp(log_idle_gflops) * free_share(load),
         speed_variance=rows["speed_variance"][:, None],
         power_w=twins.power_w(devices)[:, None],
         miss_rate=rows["miss_rate"][:, None],
-        overhead_s=rows["overhead_s"][:, None],
-        overhead_swing_s=rows["overhead_swing_s"][:, None],
+        overhead_s=overhead_s,
+        overhead_variance=overhead_variance,
+        overhead_swing_s=overhead_swing_s,
         memory_mb=rows["memory_mb"][:, None],
         battery_wh=rows["battery_wh"][:, None],
     )
@@ -140,6 +192,13 @@ class Forecast:
         return self.outlook.lead_s + self.download_s
 
     @cached_property
+    def as_told(self) -> Work:
+        """The work, with the times that a device is told so that it can stop."""
+        caution = np.exp(LINK_CAUTION * np.sqrt(self.outlook.link_variance))
+        lead_s = self.outlook.lead_s + caution * self.download_s
+        return replace(self.work, told_lead_s=lead_s, told_upload_s=caution * self.upload_s)
+
+    @cached_property
     def turnaround_s(self) -> Floats:
         return self.outlook.lead_s + self.total_s
 
@@ -160,9 +219,8 @@ class Forecast:
     @cached_property
     def expected_steps(self) -> Floats:
         """The steps that the device should take before it stops to upload."""
-        spare_s = (
-            self.work.budget_s - self.before_computing_s - reserve_s(self.step_s, self.upload_s)
-        )
+        told = self.as_told
+        spare_s = told.budget_s - told.told_lead_s - reserve_s(self.step_s, told.told_upload_s)
         return np.minimum(self.work.steps, np.maximum(spare_s / (self.step_s + 1e-12) + 0.5, 1))
 
     @cached_property

@@ -10,8 +10,8 @@ from numpy.typing import ArrayLike
 from twins.base.arrays import Floats, Ints
 from twins.radio import Uplink
 from twins.settings import HardwareSettings
-from twins.state import BATTERY, CHARGING, CPU_LOAD, LINK, MEMORY_LOAD, StateProcess
-from twins.work import Work, free_share, should_stop, transfer_s
+from twins.state import BATTERY, CHARGING, CPU_LOAD, LINK, MEMORY_LOAD, StateProcess, States
+from twins.work import Transfers, Work, free_share, should_stop
 
 FIRST_SEGMENTS = 8
 
@@ -30,10 +30,13 @@ class Execution:
 
     fate: Ints
     steps: Ints
+    began_s: Floats
+    """Half of the exchange's fixed delay comes before the download, and half after the upload."""
     downloaded_s: Floats
     computed_s: Floats
+    uploaded_s: Floats
     ended_s: Floats
-    """When the upload finished or the device failed."""
+    """When the reply arrived or the device failed."""
     clock_share: Floats
     link_mbps: Floats
     """The device's own mean link rate while it downloaded."""
@@ -42,11 +45,11 @@ class Execution:
         return Execution(*(getattr(self, field.name)[index] for field in fields(self)))
 
     def energy_j(self, until_s: ArrayLike, hardware: HardwareSettings) -> Floats:
-        active_s = np.minimum(self.ended_s, until_s)
+        active_s = np.minimum(np.minimum(self.ended_s, self.uploaded_s), until_s)
         downloaded_s = np.minimum(self.downloaded_s, active_s)
         computed_s = np.minimum(self.computed_s, active_s)
         return phases_energy_j(
-            downloaded_s,
+            downloaded_s - np.minimum(self.began_s, active_s),
             computed_s - downloaded_s,
             active_s - computed_s,
             self.clock_share,
@@ -80,7 +83,7 @@ class _Integral:
         return (self.edges_s[:, None, 1:-1] <= time_s[..., None]).sum(-1)
 
     def at(self, time_s: Floats) -> Floats:
-        time_s = np.minimum(time_s, self.edges_s[:, -1:])
+        time_s = np.clip(time_s, self.edges_s[:, :1], self.edges_s[:, -1:])
         where = self.rows, self.segment_of(time_s)
         return self.totals[where] + self.rate[where] * (time_s - self.edges_s[where])
 
@@ -105,29 +108,30 @@ def execute(
     uplink: Uplink,
     hardware: HardwareSettings,
     drain_j: ArrayLike = 0.0,
+    delay_s: ArrayLike = 0.0,
 ) -> Execution:
     """Run each device's work from `start_s`; what has not ended within `limit_s` is late.
 
     `drain_j` is the energy that earlier training has taken since the device last charged.
     """
-    limit = np.broadcast_to(np.asarray(limit_s, float), devices.shape)
-    drain = np.broadcast_to(np.asarray(drain_j, float), devices.shape)
+    limit, drain, delay = (
+        np.broadcast_to(np.asarray(each, float), devices.shape)
+        for each in (limit_s, drain_j, delay_s)
+    )
     fate, steps = np.zeros((2, len(devices)), np.int64)
-    result = Execution(fate, steps, *np.zeros((5, len(devices))))
+    result = Execution(fate, steps, *np.zeros((7, len(devices))))
     open_rows, segments = np.arange(len(devices)), FIRST_SEGMENTS
     while len(open_rows):
-        edges_s = np.zeros((len(open_rows), segments + 1))
-        edges_s[:, 1:] = process.changes_after(devices[open_rows], start_s, segments) - start_s
+        edges_s, states = _segments(process, devices[open_rows], start_s, segments)
         with np.errstate(over="ignore", invalid="ignore"):
             part = _execute_within(
-                process,
-                devices[open_rows],
-                start_s,
                 edges_s,
+                states,
                 work[open_rows, None],
                 uplink,
                 hardware,
                 drain[open_rows, None],
+                delay[open_rows, None],
             )
         for field in fields(result):
             getattr(result, field.name)[open_rows] = getattr(part, field.name)
@@ -137,28 +141,68 @@ def execute(
     return result
 
 
-def _execute_within(
+def bytes_moved(
     process: StateProcess,
     devices: Ints,
     start_s: float,
+    work: Transfers,
+    run: Execution,
+    until_s: Floats,
+    uplink: Uplink,
+) -> Floats:
+    """Return the bytes, [direction, device], that had gone down and up by `until_s`."""
+    segments = FIRST_SEGMENTS
+    while (process.changes_after(devices, start_s, segments)[:, -1] - start_s < until_s).any():
+        segments *= 4
+    edges_s, states = _segments(process, devices, start_s, segments)
+    directions = _transfers(edges_s, states, Transfers(*(each[:, None] for each in work)), uplink)
+    moved = [
+        np.diff(direction.at(np.column_stack([began_s, until_s])))[:, 0]
+        for direction, began_s in zip(directions, (run.began_s, run.computed_s), strict=True)
+    ]
+    return np.clip(moved, 0, [work.download_bytes, work.upload_bytes])
+
+
+def _segments(
+    process: StateProcess, devices: Ints, start_s: float, count: int
+) -> tuple[Floats, States]:
+    """Return the edges of the next spans of constant state, from `start_s`, and those states."""
+    edges_s = np.zeros((len(devices), count + 1))
+    edges_s[:, 1:] = process.changes_after(devices, start_s, count) - start_s
+    return edges_s, process.states_at(devices, start_s + (edges_s[:, :-1] + edges_s[:, 1:]) / 2)
+
+
+def _transfers(
+    edges_s: Floats, states: States, work: Work | Transfers, uplink: Uplink
+) -> list[_Integral]:
+    """Return the bytes that can go down, and those that can go up."""
+    rates_mbps = (
+        np.minimum(states.downlink_mbps, work.broadcast_mbps),
+        np.minimum(uplink.rate_mbps(states.sensors[..., LINK], work.share), work.gather_mbps),
+    )
+    return [_Integral(edges_s, mbps * 1e6 / 8) for mbps in rates_mbps]
+
+
+def _execute_within(
     edges_s: Floats,
+    states: States,
     work: Work,
     uplink: Uplink,
     hardware: HardwareSettings,
     drain_j: Floats,
+    delay_s: Floats,
 ) -> Execution:
-    states = process.states_at(devices, start_s + (edges_s[:, :-1] + edges_s[:, 1:]) / 2)
-    link_mbps = states.sensors[..., LINK]
-    upload_mbps = uplink.rate_mbps(link_mbps, work.share)
+    down, up = _transfers(edges_s, states, work, uplink)
     computing = _Integral(edges_s, states.gflops * 1e9 * free_share(states.sensors[..., CPU_LOAD]))
 
-    download_mbps = np.minimum(link_mbps, work.broadcast_mbps)
-    downloaded_s = _Integral(edges_s, download_mbps * 1e6 / 8).time_of(work.download_bytes)
-    steps = _steps_taken(work, computing, downloaded_s, upload_mbps)
+    began_s = delay_s / 2
+    downloaded_s = down.finish_s(began_s, work.download_bytes)
+    steps = _steps_taken(work, computing, downloaded_s)
     computed_s = computing.finish_s(downloaded_s, work.effort(steps))
-    uploaded_s = _Integral(edges_s, upload_mbps * 1e6 / 8).finish_s(computed_s, work.upload_bytes)
+    uploaded_s = up.finish_s(computed_s, work.upload_bytes)
+    uploaded_s[uploaded_s > edges_s[:, -1:]] = np.inf  # The delay alone may outlast the segments.
 
-    phases_s = np.hstack([edges_s[:, :1], downloaded_s, computed_s, uploaded_s])
+    phases_s = np.hstack([began_s, downloaded_s, computed_s, uploaded_s])
     downloading, working, uploading = np.eye(3)  # One second of each phase.
     power_w = phases_energy_j(downloading, working, uploading, work.clock_share, hardware)
     energy = _Integral(np.minimum(phases_s, edges_s[:, -1:]), power_w)
@@ -171,29 +215,21 @@ def _execute_within(
             np.where(work.memory_bytes > free_bytes, edges_s[:, :-1], np.inf).min(1),
         ]
     )
-    times_s = downloaded_s[:, 0], computed_s[:, 0], ends_s.min(0)
+    fate = ends_s.argmin(0)
+    ended_s = ends_s.min(0) + (fate == Fate.COMPLETED) * began_s[:, 0]
     span_s = downloaded_s.clip(1e-9, edges_s[:, -1:])
-    own_mbps = _Integral(edges_s, link_mbps).at(span_s) / span_s
+    own_mbps = _Integral(edges_s, states.sensors[..., LINK]).at(span_s) / span_s
     return Execution(
-        ends_s.argmin(0), steps[:, 0], *times_s, work.clock_share[:, 0], own_mbps[:, 0]
+        fate, steps[:, 0], *phases_s.T, ended_s, work.clock_share[:, 0], own_mbps[:, 0]
     )
 
 
-def _steps_taken(
-    work: Work, computing: _Integral, downloaded_s: Floats, upload_mbps: Floats
-) -> Ints:
+def _steps_taken(work: Work, computing: _Integral, downloaded_s: Floats) -> Ints:
     if np.isinf(work.budget_s).all() or work.steps.max() <= 1:
         return work.steps
     done = np.arange(1, work.steps.max() + 1)[None]
-    elapsed_s = computing.finish_s(downloaded_s, work.effort(done))
-    # The device knows the last segment that has ended; in the first, its download told it the rate.
-    past_mbps = upload_mbps[computing.rows, np.maximum(computing.segment_of(elapsed_s) - 1, 0)]
-    stops = should_stop(
-        elapsed_s,
-        (elapsed_s - downloaded_s) / done,
-        transfer_s(work.upload_bytes, past_mbps),
-        work.budget_s,
-    )
+    computing_s = computing.finish_s(downloaded_s, work.effort(done)) - downloaded_s
+    stops = should_stop(computing_s, done, work.told_lead_s, work.told_upload_s, work.budget_s)
     return np.minimum((stops | (done >= work.steps)).argmax(1)[:, None] + 1, work.steps)
 
 

@@ -4,7 +4,7 @@ Every value is a hash of (seed, device, time), so a fleet of any size costs noth
 The load and battery figures follow logs of 18 Android phones (Balaouras, Thessaloniki, 2020).
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from twins.base.arrays import Bools, Floats, Ints
 from twins.base.streams import normal_field, uniform_field
 from twins.radio import SHADOWING_DB, Places, channel_to, link_mbps_at
 from twins.settings import HardwareSettings, SyntheticSettings
-from twins.state import TELEMETRY_INTERVAL_S, States
+from twins.state import LINK, TELEMETRY_INTERVAL_S, States
 
 MOVING_SHARE = 0.6
 SHADOWING_DISTANCE_M = 50.0
@@ -129,3 +129,20 @@ class SyntheticProcess:
         spread = min(mean_absence, self.settings.availability)
         absence = mean_absence + self._between("absence", device, -spread, spread)
         return uniform_field(self.seed, "online", device, session) >= absence
+
+
+@dataclass(frozen=True)
+class CongestedProcess(SyntheticProcess):
+    """Other traffic makes rates swing in a way that the signal does not show."""
+
+    congestion: float = 0.0
+    """Deviation of the logarithm of the rate."""
+    congestion_s: float = 1.0
+    downlink_factor: float = 1.0
+
+    def states_at(self, devices: Ints, time_s: Floats) -> States:
+        states, device = super().states_at(devices, time_s), devices[:, None]
+        position = (time_s - time_s % TELEMETRY_INTERVAL_S) / self.congestion_s
+        swing = self._drift("congestion", device, position) + self._trait("contract", device)
+        states.sensors[..., LINK] *= np.exp(self.congestion * swing)
+        return replace(states, own_downlink_mbps=self.downlink_factor * states.sensors[..., LINK])

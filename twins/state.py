@@ -24,6 +24,15 @@ class States:
     """[device, time, sensor]; NaN where the device lacks the sensor."""
     online: Bools
     gflops: Floats
+    own_downlink_mbps: Floats | float = np.nan
+    """NaN where the link's rate serves both ways."""
+    latency_s: Floats | float = np.nan
+    """The fixed delay of an exchange; NaN where the fleet does not say."""
+
+    @property
+    def downlink_mbps(self) -> Floats:
+        own = self.own_downlink_mbps
+        return np.where(np.isnan(own), self.sensors[..., LINK], own)
 
 
 @dataclass(frozen=True)
@@ -38,13 +47,13 @@ class Telemetry:
     samples: Floats
     """How many training examples each device holds."""
     round_trip_s: Floats | None = None
-    """How long an empty message took to be answered, for real nodes that have just started."""
+    """How long an empty message took to be answered, for devices that are new or have restarted."""
     edge_mbps: Floats | None = None
     """[device, edge]: the newest link rates, where a device can reach more than one edge."""
     abilities: Bools | None = None
     """[device, ability], as the devices declare them."""
     capacities: Floats | None = None
-    """[device, capacity], from real nodes."""
+    """[device, capacity]."""
 
 
 class StateProcess(Protocol):

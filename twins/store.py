@@ -10,7 +10,12 @@ from twins.state import ABILITIES, CAPACITIES, SENSORS, Telemetry
 UNKNOWN_GFLOPS = 0.5
 UNKNOWN_SPEED_VARIANCE = 0.8**2
 UNKNOWN_POWER_W = 3.0
-UNKNOWN_OVERHEAD_VARIANCE = 15.0**2
+
+
+def typical(values: Floats, default: float) -> float:
+    """Return the median of the values that are known."""
+    known = values[~np.isnan(values)]
+    return float(np.median(known)) if len(known) else default
 
 
 class TwinStore:
@@ -28,9 +33,12 @@ class TwinStore:
             ("samples", "f8", (), np.nan),
             ("log_gflops", "f8", (), np.nan),  # When idle.
             ("speed_variance", "f8", (), UNKNOWN_SPEED_VARIANCE),
-            ("log_link_factor", "f8", (), 0),  # The rate achieved over the rate reported.
+            ("log_link_factor", "f8", (), 0),  # The rate achieved over that reported or assumed.
             ("link_variance", "f8", (), np.nan),
-            ("overhead_s", "f8", (), 0),  # Flower's fixed cost per message; 0 in simulation.
+            ("link_swing", "f8", (), np.nan),  # Of the logarithm, from one timing to the next.
+            ("timed_s", "f8", (), np.nan),  # When the link was last judged.
+            ("round_trip_s", "f8", (), np.nan),  # Of an empty message.
+            ("overhead_s", "f8", (), 0),  # The fixed delay of an exchange.
             ("overhead_variance", "f8", (), 0),
             ("overhead_swing_s", "f8", (), 0),  # 0 until a training message has been timed.
             ("power_w", "f8", (), np.nan),
@@ -87,10 +95,10 @@ class TwinStore:
                 rows[name] = np.where(np.isnan(said), rows[name], said)
         if telemetry.round_trip_s is not None:
             # A node that has just started gets a fresh chance. An empty message's round trip is
-            # the least that its overhead can be; the next training message says what it is.
+            # only a hint of its overhead; the next training message says what that is.
             started = ~np.isnan(telemetry.round_trip_s)
             rows["overhead_s"][started] = telemetry.round_trip_s[started]
-            rows["overhead_variance"][started] = UNKNOWN_OVERHEAD_VARIANCE
+            rows["round_trip_s"][started] = telemetry.round_trip_s[started]
             rows["overhead_swing_s"][started] = rows["miss_rate"][started] = 0
         self.table[devices] = rows
 
@@ -99,8 +107,7 @@ class TwinStore:
         values = self.table[column][devices]
         if not np.isnan(values).any():
             return values
-        known = self.table[column][~np.isnan(self.table[column])]
-        return np.where(np.isnan(values), np.median(known) if len(known) else default, values)
+        return np.where(np.isnan(values), typical(self.table[column], default), values)
 
     def log_gflops(self, devices: Ints) -> Floats:
         return self.estimate("log_gflops", devices, np.log(UNKNOWN_GFLOPS))

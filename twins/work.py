@@ -1,7 +1,7 @@
 """The work that an invitation asks of a device, and the rule for cutting it short."""
 
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -34,11 +34,24 @@ class Work:
     """The processor's frequency over its highest. Power goes with its cube."""
     broadcast_mbps: Floats
     """The download is no faster than this."""
+    gather_mbps: Floats
+    """The upload is no faster than this."""
+    told_lead_s: Floats
+    told_upload_s: Floats
+    """What the device is told of the budget, which it cannot measure: how much goes on the delay
+    and the download, and how much on the upload."""
 
     @classmethod
     def of(cls, **values: ArrayLike) -> "Work":
         """Build from scalars and arrays, broadcast to one shape."""
-        values = {"clock_share": 1.0, "broadcast_mbps": np.inf, **values}
+        unlimited = {"broadcast_mbps": np.inf, "gather_mbps": np.inf}
+        values = {
+            "clock_share": 1.0,
+            "told_lead_s": 0.0,
+            "told_upload_s": 0.0,
+            **unlimited,
+            **values,
+        }
         return cls(**dict(zip(values, np.broadcast_arrays(*values.values()), strict=True)))
 
     def __getitem__(self, index: Any) -> "Work":
@@ -50,6 +63,16 @@ class Work:
     def effort(self, steps: ArrayLike) -> Floats:
         """Return the FLOPs that would take as long at the highest frequency."""
         return self.flops(steps) / self.clock_share
+
+
+class Transfers(NamedTuple):
+    """The fields of `Work` that decide how its bytes go."""
+
+    download_bytes: NDArray[Any]
+    upload_bytes: NDArray[Any]
+    share: Floats
+    broadcast_mbps: Floats
+    gather_mbps: Floats
 
 
 def steps_per_epoch(samples: ArrayLike, batch_size: ArrayLike) -> Ints:
@@ -77,11 +100,16 @@ def reserve_s(step_s: ArrayLike, upload_s: ArrayLike) -> Floats:
 
 
 def should_stop(
-    elapsed_s: ArrayLike, step_s: ArrayLike, upload_s: ArrayLike, budget_s: ArrayLike
+    computing_s: ArrayLike,
+    steps: ArrayLike,
+    lead_s: ArrayLike,
+    upload_s: ArrayLike,
+    budget_s: ArrayLike,
 ) -> Bools:
     """Say whether to upload now rather than take another step.
 
-    Simulated and real devices both ask this after each step, with their mean time per step so far
-    and the upload time that past link rates suggest.
+    Simulated and real devices both ask this after each step. They measure only their own computing,
+    and are told the other times.
     """
-    return np.asarray(elapsed_s) + reserve_s(step_s, upload_s) > np.asarray(budget_s)
+    reserve = reserve_s(np.divide(computing_s, steps), upload_s)
+    return np.asarray(np.add(lead_s, computing_s) + reserve > budget_s)

@@ -40,6 +40,8 @@ def evaluate(config: Config, console: Console) -> None:
             window=predictor.window,
             rounds=min(SCORED_INVITATIONS // devices, 200),
             rng=stream(config.seed, "predictor evaluation"),
+            delay_s=config.latency_s,
+            link_sensor=config.link_sensor,
         )
     )
     if not trials:

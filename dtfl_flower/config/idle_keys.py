@@ -13,6 +13,7 @@ READ_BY = {name: topics for name, (_, *topics) in STRATEGIES.items()}
 READ_BY |= {name: ["flower"] for name in FLOWER_STRATEGIES}
 STRATEGY_TOPICS = {topic for topics in READ_BY.values() for topic in topics}
 SEARCH_KEYS = ("hierarchy.v", "hierarchy.rho", "hierarchy.latency-unit-s", "hierarchy.temperature")
+NETWORK_KEYS = ("latency-s", "server-mbps", "link-sensor")
 PAYMENT_KEYS = ("participants.inflating", "participants.adaptation")
 
 
@@ -32,7 +33,7 @@ def _why_idle(key: str, config: Config) -> str | None:
         "the fleet is not synthetic": topic == "synthetic" and fleet not in ("auto", "synthetic"),
         "the fleet is not square": topic == "square" and fleet != "square",
         "the fleet is not a file": topic == "trace" and fleet in NAMED_FLEETS,
-        "the fleet is real": topic == "participants" and fleet == "real",
+        "the fleet is real": (topic == "participants" or key in NETWORK_KEYS) and fleet == "real",
         "the paper's allocation has no scouts": key in ("twin.scouts", "twin.fair-cohort")
         and config.twin.allocation == "least-pruning",
         "incentive.scheme is none": paying and config.incentive.scheme == "none",

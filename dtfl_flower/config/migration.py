@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 TWIN_START_WIDTH = 0.25
+OLD_CLOCK = {"latency-s": 0.0, "link-sensor": True}
+"""What 0.1.0 simulated, which had neither key."""
 
 
 def grows_by_default(values: Mapping[str, Any]) -> bool:
@@ -28,3 +30,8 @@ def upgraded(values: Mapping[str, Any]) -> dict[str, Any]:
         carried = grows_by_default(values) and width != TWIN_START_WIDTH
         values.setdefault("start-width", width if carried else 0.0)
     return values
+
+
+def as_stored(values: Mapping[str, Any]) -> dict[str, Any]:
+    """A stored config has every key of its version, so one that it lacks was not there yet."""
+    return upgraded(OLD_CLOCK | dict(values)) if values else {}

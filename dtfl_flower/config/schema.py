@@ -19,10 +19,10 @@ from dtfl_flower.config.learning import (
     TaskSettings,
     TrainingSettings,
 )
-from dtfl_flower.config.migration import upgraded
+from dtfl_flower.config.migration import OLD_CLOCK, as_stored, upgraded
 from predictor.settings import PredictorSettings
 from simulation.conduct import ParticipantSettings
-from simulation.fleets.settings import TraceSettings
+from simulation.fleets.settings import NetworkSettings, TraceSettings
 from strategies.baselines import settings as baselines
 from strategies.hierarchy.settings import HierarchySettings
 from strategies.incentives.settings import IncentiveSettings
@@ -51,7 +51,9 @@ PRESETS: dict[str, Values] = {
         "pruning.levels": 8,
         "twin.allocation": "least-pruning",
         "twin.stop-in-time": False,
-    }
+        "link-sensor": True,
+    },
+    **{name: {"link-sensor": True} for name in HIERARCHIES},
 }
 """Defaults that come with a strategy's name. A key that the user sets wins."""
 
@@ -94,7 +96,9 @@ class RunSettings(Settings):
     """Also log each round to `tensorboard/` in the run's folder. Needs the `tensorboard` extra."""
 
 
-class Config(TrainingSettings, PartitionSettings, TaskSettings, RoundSettings, RunSettings):
+class Config(
+    TrainingSettings, PartitionSettings, TaskSettings, NetworkSettings, RoundSettings, RunSettings
+):
     twin: TwinSettings = Field(default_factory=TwinSettings)
     pruning: PruningSettings = Field(default_factory=PruningSettings)
     predictor: PredictorSettings = Field(default_factory=PredictorSettings)
@@ -141,7 +145,7 @@ def _fields(settings: type[Settings], prefix: str = "") -> Iterator[tuple[str, F
 FIELDS = dict(_fields(Config))
 DEFAULTS: Values = {key: field.default for key, field in FIELDS.items()}
 NOT_SET = "default"
-IMPLIED_KEYS = {"partition", *(key for preset in PRESETS.values() for key in preset)}
+IMPLIED_KEYS = {"partition", "latency-s", *(key for preset in PRESETS.values() for key in preset)}
 """Their defaults follow from other keys."""
 FLOWER_DEFAULTS: Values = DEFAULTS | dict.fromkeys(IMPLIED_KEYS, NOT_SET) | {"engine": "flower"}
 """Flower passes every key, whether or not the user set it, so these must tell the two apart."""
@@ -206,6 +210,11 @@ def read_values(path: Path) -> Values:
     return anchored(flatten(read_toml(path)), path.parent)
 
 
+def read_stored(path: Path) -> Values:
+    """Read the config that a run has stored, whichever version stored it."""
+    return as_stored(read_values(path))
+
+
 def parse_assignments(assignments: Iterable[str]) -> Values:
     """Read `KEY=VALUE` pairs. A value is TOML, but text needs no quotes."""
     values: Values = {}
@@ -239,6 +248,10 @@ def make_config(values: Mapping[str, Any]) -> Config:
     preset = PRESETS.get(str(values.get("strategy")), {})
     if values.get("client-column") or _is_leaf(values):
         preset = {**preset, "partition": "column"}
+    if values.get("fleet") in ("ideal", "square"):
+        preset = {**preset, "latency-s": 0.0}
+    if (folder := values.get("resume")) and (stored := Path(str(folder), "config.toml")).is_file():
+        preset = {**preset, **{key: read_stored(stored)[key] for key in OLD_CLOCK}}
     values = anchored({"out-dir": DEFAULTS["out-dir"], **preset, **values}, Path.cwd())
     nested: dict[str, Any] = {}
     for key, value in values.items():

@@ -15,8 +15,7 @@ def stopping_rule(config: Mapping[str, Any]) -> Callable[[int], bool]:
     def stop(steps: int) -> bool:
         if not (asked.time_budget_s and steps):
             return False
-        computing_s = time.monotonic() - started_s
-        elapsed_s, upload_s = (asked.lead_s or 0) + computing_s, asked.upload_s or 0
-        return bool(should_stop(elapsed_s, computing_s / steps, upload_s, asked.time_budget_s))
+        told = asked.lead_s or 0, asked.upload_s or 0, asked.time_budget_s
+        return bool(should_stop(time.monotonic() - started_s, steps, *told))
 
     return stop

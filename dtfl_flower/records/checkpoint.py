@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
-from dtfl_flower.config.migration import upgraded
+from dtfl_flower.config.migration import as_stored
 from dtfl_flower.records.frozen_store import FrozenStore
 from dtfl_flower.records.recorder import Recorder
 from dtfl_flower.records.resuming import CHECKPOINT, require_same_settings
@@ -74,7 +74,7 @@ class Checkpoint:
             if "unsavable" in details:
                 raise InputError(f"{self._path}: cannot resume, as {details['unsavable']}")
             config, folder = self.recorder.config, self.recorder.folder
-            require_same_settings(config, upgraded(details.get("settings", {})), folder)
+            require_same_settings(config, as_stored(details.get("settings", {})), folder)
             for what, then in details["fingerprints"].items():
                 if (now := self._fingerprints.get(what)) != then:
                     raise InputError(

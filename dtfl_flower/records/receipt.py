@@ -4,7 +4,7 @@ import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from dtfl_flower.config.migration import upgraded
+from dtfl_flower.config.migration import as_stored
 from dtfl_flower.config.schema import Values
 
 RECEIPT = "cell.json"
@@ -24,9 +24,15 @@ class Receipt:
         (folder / RECEIPT).write_text(json.dumps(asdict(self), indent=2) + "\n", encoding="utf-8")
 
 
+def has_old_clock(sweep_folder: Path) -> bool:
+    """Say whether 0.1.0 began this sweep, whose cells must then all keep its clock."""
+    receipts = map(read_receipt, sweep_folder.glob(f"{CELLS}/*"))
+    return any(receipt and receipt.phase is None for receipt in receipts)
+
+
 def read_receipt(folder: Path) -> Receipt | None:
     try:
         saved = json.loads((folder / RECEIPT).read_bytes())
-        return Receipt(upgraded(saved["config"]), dict(saved["digests"]), saved.get("phase"))
+        return Receipt(as_stored(saved["config"]), dict(saved["digests"]), saved.get("phase"))
     except (OSError, ValueError, KeyError, TypeError):
         return None

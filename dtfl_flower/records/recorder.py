@@ -167,6 +167,10 @@ class Recorder:
         self.totals.add(row, clients)
         return row
 
+    def record_unfinished(self) -> None:
+        """Charge the work that is in flight as the run ends. If it resumes, that work goes on."""
+        self.totals.in_flight = self._fleet.unsettled() if self._fleet else {}
+
     def record_evaluation(self, server_round: int, scores: Mapping[str, Any]) -> None:
         if "devices" in scores:
             self._append("evaluations.csv", self._rows.evaluations(server_round, scores))

@@ -2,8 +2,7 @@
 
 from pathlib import Path
 
-from dtfl_flower.config.migration import upgraded
-from dtfl_flower.config.schema import DEFAULTS, Config, Values, is_path, read_values
+from dtfl_flower.config.schema import DEFAULTS, Config, Values, is_path, read_stored
 from dtfl_flower.records.folder import require_unused
 from twins.base.errors import InputError
 
@@ -34,7 +33,7 @@ def saved_values(folder: Path) -> Values:
     if not (folder / "config.toml").exists():
         require_unused(folder)
         return {}
-    return upgraded(read_values(folder / "config.toml"))
+    return read_stored(folder / "config.toml")
 
 
 def require_same_run(config: Config, folder: Path) -> None:

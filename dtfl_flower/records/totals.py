@@ -33,12 +33,15 @@ class Totals:
     worst_class_accuracy: float | None = None
     time_to_target_s: float | None = None
     model_width: float = 1.0
+    in_flight: dict[str, float] = field(default_factory=dict)
+    """The cost so far of work that was unfinished when the run ended. It is in no round's row."""
     coverage: Coverage = field(default_factory=Coverage)
 
     STATE = tuple(__annotations__)
 
     def add(self, row: RoundRow, clients: list[ClientRow]) -> None:
         self.rounds, self.clock_s, self.wall_s = row.round, row.clock_s, row.wall_s
+        self.in_flight = {}
         if row.completed:
             self.model_width = row.model_width
         if row.energy_j is not None:
@@ -79,7 +82,7 @@ class Totals:
 
     def summary(self, population: int) -> dict[str, Any]:
         invited = sum(self.outcomes.values())
-        return {
+        summary: dict[str, Any] = {
             "format_version": FORMAT_VERSION,
             "rounds": self.rounds,
             "final_accuracy": self.recent_accuracies[-1] if self.recent_accuracies else None,
@@ -97,6 +100,10 @@ class Totals:
             **self.coverage.summary(),
             "versions": dict(_versions()),
         }
+        if any(self.in_flight.values()):
+            summary |= {key: (summary[key] or 0) + cost for key, cost in self.in_flight.items()}
+            summary["in_flight"] = self.in_flight
+        return summary
 
 
 def _versions() -> Iterator[tuple[str, str]]:

@@ -95,14 +95,14 @@ def _supply(experiment: Experiment) -> Supply:
 
 def simulated_channel(experiment: Experiment, workers: Workers) -> SimulatedChannel:
     config, samples = experiment.config, experiment.clients.partition.sizes
-    world = World(experiment.fleet, experiment.uplink, config.hardware)
+    world = World(experiment.fleet, experiment.uplink, config.hardware, config)
     workload = Workload(
         experiment.layout, samples, config.batch_size, config.local_epochs, config.hardware.max_ghz
     )
     people = Participants(
         len(samples), config.participants, config.seed, config.incentive.cost_price
     )
-    return SimulatedChannel(workers, world, workload, people)
+    return SimulatedChannel(workers, world, workload, people, config.nodes)
 
 
 def nodes_by_partition(grid: Grid, wait_s: float) -> list[int]:

@@ -76,6 +76,8 @@ class Rounds:
             run = self.strategy, self._channel, self._model, horizon, self._evaluate, first_round
             for event in play_rounds(*run):
                 row = self._recorder.record(event)
+                if self._ending:
+                    self._recorder.record_unfinished()
                 self._totals.coverage.add(event, self._channel, self.classes)
                 self._model, self._last_note = event.arrays, row.note
                 progress.show(row, self._totals.coverage)

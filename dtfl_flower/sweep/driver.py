@@ -3,13 +3,17 @@
 import os
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
 
+from dtfl_flower.config.migration import OLD_CLOCK
+from dtfl_flower.config.schema import DEFAULTS, make_config
 from dtfl_flower.console import plain_console
 from dtfl_flower.records.folder import Run
+from dtfl_flower.records.receipt import has_old_clock
 from dtfl_flower.sweep.cells import Cell, Entrant, plan
 from dtfl_flower.sweep.spec import Sweep, SweepSource, read_sweep
 from dtfl_flower.sweep.store import CellStore, open_store
@@ -38,6 +42,12 @@ def run_sweep(
     if workers is not None and (not isinstance(workers, int) or workers < 1):
         raise InputError(f"workers = {workers!r}: it should be a whole number, 1 or more")
     sweep = read_sweep(source, overrides)
+    console = plain_console(quiet=quiet)
+    out_dir = make_config({"out-dir": sweep.shared.get("out-dir", DEFAULTS["out-dir"])}).out_dir
+    folder = Path(out_dir, sweep.name) if out is None else Path(out)
+    if has_old_clock(folder):
+        console.print(f"{folder} keeps the clock of 0.1.0: latency-s = 0 and link-sensor = true.")
+        sweep = replace(sweep, shared=OLD_CLOCK | sweep.shared)
     entrants = plan(sweep)
     samples = [setting.report[0] for entrant in entrants for setting in entrant.settings]
     engines = {cell.values["engine"] for cell in samples}
@@ -49,8 +59,6 @@ def run_sweep(
                 'engine: "ray" gives each cell the whole cluster; leave out workers and ray-address'
             )
         workers = 1
-    folder = Path(samples[0].values["out-dir"], sweep.name) if out is None else Path(out)
-    console = plain_console(quiet=quiet)
     from dtfl_flower.sweep.closing import print_outcome, write_sweep_report
     from dtfl_flower.sweep.results import as_csv, tabulate
 

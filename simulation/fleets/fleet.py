@@ -123,8 +123,9 @@ class TraceProcess:
         self._last_charging = np.maximum.accumulate(np.where(charging, np.arange(len(owner)), -1))
 
     def states_at(self, devices: Ints, time_s: Floats) -> States:
-        rows = self._rows(devices[:, None], time_s)
-        return States(self._trace.sensors[rows], self._trace.online[rows], self._trace.gflops[rows])
+        rows, trace = self._rows(devices[:, None], time_s), self._trace
+        network = () if trace.network is None else np.moveaxis(trace.network[rows], -1, 0)
+        return States(trace.sensors[rows], trace.online[rows], trace.gflops[rows], *network)
 
     def changes_after(self, devices: Ints, time_s: float, count: int) -> Floats:
         rows = self._rows(devices, time_s)[:, None] + np.arange(1, count + 1)

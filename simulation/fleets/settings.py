@@ -1,10 +1,26 @@
-"""How a fleet file names its columns, and which units it uses."""
+"""Settings of a simulated fleet's network, and of how a fleet file names its columns."""
 
 from typing import Literal
+
+from pydantic import Field
 
 from twins.settings import Settings
 
 ShareUnit = Literal["fraction", "percent"]
+RateUnit = Literal["Mbit/s", "bit/s", "kbit/s", "Gbit/s", "B/s", "kB/s", "MB/s"]
+LONGEST_LATENCY_S = 3600.0
+
+
+class NetworkSettings(Settings):
+    latency_s: float = Field(1.0, ge=0, le=LONGEST_LATENCY_S)
+    """In simulation, the fixed delay of every exchange with a device. It is 0 by default on the
+    `ideal` and `square` fleets. A fleet file's `latency_s` column wins."""
+    server_mbps: float = Field(0.0, ge=0)
+    """In simulation, the server's own link, which is divided at dispatch among the transfers in
+    each direction; 0 is unlimited."""
+    link_sensor: bool = False
+    """Simulated devices report their link's rate and their other readings unprompted, as the papers
+    assume. It is `true` by default under `twin-paper` and the hierarchy."""
 
 
 class TraceSettings(Settings):
@@ -16,8 +32,16 @@ class TraceSettings(Settings):
     """The unit of times that are numbers."""
     link_column: str = "link_mbps"
     """Its column of link rates."""
-    link_unit: Literal["Mbit/s", "bit/s", "kbit/s", "Gbit/s", "B/s", "kB/s", "MB/s"] = "Mbit/s"
+    link_unit: RateUnit = "Mbit/s"
     """The unit of link rates; `B` is bytes and `k` is 1,000."""
+    downlink_column: str = "downlink_mbps"
+    """Its column of download rates, where they differ from those of uploads."""
+    downlink_unit: RateUnit = "Mbit/s"
+    """The unit of download rates."""
+    latency_column: str = "latency_s"
+    """Its column of the fixed delays of exchanges."""
+    latency_unit: Literal["s", "ms"] = "s"
+    """The unit of those delays."""
     snr_column: str = "snr_db"
     """Its column of signal-to-noise ratios, in dB."""
     distance_column: str = "distance_m"

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from simulation.fleets.trace_columns import Source
+from simulation.fleets.trace_columns import NETWORK, Source
 from twins.base.arrays import Bools, Floats, Ints
 
 CONSTANT_PERIOD_S = 3600.0
@@ -28,6 +28,8 @@ class Trace:
     """The columns that the file has."""
     lengths_s: Floats | None = None
     """Each device's period, if they come from several files."""
+    network: Floats | None = None
+    """[row, column of `NETWORK`]; NaN for a device that has no value, and None if none has."""
 
     @property
     def owners(self) -> Ints:
@@ -53,11 +55,16 @@ class Trace:
         rows = np.repeat(self.offsets[devices] - offsets[:-1], counts) + np.arange(offsets[-1])
         columns = self.time_s[rows], self.sensors[rows], self.online[rows], self.gflops[rows]
         names = [self.names[device] for device in devices]
-        return Trace(names, offsets, *columns, self.sources, self.periods_s[devices])
+        network = None if self.network is None else self.network[rows]
+        return Trace(names, offsets, *columns, self.sources, self.periods_s[devices], network)
 
 
 def joined(traces: list[Trace]) -> Trace:
     """Put devices side by side. Each keeps its own file's start and end."""
+    networks = [
+        np.broadcast_to(np.nan if t.network is None else t.network, (len(t.time_s), len(NETWORK)))
+        for t in traces
+    ]
     return Trace(
         [name for each in traces for name in each.names],
         np.append(0, np.cumsum(np.concatenate([np.diff(each.offsets) for each in traces]))),
@@ -67,4 +74,5 @@ def joined(traces: list[Trace]) -> Trace:
         np.concatenate([each.gflops for each in traces]),
         tuple(dict.fromkeys(source for each in traces for source in each.sources)),
         np.concatenate([each.periods_s for each in traces]),
+        np.concatenate(networks) if any(each.network is not None for each in traces) else None,
     )

@@ -7,14 +7,31 @@ from simulation.tables.file import Column, column_name
 from twins.base.errors import InputError
 from twins.state import SENSORS
 
-NAMES = ("device", "time_s", *SENSORS, "online", "gflops")
-STEMS = {"time_s": "time", "link_mbps": "link", "snr_db": "snr", "distance_m": "distance"}
+NETWORK = ("downlink_mbps", "latency_s")
+NAMES = ("device", "time_s", *SENSORS, "online", "gflops", *NETWORK)
+STEMS = {
+    "time_s": "time",
+    "link_mbps": "link",
+    "snr_db": "snr",
+    "distance_m": "distance",
+    "downlink_mbps": "downlink",
+    "latency_s": "latency",
+}
 """A column's name in config keys, where that differs."""
 _SHARES = {"fraction": 1.0, "percent": 0.01}
+_RATES = {
+    "Mbit/s": 1,
+    "bit/s": 1e-6,
+    "kbit/s": 1e-3,
+    "Gbit/s": 1e3,
+    "B/s": 8e-6,
+    "kB/s": 8e-3,
+    "MB/s": 8,
+}
 SCALES: dict[str, dict[str, float]] = {
     "time_s": {"s": 1, "ms": 1e-3, "us": 1e-6, "ns": 1e-9, "min": 60, "h": 3600, "days": 86400},
-    "link_mbps": {"Mbit/s": 1, "bit/s": 1e-6, "kbit/s": 1e-3, "Gbit/s": 1e3}
-    | {"B/s": 8e-6, "kB/s": 8e-3, "MB/s": 8},
+    **dict.fromkeys(("link_mbps", "downlink_mbps"), _RATES),
+    "latency_s": {"s": 1, "ms": 1e-3},
     "distance_m": {"m": 1, "km": 1e3},
     **dict.fromkeys(("cpu_load", "memory_load", "battery"), _SHARES),
 }

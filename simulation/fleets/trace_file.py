@@ -4,14 +4,15 @@ import logging
 from collections import defaultdict
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from simulation.fleets.settings import TraceSettings
+from simulation.fleets.settings import LONGEST_LATENCY_S, TraceSettings
 from simulation.fleets.trace import Trace, joined
-from simulation.fleets.trace_columns import Source, sources
+from simulation.fleets.trace_columns import NETWORK, Source, sources
 from simulation.fleets.trace_logs import log_files, log_name, report_other_files, require_one_device
 from simulation.tables.cells import MAX_ROWS
 from simulation.tables.file import Column, read_table
@@ -28,6 +29,8 @@ FLAGS = ("charging", "online")
 RANGES = {
     **{name: (SENSOR_LOW[index], SENSOR_HIGH[index]) for index, name in enumerate(SENSORS)},
     "gflops": (1e-6, 1e7),
+    "downlink_mbps": (SENSOR_LOW[LINK], SENSOR_HIGH[LINK]),
+    "latency_s": (0, LONGEST_LATENCY_S),
 }
 LINK_SOURCES = (SENSORS[LINK], SENSORS[SNR], SENSORS[DISTANCE])
 MAY_BE_MINUS_ONE = ("device", "time_s", SENSORS[SNR])
@@ -115,14 +118,16 @@ class _Reader:
             names, offsets, time_s[order], sensors[order], online[order], gflops[order], found
         )
         self._fill_links(path, trace, rows[order], blank[order] & (not is_log))
+        if values.keys() & NETWORK:
+            network = pd.DataFrame({name: values.get(name, absent)[order] for name in NETWORK})
+            trace = replace(trace, network=_held(network, trace.owners).to_numpy())
         return trace
 
     def _fill_links(self, path: Path, trace: Trace, rows: Ints, forbidden: Bools) -> None:
         """Let a device's last rate hold over missing readings. Offline, it has none to measure."""
         link_mbps = trace.sensors[:, LINK]
         if (gaps := np.isnan(link_mbps) & trace.online).any():
-            held = pd.Series(link_mbps).where(trace.online).groupby(trace.owners).ffill()
-            link_mbps[gaps] = held.groupby(trace.owners).bfill()[gaps]
+            link_mbps[gaps] = _held(pd.Series(link_mbps).where(trace.online), trace.owners)[gaps]
             if (unknown := gaps & (np.isnan(link_mbps) | forbidden)).any():
                 raise InputError(
                     f"{path}, row {rows[unknown].min()}: needs a value in one of the columns "
@@ -205,6 +210,11 @@ def _unmarked(column: Column) -> Column:
     if not texts.str.startswith(("-1", "\N{MINUS SIGN}1")).any():  # Far quicker than the pattern.
         return column
     return replace(column, texts=texts.mask(texts.str.fullmatch(MINUS_ONE), "?"))
+
+
+def _held(values: Any, owners: Ints) -> Any:
+    """Fill each gap with the device's reading before it, or else with its first."""
+    return values.groupby(owners).ffill().groupby(owners).bfill()
 
 
 def _is_blank(column: Column) -> Bools:

@@ -4,7 +4,7 @@ import math
 import sys
 from collections.abc import Collection, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,20 +16,23 @@ from simulation.grids.flights import (
     run_of,
     settle,
     true_costs_s,
+    unsettled,
 )
+from simulation.grids.readings import OnReplies, Readings, Unprompted
 from simulation.grids.returns import any_able, next_online_s
+from simulation.grids.server_link import ServerLink
 from simulation.grids.workers import Workers
 from simulation.participants import Participants
-from simulation.world import Workload, World
+from simulation.world import NO_EDGE, Workload, World
 from strategies.aggregation.intake import Intake
 from strategies.channels.channel import NobodyLeftError
-from strategies.channels.orders import EXPIRY_GRACE_S, Orders, Reply
+from strategies.channels.orders import EXPIRY_GRACE_S, UNSET, Orders, Reply
+from strategies.settings import NodeSettings
 from twins.base.arrays import Arrays, Bools, Floats, Ints
 from twins.base.errors import InputError
 from twins.integrator import Fate
-from twins.state import TELEMETRY_INTERVAL_S, Telemetry
+from twins.state import CAPACITIES, Telemetry
 
-POLL_S = 0.2
 FIRST_NODE_ID = 2
 """Device d is node d + 2; Flower keeps the id 1 for the SuperLink."""
 
@@ -38,9 +41,23 @@ def _without(devices: Ints, others: Any) -> Ints:
     return devices[~np.isin(devices, others)] if len(others) else devices
 
 
+class _Batch(NamedTuple):
+    orders: Orders
+    shares: Floats
+    tickets: Ints
+
+
 class SimulatedChannel:
-    STATE = ("clock_s", "world", "participants", "issued", "answers", "lasting_flights")
-    reading_interval_s = TELEMETRY_INTERVAL_S
+    STATE = (
+        "clock_s",
+        "world",
+        "participants",
+        "issued",
+        "answers",
+        "lasting_flights",
+        "readings",
+        "server_link",
+    )
 
     def __init__(
         self,
@@ -48,9 +65,19 @@ class SimulatedChannel:
         world: World,
         workload: Workload,
         participants: Participants | None = None,
+        nodes: NodeSettings | None = None,
     ) -> None:
         self.workers, self.world, self.workload = workers, world, workload
         self.participants = participants or Participants(len(workload.samples))
+        stale_s, network = (nodes or NodeSettings()).stale_s, world.network
+        self.readings: Readings = (
+            Unprompted(world) if network.link_sensor else OnReplies(world, stale_s)
+        )
+        self.reading_interval_s = self.readings.interval_s
+        self.server_link = ServerLink(network.server_mbps)
+        self._together: list[_Batch] = []
+        """The last orders to leave, if they divide the server's link."""
+        self._left_s = 0.0
         self.clock_s, self.issued = 0.0, 0
         self.barred: set[int] = set()
         self.answers: dict[int, list[Any]] = {}
@@ -119,12 +146,23 @@ class SimulatedChannel:
             self.clock_s = min(free_s, until_s)
 
     def poll(self, devices: Ints, window: int) -> Telemetry:
-        self._settle()
-        first_reading_s = self.world.fleet.process.start_s + TELEMETRY_INTERVAL_S
-        asked_s = max(self.clock_s, first_reading_s)
-        self.clock_s = asked_s + POLL_S
-        telemetry = self.world.telemetry(devices, asked_s, window, self.workload.samples[devices])
-        return replace(telemetry, abilities=self.participants.abilities[devices])
+        telemetry, self.clock_s = self.readings.poll(
+            devices, window, self.clock_s, self.connected()
+        )
+        heard, hardware = ~np.isnan(telemetry.time_s[:, -1:]), self.world.hardware
+        return replace(
+            telemetry,
+            samples=np.where(heard[:, 0], self.workload.samples[devices], np.nan),
+            abilities=self.participants.abilities[devices] | ~heard,
+            capacities=np.where(heard, [getattr(hardware, name) for name in CAPACITIES], np.nan),
+        )
+
+    def query(self, devices: Ints) -> Telemetry:
+        """Ask these devices for their readings now, and wait for the answers."""
+        delay_s = self.world.delay_s(devices, self.clock_s)
+        self.readings.note_replies(devices, self.clock_s + delay_s / 2, self.clock_s + delay_s)
+        self.clock_s += float(delay_s.max(initial=0))
+        return self.poll(devices, 1)
 
     def take_late_replies(self) -> list[Reply]:
         """A simulated device abandons its work when its round closes."""
@@ -140,6 +178,10 @@ class SimulatedChannel:
         settlements, self._settlements = self._settlements, []
         return settlements
 
+    def unsettled(self) -> dict[str, float]:
+        """Return the energy and the bytes so far of the work that has not ended."""
+        return unsettled(self._flights, self.world, self.clock_s)
+
     def send(self, orders: Orders) -> list[int]:
         if not len(orders.devices):
             return []
@@ -153,32 +195,33 @@ class SimulatedChannel:
         self.abandon(
             old["ticket"][(old["expires_s"] < self.clock_s) & (self.clock_s < old["arrival_s"])]
         )
-        flights = self._launch(orders)
-        self._flights = np.concatenate([self._flights, flights], dtype=FLIGHT)
-        self.issued += len(tickets := flights["ticket"].tolist())
-        told = self.participants.acting(orders, flights["steps"])
-        if not orders.lasting:
-            self._unread.update(
-                {ticket: (told, row, flights) for row, ticket in enumerate(tickets)}
-            )
-        elif len(rows := np.flatnonzero(flights["fate"] == Fate.COMPLETED)):
-            replies = self.workers(Orders.of_rows([(told, row) for row in rows.tolist()]), None)
-            for flight, reply in zip(flights[rows], replies, strict=True):
-                elapsed_s = float(flight["arrival_s"] - flight["sent_s"])
-                self.answers[int(flight["ticket"])] = [reply.device, reply.metrics, elapsed_s]
-        return tickets
+        batch = self._batch(orders)
+        # Orders that leave at one instant divide the server's link, so the earlier are priced anew.
+        together = [*self._together, batch] if self._left_s == self.clock_s else [batch]
+        again = self._among([ticket for each in together[:-1] for ticket in each.tickets])
+        self._flights = self._flights[~again]
+        sent = [each.orders for each in together]
+        server_mbps = self.server_link.divide(sent, self._flights, self.clock_s)
+        for each in together:
+            self._launch(each, self.clock_s, server_mbps)
+        self._together, self._left_s = together if server_mbps[0] < math.inf else [], self.clock_s
+        if orders.trains:
+            self.readings.query_stale(self.available, self.clock_s)
+        return list(batch.tickets.tolist())
 
     def recall(self, orders: Orders, sent_s: float) -> list[int]:
-        now_s, self.clock_s = self.clock_s, sent_s
-        tickets = self.send(orders)
-        self.clock_s = now_s
-        return tickets
+        batch = self._batch(orders)
+        self._launch(batch, sent_s, self.server_link.part_of(int(orders.devices[0])))
+        return list(batch.tickets.tolist())
 
     def receive(self, tickets: Collection[int], until_s: float, count: int) -> list[int]:
         flights, latest_s = self._flights, min(until_s, sys.float_info.max)
         due = np.flatnonzero(self._among(tickets) & (flights["arrival_s"] <= latest_s))
         due = due[np.lexsort((flights["device"][due], flights["arrival_s"][due]))[:count]]
         came = self._land(due)
+        if len(answered := came[came["fate"] == Fate.COMPLETED]):
+            taken_s = answered["sent_s"] + answered["downloaded_s"]
+            self.readings.note_replies(answered["device"], taken_s, answered["arrival_s"])
         ended_s = until_s if len(came) < count else float(came["arrival_s"].max(initial=0))
         self.clock_s = max(self.clock_s, ended_s)
         return list(came["ticket"].tolist())
@@ -188,24 +231,23 @@ class SimulatedChannel:
         early = [Reply(device, metrics=said, elapsed_s=took_s) for device, said, took_s in answers]
         if not (unread := [self._unread.pop(t) for t in sorted(tickets) if t in self._unread]):
             return early
-        replies = self.workers(Orders.of_rows([each[:2] for each in unread]), intake)
+        replies = self.workers(told := Orders.of_rows([each[:2] for each in unread]), intake)
         flights = np.array([own[row] for _, row, own in unread], FLIGHT)
         run = run_of(flights)
+        energy_j = run.energy_j(math.inf, self.world.hardware)
         measured = (
             flights["arrival_s"] - flights["sent_s"],
             run.computed_s - run.downloaded_s,
-            run.energy_j(math.inf, self.world.hardware),
+            np.where(self.readings.meters_energy, energy_j, UNSET),
             flights["cost"],
         )
         # The simulated device's own measurements replace those of this machine.
-        for reply, (told, row, _), *values in zip(
-            replies, unread, *(c.tolist() for c in measured), strict=True
+        for reply, frequency_ghz, *values in zip(
+            replies, told.column("frequency_ghz"), *(c.tolist() for c in measured), strict=True
         ):
             report = reply.report
             reply.elapsed_s, report.compute_s, report.energy_j, report.cost = values
-            report.frequency_ghz = (
-                told.told["frequency_ghz"][row] if "frequency_ghz" in told.told else None
-            )
+            report.frequency_ghz = frequency_ghz
         return early + replies
 
     def abandon(self, tickets: Collection[int]) -> None:
@@ -222,6 +264,7 @@ class SimulatedChannel:
         if len(landed := self._flights[rows]):
             self._flights = np.delete(self._flights, rows)
             self._landed.append(landed)
+            self._together = []
         return landed
 
     def _settle(self) -> None:
@@ -231,27 +274,55 @@ class SimulatedChannel:
             )
             self._landed, self._seen = [], None
 
-    def _launch(self, orders: Orders) -> Flights:
+    def _batch(self, orders: Orders) -> _Batch:
+        tickets = self.issued + np.arange(len(orders.devices))
+        self.issued += len(tickets)
+        return _Batch(orders, self._shares(orders), tickets)
+
+    def _launch(self, batch: _Batch, sent_s: float, server_mbps: Floats) -> None:
+        orders, flights = batch.orders, self._priced(batch, sent_s, server_mbps)
+        self._flights = np.concatenate([self._flights, flights], dtype=FLIGHT)
+        told, tickets = self.participants.acting(orders, flights["steps"]), batch.tickets.tolist()
+        if not orders.lasting:
+            self._unread.update({t: (told, row, flights) for row, t in enumerate(tickets)})
+            return
+        for ticket in tickets:
+            self.answers.pop(ticket, None)
+        if len(rows := np.flatnonzero(flights["fate"] == Fate.COMPLETED)):
+            replies = self.workers(Orders.of_rows([(told, row) for row in rows.tolist()]), None)
+            for flight, reply in zip(flights[rows], replies, strict=True):
+                elapsed_s = float(flight["arrival_s"] - flight["sent_s"])
+                self.answers[int(flight["ticket"])] = [reply.device, reply.metrics, elapsed_s]
+
+    def _priced(self, batch: _Batch, sent_s: float, server_mbps: Floats) -> Flights:
+        orders, shares, tickets = batch
         devices, people, ttl_s = orders.devices, self.participants, orders.ttl_s
-        shares = self._shares(orders)
         work = self.workload.work(orders, shares, people.abilities[devices])
-        work = replace(work, steps=people.steps(devices, work.steps))
-        pairs = zip(devices.tolist(), orders.column("edge"), strict=True)
-        attached = {device: edge for device, edge in pairs if edge is not None}
-        run = self.world.execute(devices, self.clock_s, work, ttl_s, attached)
+        work = replace(
+            work,
+            steps=people.steps(devices, work.steps),
+            broadcast_mbps=np.minimum(work.broadcast_mbps, server_mbps[0]),
+            gather_mbps=np.minimum(work.gather_mbps, server_mbps[1]),
+        )
+        edges = np.array(orders.column("edge", NO_EDGE))
+        run = self.world.execute(devices, sent_s, work, ttl_s, edges)
         due_s = np.where(ttl_s > EXPIRY_GRACE_S, ttl_s - EXPIRY_GRACE_S, ttl_s)
+        due_s = np.minimum(due_s, orders.column("time_budget_s", np.inf))
         ended_s, costs = people.replies(devices, work, run, self.world.uplink, due_s)
         noticed_s = np.minimum(run.ended_s, ttl_s) if orders.lasting else np.inf
         return flights_of(
             **vars(run),
-            ticket=self.issued + np.arange(len(devices)),
+            ticket=tickets,
             device=devices,
-            sent_s=self.clock_s,
-            arrival_s=self.clock_s + np.where(run.fate == Fate.COMPLETED, ended_s, noticed_s),
-            expires_s=self.clock_s + ttl_s,
+            sent_s=sent_s,
+            arrival_s=sent_s + np.where(run.fate == Fate.COMPLETED, ended_s, noticed_s),
+            expires_s=sent_s + ttl_s,
             share=shares * orders.trains,
             bytes_down=work.download_bytes,
             bytes_up=work.upload_bytes,
+            broadcast_mbps=work.broadcast_mbps,
+            gather_mbps=work.gather_mbps,
+            edge=edges,
             cost=costs,
             behaviour=people.behaviours[devices],
             lasting=orders.lasting,

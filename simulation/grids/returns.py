@@ -17,7 +17,8 @@ INSTANT_S = 1e-6
 def _able(states: States) -> Bools:
     """A device that is online can still do nothing without a link, or with an empty battery."""
     link, battery, charging = (states.sensors[..., each] for each in (LINK, BATTERY, CHARGING))
-    return np.asarray(states.online & (link != 0) & ((battery != 0) | (charging == 1)))
+    linked = (link != 0) & (states.downlink_mbps != 0)
+    return np.asarray(states.online & linked & ((battery != 0) | (charging == 1)))
 
 
 def any_able(world: World, online: Ints, now_s: float) -> bool:

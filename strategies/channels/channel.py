@@ -55,6 +55,9 @@ class Channel(FleetView, Protocol):
     def await_devices(self, until_s: float) -> None:
         """Let time pass until a device can take work. Raise NobodyLeftError if none will."""
 
+    def query(self, devices: Ints) -> Telemetry:
+        """Return one reading of each device, for a strategy that sends queries of its own."""
+
     def send(self, orders: Orders) -> list[int]:
         """Return a ticket for each device."""
 

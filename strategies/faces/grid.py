@@ -127,7 +127,7 @@ class ChannelGrid(LocalGrid):
     def _readings(self, queries: list[Message]) -> list[Message]:
         devices = np.array(self.devices_of(queries))
         there, answers = np.flatnonzero(np.isin(devices, self.channel.connected())), []
-        telemetry = self.channel.poll(devices[there], 1)
+        telemetry = self.channel.query(devices[there])
         for row, sensors, samples in zip(there, telemetry.sensors, telemetry.samples, strict=True):
             pairs = zip(SENSORS, sensors[0].tolist(), strict=True)
             readings = {name: value for name, value in pairs if not math.isnan(value)}

@@ -8,8 +8,9 @@ from strategies.channels.channel import FleetView
 from strategies.hierarchy.cloud import Assignment, Cloud
 from strategies.planning.estimator import times_to_stop_by
 from strategies.planning.foresight import Foresight
+from strategies.planning.patience import grace_s
 from strategies.planning.plan import Planner, RoundPlan, RoundState
-from strategies.settings import DEFAULT_DEADLINE_S, RoundSettings, TwinSettings
+from strategies.settings import RoundSettings, TwinSettings
 from twins.base.arrays import Floats, Ints
 from twins.base.streams import stream
 from twins.forecast import Forecast, Outlook, outlook_of
@@ -29,8 +30,7 @@ class EdgePlanner(Planner):
         rows = np.flatnonzero(np.isin(assigned.devices, fleet.available()))
         outlook = self._outlook(fleet, assigned.devices[rows])
         outlook = replace(outlook, link_mbps=outlook.link_mbps * assigned.link_shares[rows, None])
-        least_s = DEFAULT_DEADLINE_S * outlook.untimed.any()
-        deadline_s = self._rounds.deadline_s or max(settings.patience * assigned.planned_s, least_s)
+        deadline_s = self._rounds.deadline_s or settings.patience * assigned.planned_s
         self._sent = self._forecast(
             outlook, assigned.levels[rows, None], assigned.clock_shares[rows, None], deadline_s
         )
@@ -87,6 +87,7 @@ class EdgePlanner(Planner):
     def _plan(self, server_round: int, levels: Ints, deadline_s: float) -> RoundPlan:
         sent, settings = self._sent, self._cloud.settings
         broadcast_mbps = float(sent.work.broadcast_mbps.min(initial=np.inf))
+        delayed = not self._rounds.deadline_s and bool(sent.outlook.overhead_s.any())
         return RoundPlan(
             sent.outlook.devices,
             deadline_s,
@@ -94,6 +95,7 @@ class EdgePlanner(Planner):
             sent.work.steps[:, 0],
             sent.work.share[:, 0] if sent.uplink.shared else None,
             stop_in_time=settings.guidance,
+            grace_s=grace_s(deadline_s, self._estimator.twins) * delayed,
             told={
                 **times_to_stop_by(sent),
                 "frequency_ghz": sent.work.clock_share[:, 0] * self._cloud.hardware.max_ghz,

@@ -52,7 +52,8 @@ class Estimator:
         rng = stream(self.policy.seed, "poll", server_round)
         devices = uniform_sample(fleet.available(), count, rng)
         self.refresh(fleet, devices)
-        return outlook_of(self.twins, devices[self.samples(devices) > 0], fleet.now_s())
+        heard = ~np.isnan(self.twins.table["time_s"][devices, -1])
+        return outlook_of(self.twins, devices[heard & (self.samples(devices) > 0)], fleet.now_s())
 
     def refresh(self, fleet: FleetView, devices: Ints) -> None:
         self._learn_from_late(fleet)
@@ -169,7 +170,7 @@ class Estimator:
 
 def times_to_stop_by(sent: Forecast) -> dict[str, Floats]:
     """Return what a real device cannot measure, and needs to be told to stop in time."""
-    return {"lead_s": sent.before_computing_s[:, 0], "upload_s": sent.upload_s[:, 0]}
+    return {"lead_s": sent.as_told.told_lead_s[:, 0], "upload_s": sent.as_told.told_upload_s[:, 0]}
 
 
 class EstimatingPlanner(Planner):

@@ -17,6 +17,7 @@ from strategies.planning.plan import RoundState
 from twins.base.arrays import Arrays, Floats
 from twins.forecast import Forecast
 from twins.settings import HardwareSettings
+from twins.state import LINK
 
 RULE_MARGIN = 1.1
 
@@ -83,7 +84,9 @@ class Foresight:
         sent = sent[state.timed(sent.outlook.devices)]
         if self.settings.fine_tune and not self.settings.rule and len(sent.outlook.devices):
             sequences = encode(sent, self.settings.features, self.hardware).sequences()
-            finished = np.isin(sent.outlook.devices, list(state.finished))
+            deadline_s = state.plan.deadline_s
+            in_time = [d for d, reply in state.finished.items() if reply.elapsed_s <= deadline_s]
+            finished = np.isin(sent.outlook.devices, in_time)
             self.learner.learn(server_round, sequences, finished)
 
     def save_predictor(self, path: Path) -> None:
@@ -101,4 +104,7 @@ class Foresight:
             "budget_s": float(work.budget_s.max()),
         }
         options = tuple({**cost, **job} for cost in self.estimator.costs)
-        return Task(float(forecast.deadline_s.max()), self.estimator.uplink, options)
+        delay_s = float(f"{np.median(forecast.outlook.overhead_s):.1g}")
+        link_sensor = not np.isnan(forecast.outlook.sensors[..., LINK]).all()
+        deadline_s = float(forecast.deadline_s.max())
+        return Task(deadline_s, self.estimator.uplink, options, delay_s, link_sensor)

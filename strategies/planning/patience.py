@@ -4,9 +4,11 @@ but not for ever for one that is dead."""
 import numpy as np
 from numpy.typing import ArrayLike
 
+from strategies.settings import DEFAULT_DEADLINE_S
 from twins.base.arrays import Floats
 from twins.forecast import OUTAGE_MBPS, Forecast
 from twins.state import LINK
+from twins.store import TwinStore
 
 LEAST_PATIENCE_S = 300.0
 UNTIMED_PATIENCE_S = 1800.0
@@ -30,3 +32,9 @@ def patience_s(job: Forecast, least_s: ArrayLike = LEAST_PATIENCE_S) -> Floats:
 def final_wait_s(deadline_s: float) -> float:
     """Return how long a run's last evaluation waits for a node, which may still be working."""
     return max(UNTIMED_PATIENCE_S, SLACK * deadline_s)
+
+
+def grace_s(deadline_s: float, twins: TwinStore) -> float:
+    """Return the grace of a chosen deadline. Until a reply is timed, it is a guess."""
+    guessed = not twins.table["finished_rounds"].any()
+    return max((SLACK - 1) * deadline_s, guessed * DEFAULT_DEADLINE_S - deadline_s)

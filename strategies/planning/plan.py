@@ -46,6 +46,8 @@ class RoundPlan:
     """Average the updates equally rather than by their numbers of examples."""
     patience_s: Floats | None = None
     """Where it is beyond the deadline, how long the round waits for a device that stays online."""
+    grace_s: float = 0.0
+    """If most replies have not come by the deadline, how much longer the round may wait."""
     told: Mapping[str, Any] = field(default_factory=dict)
     """Further fields of the devices' `Instruction`, each for all of them or with an entry each."""
     probability: Floats | None = None
@@ -82,7 +84,13 @@ class RoundPlan:
     def waits_s(self) -> Floats:
         """How long the round may wait for each device."""
         patience_s = np.zeros(len(self.devices)) if self.patience_s is None else self.patience_s
-        return np.maximum(patience_s, self.deadline_s)
+        return np.maximum(patience_s, self.deadline_s + self.grace_s)
+
+    @property
+    def awaited(self) -> Bools:
+        """Who is waited for beyond the deadline, whatever the others do."""
+        patience_s = np.zeros(len(self.devices)) if self.patience_s is None else self.patience_s
+        return patience_s > self.deadline_s
 
     @classmethod
     def skip(

@@ -16,6 +16,9 @@ from strategies.submodels.policy import SubModelPolicy
 from twins.base.arrays import Arrays
 from twins.base.errors import InputError
 
+STRAGGLING = 1.5
+"""In a deadline's grace, the rest get this multiple of the time that half of the replies took."""
+
 
 class Planned(Algorithm):
     STATE = ("planner",)
@@ -69,7 +72,7 @@ class Planned(Algorithm):
 def orders_for(number: int, model: Arrays, state: RoundState, policy: SubModelPolicy) -> Orders:
     plan, waits_s = state.plan, state.plan.waits_s
     widths = np.ones(len(plan.devices)) if plan.widths is None else plan.widths
-    stops = plan.stop_in_time & (waits_s == plan.deadline_s)
+    stops = plan.stop_in_time & ~plan.awaited
     return Orders.of(
         plan.devices,
         policy.cut(number, model, plan.devices, widths),
@@ -99,12 +102,21 @@ def exchange(
             del unanswered[ticket]
         state.note(channel.collect(came, intake))
 
-    while wanted := min(len(unanswered), (plan.quorum or len(tickets)) - len(state.arrivals_s)):
-        take(came := (yield Wait(unanswered, began_s + deadline_s, wanted)))
-        if len(came) < wanted:
-            break
-    waits_s = orders.waits_s
-    overtime = {t: row for t, row in unanswered.items() if waits_s[row] > plan.deadline_s + 1e-6}
+    def wait_for(count: int, within_s: float) -> Waiting[bool]:
+        while (wanted := min(len(unanswered), count - len(state.arrivals_s))) > 0:
+            take(came := (yield Wait(unanswered, began_s + within_s, wanted)))
+            if len(came) < wanted:
+                return False
+        return True
+
+    quorum, latest_s = plan.quorum or len(tickets), min(deadline_s + plan.grace_s, longest_wait_s)
+    yield from wait_for(quorum, deadline_s)
+    # When most are late together, the deadline was wrong rather than they.
+    overdue = plan.grace_s and 2 * len(unanswered) > len(tickets)
+    if overdue and (yield from wait_for((len(tickets) + 1) // 2, latest_s)):
+        yield from wait_for(quorum, min(STRAGGLING * (channel.now_s() - began_s), latest_s))
+    waits_s, awaited = orders.waits_s, plan.awaited
+    overtime = {ticket: row for ticket, row in unanswered.items() if awaited[row]}
     channel.abandon(unanswered.keys() - overtime.keys())
     if rows := list(overtime.values()):
         until_s = began_s + np.minimum(waits_s[rows], longest_wait_s)

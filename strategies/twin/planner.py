@@ -9,7 +9,7 @@ from predictor.evidence import Evidence
 from strategies.channels.channel import FleetView
 from strategies.planning.estimator import times_to_stop_by
 from strategies.planning.foresight import Foresight
-from strategies.planning.patience import patience_s
+from strategies.planning.patience import grace_s, patience_s
 from strategies.planning.plan import Candidates, Planner, RoundPlan, RoundState
 from strategies.planning.sampling import weighted_sample
 from strategies.rounds.growth import Growth
@@ -33,7 +33,7 @@ SCREENING_SHARES = 1.5
 LIGHT_WORK_SLACK = 2.0
 LEAD_SLACK = 0.25
 OUTLIER_FACTOR = 1.4
-"""A chosen deadline covers twice the lightest work, or a quarter more than Flower's overhead, but
+"""A chosen deadline covers twice the lightest work, or a quarter more than the fixed delay, but
 not for devices that need this many times the median."""
 FIXED_DEADLINE_MARGIN = 2.0
 """A deadline that cannot follow the twins is chosen before they know any device's speed."""
@@ -161,6 +161,7 @@ class TwinPlanner(Planner):
             choice.steps,
             choice.shares if self.estimator.uplink.shared else None,
             self.settings.stop_in_time,
+            grace_s=0 if self.rounds.deadline_s else grace_s(deadline_s, self.estimator.twins),
             told=times_to_stop_by(self._sent),
             probability=probability[choice.rows],
             explored=explored,
@@ -232,15 +233,16 @@ class TwinPlanner(Planner):
 
         def round_s(width: float) -> float:
             growth.width = width
-            times_s = outlook.lead_s + self._average_job_s(outlook)
+            times_s = outlook.overhead_s + self._average_job_s(outlook)
             quick_s = float(np.quantile(times_s, self.settings.deadline_quantile))
             # Time that a given deadline leaves over is free.
             return max(quick_s, self.fixed_deadline_s / self.settings.max_work)
 
         estimator.widths, estimator.policy.takes_turns = estimator.policy.widths, False
-        while (width := growth.width) < 1 and round_s(growth.next_width) < HARDLY_LONGER * round_s(
-            width
-        ):
+        # Widening cannot be undone, so it waits until some link is more than a guess.
+        while (width := growth.width) < 1 and outlook.links_known.any():
+            if round_s(growth.next_width) >= HARDLY_LONGER * round_s(width):
+                break
             growth.widen()
         if growth.owes_whole and estimator.policy.settings.mode == "structured":
             estimator.widths = np.ones(1)
@@ -260,8 +262,6 @@ class TwinPlanner(Planner):
         light_s = np.sort(outlook.lead_s + np.maximum(light_s, LEAD_SLACK * outlook.lead_s), None)
         usual_s = light_s[light_s <= OUTLIER_FACTOR * light_s[(len(light_s) - 1) // 2]]
         deadline_s = float(max(quick_s, usual_s[:places][-1]))
-        if outlook.untimed.any():
-            deadline_s = max(deadline_s, DEFAULT_DEADLINE_S)
         if self.foresight.needs_fixed_deadline:
             self.fixed_deadline_s = float(f"{deadline_s * FIXED_DEADLINE_MARGIN:.1g}")
             return self.fixed_deadline_s

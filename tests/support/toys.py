@@ -4,6 +4,7 @@ import numpy as np
 
 from simulation.fleets.fleet import Fleet, TraceProcess
 from simulation.fleets.trace import Trace
+from simulation.fleets.trace_columns import NETWORK
 from twins.state import SENSORS, Telemetry
 from twins.store import TwinStore
 from twins.work import Work
@@ -33,6 +34,7 @@ def fleet_of(*devices, lasting=True):
         np.array([[row.get(name, np.nan) for name in SENSORS] for row in rows], float),
         np.array([row["online"] for row in rows], bool),
         np.array([row["gflops"] for row in rows], float),
+        network=np.array([[row.get(name, np.nan) for name in NETWORK] for row in rows], float),
     )
     return Fleet(trace.names, TraceProcess(trace))
 
