@@ -115,6 +115,9 @@ class NodeDirectory:
             capacities=_numbers(heard, CAPACITIES),
         )
 
+    def query(self, devices: Ints) -> Telemetry:
+        return self.poll(devices, 1)
+
     def take_late_replies(self) -> list[Reply]:
         return []
 

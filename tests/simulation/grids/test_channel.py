@@ -11,6 +11,7 @@ from flwr.serverapp.strategy import FedAvg
 from numpy.testing import assert_array_equal
 from toys import fleet_of
 
+from simulation.fleets.settings import NetworkSettings
 from simulation.grids.channel import SimulatedChannel
 from simulation.world import Workload, World
 from strategies.aggregation.aggregator import Collector, Updates
@@ -53,7 +54,7 @@ class Toy:
     def __init__(self, *devices, uplink=None, samples=None, broken=()):
         self.ran, self.broken = [], broken
         self.samples = np.array(samples or [40] * len(devices))
-        world = World(fleet_of(*devices), uplink or Uplink(), HARDWARE)
+        world = World(fleet_of(*devices), uplink or Uplink(), HARDWARE, network)
         workload = Workload(LAYOUT, self.samples, batch_size=10, local_epochs=1)
         self.channel = SimulatedChannel(self.work, world, workload)
         self.grid = ChannelGrid(self.channel, LAYOUT)
