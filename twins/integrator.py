@@ -219,9 +219,8 @@ def _execute_within(
     ended_s = ends_s.min(0) + (fate == Fate.COMPLETED) * began_s[:, 0]
     span_s = downloaded_s.clip(1e-9, edges_s[:, -1:])
     own_mbps = _Integral(edges_s, states.sensors[..., LINK]).at(span_s) / span_s
-    return Execution(
-        fate, steps[:, 0], *phases_s.T, ended_s, work.clock_share[:, 0], own_mbps[:, 0]
-    )
+    columns = (began_s, downloaded_s, computed_s, uploaded_s, ended_s, work.clock_share, own_mbps)
+    return Execution(fate, steps[:, 0], *map(np.ravel, columns))
 
 
 def _steps_taken(work: Work, computing: _Integral, downloaded_s: Floats) -> Ints:

@@ -112,4 +112,4 @@ def should_stop(
     and are told the other times.
     """
     reserve = reserve_s(np.divide(computing_s, steps), upload_s)
-    return np.asarray(np.add(lead_s, computing_s) + reserve > budget_s)
+    return np.asarray(np.add(lead_s, computing_s) + reserve > np.asarray(budget_s))

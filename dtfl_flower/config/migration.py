@@ -1,6 +1,7 @@
 """Brings settings that an earlier version stored up to date."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 TWIN_START_WIDTH = 0.25
@@ -32,6 +33,12 @@ def upgraded(values: Mapping[str, Any]) -> dict[str, Any]:
     return values
 
 
-def as_stored(values: Mapping[str, Any]) -> dict[str, Any]:
-    """A stored config has every key of its version, so one that it lacks was not there yet."""
-    return upgraded(OLD_CLOCK | dict(values)) if values else {}
+def as_stored(values: Mapping[str, Any], folder: Path | None = None) -> dict[str, Any]:
+    """Give a simulated run of 0.1.0 its clock. If a user has shortened its config, the run is still
+    known by its `folder`, in which later versions store a task."""
+    old = "twin.start-width" in values or (
+        folder
+        and any(folder.glob("checkpoint/*.safetensors"))
+        and not (folder / "task.json").exists()
+    )
+    return upgraded({**OLD_CLOCK, **values} if old and values.get("fleet") != "real" else values)

@@ -212,7 +212,7 @@ def read_values(path: Path) -> Values:
 
 def read_stored(path: Path) -> Values:
     """Read the config that a run has stored, whichever version stored it."""
-    return as_stored(read_values(path))
+    return as_stored(read_values(path), path.parent)
 
 
 def parse_assignments(assignments: Iterable[str]) -> Values:
@@ -251,7 +251,7 @@ def make_config(values: Mapping[str, Any]) -> Config:
     if values.get("fleet") in ("ideal", "square"):
         preset = {**preset, "latency-s": 0.0}
     if (folder := values.get("resume")) and (stored := Path(str(folder), "config.toml")).is_file():
-        preset = {**preset, **{key: read_stored(stored)[key] for key in OLD_CLOCK}}
+        preset = preset | {key: v for key, v in read_stored(stored).items() if key in OLD_CLOCK}
     values = anchored({"out-dir": DEFAULTS["out-dir"], **preset, **values}, Path.cwd())
     nested: dict[str, Any] = {}
     for key, value in values.items():

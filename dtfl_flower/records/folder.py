@@ -99,7 +99,7 @@ class Run:
     @cached_property
     def config(self) -> Values:
         """Every setting by dotted key."""
-        return as_stored(flatten(read_toml(self.folder / "config.toml")))
+        return as_stored(flatten(read_toml(self.folder / "config.toml")), self.folder)
 
     @cached_property
     def summary(self) -> dict[str, Any]:

@@ -52,7 +52,7 @@ def require_same_settings(config: Config, saved: Values, folder: Path) -> None:
         if key not in MAY_CHANGE
         and (then := saved.get(key, DEFAULTS[key])) != now
         and not (is_path(key, then) and is_path(key, now))
-        and not (key == "num-clients" and config.fleet == "real")
+        and not (key in ("num-clients", "link-sensor") and config.fleet == "real")
     ]
     if changes:
         raise InputError(f"cannot resume {folder} with other settings: {'; '.join(changes)}")

@@ -22,6 +22,8 @@ TASK_KEYS = {
     "model-mbit",
     "fleet",
     "uplink",
+    "latency-s",
+    "server-mbps",
     "num-clients",
     *HIERARCHY_KEYS,
     *(key for key in FIELDS if key.rpartition(".")[0] in TOPICS),

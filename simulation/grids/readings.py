@@ -86,6 +86,8 @@ class OnReplies:
         self._query(devices[np.isnan(self.latest_s[devices, HEARD])], now_s)
         taken_s, heard_s = self.latest_s[devices].T[..., None]
         sensors = self._world.fleet.process.states_at(devices, np.nan_to_num(taken_s)).sensors
+        lost = sensors[:, 0, LINK] == 0  # Not even a query gets through.
+        self.latest_s[devices[lost]] = heard_s[lost] = np.nan
         sensors = np.where(np.isnan(heard_s)[..., None], np.nan, sensors)
         sensors[..., LINK] = np.nan
         return _told(self, self._world, devices, heard_s, sensors, now_s), now_s

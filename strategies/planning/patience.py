@@ -19,13 +19,14 @@ LONGEST_TRANSFER_S = 8 * 3600.0
 
 
 def patience_s(job: Forecast, least_s: ArrayLike = LEAST_PATIENCE_S) -> Floats:
-    """Return how long to wait for each device's job. `least_s` holds unless its link is dead."""
+    """Return how long to wait for each device's job. `least_s` holds unless its link is dead,
+    or it has never answered a query."""
     reported_mbps = job.outlook.sensors[:, -1, LINK]
     with np.errstate(divide="ignore", invalid="ignore"):
         # Twins take no link to be below an outage, but this one may be.
         transfer_s = job.transfer_s[:, 0] * np.fmax(1, OUTAGE_MBPS / reported_mbps)
     expected_s = job.outlook.lead_s[:, 0] + job.compute_s[:, 0] + transfer_s
-    alive = transfer_s <= LONGEST_TRANSFER_S
+    alive = (transfer_s <= LONGEST_TRANSFER_S) & ~np.isnan(job.outlook.age_s[:, 0])
     return np.where(alive, np.maximum(least_s, SLACK * expected_s), LEAST_PATIENCE_S)
 
 

@@ -240,7 +240,7 @@ class TwinPlanner(Planner):
 
         estimator.widths, estimator.policy.takes_turns = estimator.policy.widths, False
         # Widening cannot be undone, so it waits until some link is more than a guess.
-        while (width := growth.width) < 1 and outlook.links_known.any():
+        while (width := growth.width) < 1 and (self.fixed_deadline_s or outlook.links_known.any()):
             if round_s(growth.next_width) >= HARDLY_LONGER * round_s(width):
                 break
             growth.widen()

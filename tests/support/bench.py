@@ -19,6 +19,7 @@ from strategies.rounds.part import Horizon
 from strategies.submodels.policy import SubModel
 
 MLP_MEGABITS = 4810 * 32e-6
+KNOWN_TIMES = {"latency-s": 0.0, "link-sensor": True}
 
 
 def timed_fleet(folder, transfer_s, leaves_s=None):
@@ -31,7 +32,7 @@ def timed_fleet(folder, transfer_s, leaves_s=None):
         rows += [f"d{device:02},{t},{MLP_MEGABITS / seconds},1e4,{on}" for t, on in times.items()]
     path = folder / "fleet.csv"
     path.write_text("\n".join(rows))
-    return {"fleet": str(path), "uplink": "independent", "samples-per-client": 20}
+    return {"fleet": str(path), "uplink": "independent", "samples-per-client": 20, **KNOWN_TIMES}
 
 
 def recorded(folder, values):

@@ -13,6 +13,7 @@ from twins.work import STEP_MARGIN, UPLOAD_MARGIN, examples_in, should_stop
 
 HARDWARE = HardwareSettings(battery_wh=100 / 3600)  # 100 J.
 TICK_S = 0.002
+TOLD = {"told_lead_s": 1.0, "told_upload_s": 1.0}
 
 
 def run_one(changes, limit_s=1000.0, drain_j=0.0, **work):
@@ -147,17 +148,17 @@ def test_examples_are_counted_batch_by_batch(steps, samples, batch_size):
 
 
 def test_the_rule_keeps_a_step_and_an_upload_in_hand():
-    needed_s = 3 + STEP_MARGIN * 2 + UPLOAD_MARGIN * 5
-    assert should_stop(3, 2, 5, needed_s - 0.01)
-    assert not should_stop(3, 2, 5, needed_s + 0.01)
-    assert not should_stop(1e9, 2, 5, np.inf)
+    needed_s = 3 + 4 + STEP_MARGIN * 2 + UPLOAD_MARGIN * 5
+    assert should_stop(4, 2, 3, 5, needed_s - 0.01)
+    assert not should_stop(4, 2, 3, 5, needed_s + 0.01)
+    assert not should_stop(1e9, 2, 3, 5, np.inf)
 
 
 @pytest.mark.parametrize("expected", [1, 2, 7, 20])
 def test_a_device_stops_at_the_first_step_that_leaves_too_little(expected):
     # After k steps, 1 + k seconds have passed, and a step and the upload take 1 s each.
     budget_s = 1 + expected + STEP_MARGIN + UPLOAD_MARGIN - 0.5
-    run = run_one({}, steps=20, budget_s=budget_s)
+    run = run_one({}, steps=20, budget_s=budget_s, **TOLD)
     assert run.steps == expected
     assert run.ended_s == pytest.approx(expected + 2)
 
@@ -169,12 +170,11 @@ def test_a_device_takes_one_step_however_late_and_no_more_than_asked():
 
 def test_the_rule_cannot_see_a_collapse_coming():
     budget_s = 1 + 3 + STEP_MARGIN + UPLOAD_MARGIN - 0.5
-    run = run_one({4.1: {"link_mbps": 0.01}}, limit_s=budget_s, steps=20, budget_s=budget_s)
+    run = run_one({4.1: {"link_mbps": 0.01}}, limit_s=budget_s, steps=20, budget_s=budget_s, **TOLD)
     assert (run.steps, run.fate) == (3, Fate.LATE)
 
 
-def test_the_rule_heeds_a_link_that_has_slowed():
-    # From 1 s the upload would take 10 s. The device has seen that by the end of its first step.
-    slowed = {1: {"link_mbps": 0.8}, 1.5: {}}
-    run = run_one(slowed, steps=20, budget_s=2 + STEP_MARGIN + 10 * UPLOAD_MARGIN - 0.5)
-    assert run.steps == 1
+def test_a_device_goes_by_what_it_was_told_since_it_cannot_time_its_download():
+    budget_s = 1 + 3 + STEP_MARGIN + UPLOAD_MARGIN - 0.5
+    run = run_one({0: {"downlink_mbps": 0.8}}, steps=20, budget_s=budget_s, **TOLD)
+    assert (run.steps, run.ended_s) == (3, pytest.approx(10 + 3 + 1))

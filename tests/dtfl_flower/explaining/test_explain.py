@@ -20,6 +20,8 @@ SMALL = {
     "cohort-size": 4,
     "num-server-rounds": 5,
     "deadline-s": 0.03,
+    "latency-s": 0.0,
+    "link-sensor": True,
     "twin.threshold": 0.7,
     "start-width": 1.0,
     "twin.exploration": 0.25,

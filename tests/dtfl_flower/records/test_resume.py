@@ -30,7 +30,9 @@ SMALL = {
     "hierarchy.local-steps": 1,
     "num-server-rounds": 7,
     "target-accuracy": 0.0,
-    "deadline-s": 0.4,
+    "deadline-s": 0.8,
+    "latency-s": 0.2,
+    "server-mbps": 10.0,
     "hardware.battery-wh": 0.002,
     "checkpoint-every-s": 0,
 }

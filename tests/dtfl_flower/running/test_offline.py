@@ -54,7 +54,7 @@ def test_emptied_devices_are_waited_for_only_if_they_will_charge(tmp_path, charg
     rows = ["device,time_s,link_mbps,battery,charging", "a,0,1,0.5,0", f"a,5000,1,0.5,{charging}"]
     (tmp_path / "f.csv").write_text("\n".join(rows))
     values = {"fleet": str(tmp_path / "f.csv"), "strategy": "fedavg", "num-server-rounds": 6}
-    values |= {"hardware.battery-wh": 0.0005, "samples-per-client": 20}
+    values |= {"hardware.battery-wh": 0.0005, "samples-per-client": 20, "latency-s": 0.0}
     options = {"out": tmp_path / "run", "quiet": True, "report": False}
     if charging:
         assert dtfl.run(values, **options).rounds.clock_s.iloc[-1] == pytest.approx(5001, abs=1)

@@ -11,7 +11,6 @@ from paths import ROOT
 import dtfl_flower as dtfl
 from dtfl_flower.config.registry import FLOWER_STRATEGIES, STRATEGIES
 from dtfl_flower.config.schema import FIELDS
-from simulation.grids.channel import POLL_S
 
 SMALL = {"num-clients": 12, "cohort-size": 4, "partition": "dirichlet", "samples-per-client": 20}
 SMALL |= {"hierarchy.edge-rounds": 1}
@@ -40,11 +39,11 @@ def test_every_strategy_trains_under_the_same_conditions(name):
     ("name", "polls"),
     [("fedavg", 0), ("refl", 0), ("FedAvg", 0), ("oort", 1), ("fedcs", 1), ("heterofl", 1)],
 )
-def test_polls_are_paid_on_the_clock(name, polls):
-    bench = Bench({**SMALL, "strategy": name})
+def test_a_strategy_that_reads_devices_first_waits_for_their_introductions(name, polls):
+    bench = Bench({**SMALL, "strategy": name, "latency-s": 3.0})
     bench.channel.clock_s = 100.0
     bench.run(1)
-    assert bench.pushes[0][0] == pytest.approx(100 + polls * POLL_S)
+    assert bench.pushes[0][0] == pytest.approx(100 + polls * 3)
 
 
 class Frozen(FedAvg):

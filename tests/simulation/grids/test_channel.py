@@ -1,5 +1,4 @@
-"""The simulated clock by hand. Unless a test says otherwise, a device downloads for 1 s at 1 W,
-takes four steps of 1 s at 3 W, and uploads for 1 s over its share at 1 W."""
+"""The simulated clock by hand, with no delay and with the papers' sensors."""
 
 import math
 from dataclasses import replace
@@ -9,92 +8,21 @@ import pytest
 from flwr.app import Message, MessageType, RecordDict
 from flwr.serverapp.strategy import FedAvg
 from numpy.testing import assert_array_equal
-from toys import fleet_of
+from toy_channel import START, Toy
 
-from simulation.fleets.settings import NetworkSettings
-from simulation.grids.channel import SimulatedChannel
-from simulation.world import Workload, World
-from strategies.aggregation.aggregator import Collector, Updates
-from strategies.aggregation.intake import Intake
-from strategies.channels.orders import Orders, Reply
-from strategies.faces.grid import ChannelGrid
-from strategies.planning.plan import Planner, RoundPlan
-from strategies.protocol.codecs import PLAIN, codec_of
-from strategies.protocol.contract import Report
+from strategies.planning.plan import RoundPlan
 from strategies.protocol.wire import to_record
-from strategies.rounds.loop import play_rounds
-from strategies.rounds.part import Horizon
-from strategies.rounds.planned import Planned
-from strategies.settings import PruningSettings
-from strategies.submodels.layout import ModelLayout, TensorLayout
-from strategies.submodels.policy import SubModel, SubModelPolicy
 from twins.base.errors import InputError
 from twins.base.snapshot import capture, restore
 from twins.radio import Uplink
-from twins.settings import HardwareSettings
 from twins.state import BATTERY, LINK
 from twins.work import STEP_MARGIN, UPLOAD_MARGIN
 
-# 250,000 floats are 1 MB. Used 100 times each, they cost 3 x 2 x 25e6 = 0.15 GFLOP an example.
-LAYOUT = ModelLayout({"w": TensorLayout((10, 25_000), np.dtype("f4"), True, uses=100)})
-HARDWARE = HardwareSettings(battery_wh=100 / 3600, memory_mb=100.0)  # 100 J.
 FAILING = {
     "offline": {2: {"online": False}},
     "battery": {0: {"battery": 0.04}},  # 1 J to download, then 3 J last 1 s.
     "memory": {2: {"memory_load": 0.99}},  # 1 MiB is free, and three copies need 3 MB.
 }
-
-
-START = {"w": np.zeros((10, 25_000), "f4")}
-
-
-class Toy:
-    """A fleet whose device d adds d + 1 to every weight, and the orders that it really ran."""
-
-    def __init__(self, *devices, uplink=None, samples=None, broken=()):
-        self.ran, self.broken = [], broken
-        self.samples = np.array(samples or [40] * len(devices))
-        world = World(fleet_of(*devices), uplink or Uplink(), HARDWARE, network)
-        workload = Workload(LAYOUT, self.samples, batch_size=10, local_epochs=1)
-        self.channel = SimulatedChannel(self.work, world, workload)
-        self.grid = ChannelGrid(self.channel, LAYOUT)
-
-    def work(self, orders, intake):
-        replies = []
-        for row, device in enumerate(orders.devices.tolist()):
-            self.ran.append((device, orders.instruction(row).to_scalars()))
-            count, error = int(self.samples[device]), "out of cheese" * (device in self.broken)
-            replies.append(Reply(device, count, Report(compute_s=999.0), error=error))
-            if orders.trains and not error:
-                arrays = {"w": orders.models[row].arrays["w"] + device + 1}
-                intake.take(Updates.of_one(device, arrays, count), PLAIN, False)
-        return replies
-
-    def invite(self, device, trains=True, pruning_ratio=None, **told):
-        model = SubModel(START, codec=codec_of(pruning_ratio))
-        return replace(Orders.of(np.array([device]), model, 1e4, **told), trains=trains)
-
-    def send(self, *orders):
-        return self.channel.send(Orders.of_rows([(each, 0) for each in orders]))
-
-    def replies(self, tickets, until_s, count=1):
-        came = self.channel.receive(tickets, until_s, count)
-        return self.channel.collect(came, Intake(LAYOUT, Collector()))
-
-    def round(self, *orders, deadline_s=60.0):
-        """Return the replies, and the settlements by device."""
-        tickets = self.send(*orders)
-        replies = self.replies(tickets, self.channel.now_s() + deadline_s, len(tickets))
-        self.channel.abandon(tickets)
-        return replies, {each.device: each for each in self.channel.take_settlements()}
-
-    def run_strategy(self, plan):
-        class Fixed(Planner):
-            def plan(self, server_round, fleet):
-                return plan
-
-        policy = SubModelPolicy(LAYOUT, PruningSettings(min_width=1.0), 10, 0)
-        return next(play_rounds(Planned(Fixed(), policy), self.channel, START, Horizon(1)))
 
 
 def test_two_devices_by_hand():
@@ -288,10 +216,12 @@ def test_a_query_is_answered_by_online_devices_with_the_sensors_they_have():
 
 
 def test_the_client_is_told_the_steps_that_the_stopping_rule_leaves():
-    toy = Toy({})
+    toy, told = Toy({}), {"lead_s": 1.0, "upload_s": 1.0}
     budget_s = 1 + 3 + STEP_MARGIN + UPLOAD_MARGIN - 0.5  # Too little in hand after three steps.
-    settled = toy.round(toy.invite(0, local_steps=20, time_budget_s=budget_s))[1][0]
-    assert toy.ran == [(0, {"server-round": 0, "local-steps": 3, "simulated": True})]
+    settled = toy.round(toy.invite(0, local_steps=20, time_budget_s=budget_s, **told))[1][0]
+    assert toy.ran == [
+        (0, {"server-round": 0, "local-steps": 3, "lead-s": 1, "upload-s": 1, "simulated": True})
+    ]
     assert (settled.local_steps, settled.duration_s) == (3, pytest.approx(5))
     assert settled.energy_j == pytest.approx(1 + 3 * 3 + 1)
 

@@ -114,7 +114,9 @@ def test_each_invitation_is_recorded_once_unless_it_is_still_in_flight(tmp_path,
         (device, round(time_s, 3)) for device, time_s in ended + unfinished
     )
     assert set(rows.outcome) == {"completed", "late", "offline"}
-    assert run.summary["energy_j"] == pytest.approx(rows.energy_j.sum())
+    for cost, unsettled in run.summary["in_flight"].items():
+        assert run.summary[cost] == pytest.approx(rows[cost].sum() + unsettled)
+    assert run.summary["in_flight"]["energy_j"] > 0
     for time_s in rows.started_s + 1e-4:
         working = (rows.started_s <= time_s) & (time_s < rows.started_s + rows.duration_s)
         assert rows.bandwidth_share[working].sum() <= 1 + 1e-5

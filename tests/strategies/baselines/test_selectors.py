@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from bench import Bench, ended_round, timed_fleet
 
-from simulation.grids.channel import POLL_S
+from simulation.grids.readings import POLL_S
 from strategies.planning.sampling import weighted_sample
 
 

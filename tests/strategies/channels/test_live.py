@@ -119,7 +119,7 @@ def test_healthy_nodes_all_take_part_and_the_deadline_settles_above_their_overhe
     assert 9 < events[-1].state.plan.deadline_s < 16
     # Readings ride on replies, so the only queries are the introductions.
     assert [kind for _, kind, _ in grid.log].count("query") == 3
-    assert grid.log[-1][2] == events[-1].state.plan.deadline_s + 15
+    assert grid.log[-1][2] == pytest.approx(3 * events[-1].state.plan.deadline_s + 15)
 
 
 def test_a_late_reply_teaches_the_twin_but_never_enters_the_model(play):

@@ -152,7 +152,7 @@ def test_a_run_resumes_across_a_widening(tmp_path, monkeypatch, strategy):
     monkeypatch.setattr(growth, "STALLED", 0.0)
     options = {"quiet": True, "report": False}
     values = {"num-server-rounds": 15, "checkpoint-every-s": 0.0}
-    values |= {"strategy": strategy, "start-width": 0.25}
+    values |= {"strategy": strategy, "start-width": 0.25, "latency-s": 0.0}
     whole, record = dtfl.run(values, out=tmp_path / "whole", **options), Recorder.record
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(
@@ -168,7 +168,7 @@ def test_a_run_resumes_across_a_widening(tmp_path, monkeypatch, strategy):
 
 
 def test_the_awake_part_exports_as_the_model_that_was_scored(tmp_path):
-    run = recorded(tmp_path, {"target-accuracy": 0.5, "num-server-rounds": 300})
+    run = recorded(tmp_path, {"target-accuracy": 0.5, "latency-s": 0.0, "num-server-rounds": 300})
     x = torch.from_numpy(run.data.x_test)
     whole, narrow = run.model()(x), run.model(width=0.25)(x)
     assert run.summary["model_width"] == run.rounds.model_width.max() == 0.25

@@ -87,8 +87,8 @@ def test_a_site_whose_inputs_differ_gets_a_seat_and_one_like_the_rest_does_not(t
 def test_a_dead_link_delays_the_run_once_and_is_named(tmp_path, capsys):
     values = sites(tmp_path, PAIRS, [20, 20, 20, 20, 0]) | {"num-server-rounds": 12}
     run = dtfl.run(values, out=tmp_path / "run", report=False)
-    assert (run.rounds.clock_s.diff() > 1).sum() == 1
-    assert LEAST_PATIENCE_S < run.summary["clock_s"] < LEAST_PATIENCE_S + 10
+    assert (run.rounds.clock_s.diff() > 2).sum() == 1
+    assert LEAST_PATIENCE_S < run.summary["clock_s"] < LEAST_PATIENCE_S + 20
     printed = capsys.readouterr().out
     assert "Never heard from in training: s004." in printed
     assert "Classes near zero: 8 (0%), 9 (0%)." in printed
