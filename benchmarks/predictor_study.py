@@ -78,8 +78,6 @@ class Cell:
         policy = SubModelPolicy(layout, DEFAULTS.pruning, 32, 0)
         job = {"samples": 300, "batch_size": 32, "steps": 10, "budget_s": np.inf}
         options = tuple(asdict(policy.cost(width)) | job for width in policy.widths)
-        for option in options:
-            del option["forward_flops_per_sample"]
         early, _ = halves(self.experiment.fleet, self.seed)
 
         def imbalance(task: Task) -> float:

@@ -18,7 +18,7 @@ from twins.integrator import Execution, Fate, bytes_moved, execute
 from twins.radio import Uplink
 from twins.settings import HardwareSettings
 from twins.state import BATTERY, StateProcess
-from twins.work import TRAINING_PASSES, Transfers, Work
+from twins.work import Transfers, Work
 
 NO_EDGE = -1
 
@@ -62,7 +62,7 @@ class Workload:
             told_lead_s=orders.column("lead_s", 0.0),
             told_upload_s=orders.column("upload_s", 0.0),
         )
-        flops = work.flops_per_sample / (1 if trains else TRAINING_PASSES)
+        flops = work.flops_per_sample if trains else work.forward_flops_per_sample
         return replace(work, flops_per_sample=flops, upload_bytes=work.upload_bytes * trains)
 
 

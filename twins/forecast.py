@@ -25,7 +25,7 @@ LINK_MEMORY_S = 200.0
 """How long a timing speaks for a link whose logarithm swings by 1. On a steadier one, longer."""
 UNTIMED_OVERHEAD_DOUBT = 0.7
 LEAST_SWING, LEAST_SWING_S = 0.12, 0.1
-LINK_CAUTION = float(__import__("os").environ.get("CAU", 0))
+LINK_CAUTION = 0.0
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,12 @@ TRAINING_PASSES = 3  # A backward pass costs about two forward passes.
 IDLE_FLOOR = 0.05
 UPLOAD_MARGIN = 1.6
 STEP_MARGIN = 1.5
+DEFAULTS = {
+    "forward_flops_per_sample": np.nan,
+    "clock_share": 1.0,
+    **dict.fromkeys(("broadcast_mbps", "gather_mbps"), np.inf),
+    **dict.fromkeys(("told_lead_s", "told_upload_s"), 0.0),
+}
 
 
 @dataclass(frozen=True)
@@ -21,6 +27,8 @@ class Work:
     download_bytes: NDArray[Any]
     upload_bytes: NDArray[Any]
     flops_per_sample: NDArray[Any]
+    forward_flops_per_sample: NDArray[Any]
+    """What scoring would take in place of those."""
     memory_bytes: NDArray[Any]
     pruning_ratio: Floats
     samples: NDArray[Any]
@@ -44,14 +52,7 @@ class Work:
     @classmethod
     def of(cls, **values: ArrayLike) -> "Work":
         """Build from scalars and arrays, broadcast to one shape."""
-        unlimited = {"broadcast_mbps": np.inf, "gather_mbps": np.inf}
-        values = {
-            "clock_share": 1.0,
-            "told_lead_s": 0.0,
-            "told_upload_s": 0.0,
-            **unlimited,
-            **values,
-        }
+        values = {**DEFAULTS, **values}
         return cls(**dict(zip(values, np.broadcast_arrays(*values.values()), strict=True)))
 
     def __getitem__(self, index: Any) -> "Work":

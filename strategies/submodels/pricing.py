@@ -29,14 +29,13 @@ def work_of(
     """
     shrinks, limits_steps, stops = abilities
     padded = {
-        n: np.where(shrinks, costs[n], whole[n]) for n in ("flops_per_sample", "memory_bytes")
+        n: np.where(shrinks, costs[n], whole[n])
+        for n in ("flops_per_sample", "forward_flops_per_sample", "memory_bytes")
     }
     batch_size = np.where(limits_steps & np.asarray(full_batch), np.maximum(samples, 1), batch_size)
     own_steps = np.multiply(epochs, steps_per_epoch(samples, batch_size))
-    priced = {**costs, **padded, **more}
-    priced.pop("forward_flops_per_sample", None)  # To score, a caller puts it in training's place.
     return Work.of(
-        **priced,
+        **{**costs, **padded, **more},
         samples=samples,
         batch_size=batch_size,
         steps=np.where(limits_steps & (steps >= 0), steps, own_steps),

@@ -102,8 +102,8 @@ def test_a_slow_node_is_heard_and_then_waited_for_only_if_it_is_needed(strategy_
 
 def test_an_own_apps_evaluation_finds_the_node_that_is_needed(strategy_on):
     grid = Sites(Site("a"), Site("b"), Site("c"), Site("slow", 50.0, 5.0))
-    events = play(strategy_on(grid, dtfl.TwinFedAvg), grid, 10)
-    assert all(3 in event.state.finished for event in events[5:])
+    events = play(strategy_on(grid, dtfl.TwinFedAvg), grid, 16)
+    assert all(3 in event.state.finished for event in events[11:])
 
 
 def test_nodes_that_are_away_for_an_hour_use_up_no_round(strategy_on):

@@ -88,7 +88,7 @@ def test_every_plan_keeps_to_the_threshold_the_band_and_the_cohort(values):
 
 
 def test_messages_carry_the_plan_that_the_predictor_judged():
-    setup = Setup(**STRAINED, **{"twin.stop-in-time": True, "pruning.mode": "structured"})
+    setup = Setup(**STRAINED, **{"twin.stop-in-time": True, "latency-s": 0.05})
     setup.run(4)
     strategy, masked = setup.faces(), 0
     estimator, predictor = setup.foresight.estimator, setup.foresight.learner.predictor
