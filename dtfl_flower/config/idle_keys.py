@@ -13,7 +13,7 @@ READ_BY = {name: topics for name, (_, *topics) in STRATEGIES.items()}
 READ_BY |= {name: ["flower"] for name in FLOWER_STRATEGIES}
 STRATEGY_TOPICS = {topic for topics in READ_BY.values() for topic in topics}
 SEARCH_KEYS = ("hierarchy.v", "hierarchy.rho", "hierarchy.latency-unit-s", "hierarchy.temperature")
-NETWORK_KEYS = ("latency-s", "server-mbps", "link-sensor")
+NETWORK_KEYS = ("latency-s", "server-mbps", "server-s", "start-s", "busy-stragglers", "link-sensor")
 PAYMENT_KEYS = ("participants.inflating", "participants.adaptation")
 
 

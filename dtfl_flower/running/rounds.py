@@ -98,6 +98,7 @@ class Rounds:
                 or (scores is not None and self._totals.reaches_target(scores["accuracy"]))
             )
 
+        self._channel.charge(self._config.server_s)
         self._ending, scores = ends(), None
         if self._ending or server_round % self._config.evaluate_every == 0:
             scores = self.score(arrays, self._ending)

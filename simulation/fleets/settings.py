@@ -18,6 +18,14 @@ class NetworkSettings(Settings):
     server_mbps: float = Field(0.0, ge=0)
     """In simulation, the server's own link, which is divided at dispatch among the transfers in
     each direction; 0 is unlimited."""
+    server_s: float = Field(0.0, ge=0, le=LONGEST_LATENCY_S)
+    """In simulation, the server's own time in each round, for planning, aggregating and
+    evaluating."""
+    start_s: float = Field(0.0, ge=0)
+    """In simulation, the time that passes before round 1, as while real nodes connect and load."""
+    busy_stragglers: bool = False
+    """A simulated device that misses its round is not invited again until its work would have
+    ended, as a real node is not. By default it is free at once."""
     link_sensor: bool = False
     """Simulated devices report their link's rate and their other readings unprompted, as the papers
     assume. It is `true` by default under `twin-paper` and the hierarchy."""

@@ -38,6 +38,7 @@ MINUS_ONE = "[\N{MINUS SIGN}-]1([.,]0*)?([eE][+-]?0+)? ?%?"
 
 Warnings = defaultdict[str, list[str]]
 """By topic, since the logs of a folder tend to share their faults."""
+AS_TEXT = tuple(f"'{mark}" for mark in "=+-@'")
 
 
 def read_trace(
@@ -113,7 +114,8 @@ class _Reader:
 
         order = self._sorted_rows(device, time_s)
         offsets = np.searchsorted(device.codes[order], np.arange(len(device.texts) + 1))
-        names = device.texts.tolist()
+        # An apostrophe keeps a spreadsheet from running a name as a formula, and is no part of it.
+        names = [name[1:] if name[:2] in AS_TEXT else name for name in device.texts.tolist()]
         trace = Trace(
             names, offsets, time_s[order], sensors[order], online[order], gflops[order], found
         )

@@ -57,6 +57,7 @@ class SimulatedChannel:
         "lasting_flights",
         "readings",
         "server_link",
+        "stragglers",
     )
 
     def __init__(
@@ -78,7 +79,9 @@ class SimulatedChannel:
         self._together: list[_Batch] = []
         """The last orders to leave, if they divide the server's link."""
         self._left_s = 0.0
-        self.clock_s, self.issued = 0.0, 0
+        self.clock_s, self.issued = network.start_s, 0
+        self.stragglers: dict[int, float] = {}
+        """Until when each device is busy with work that nobody waits for."""
         self.barred: set[int] = set()
         self.answers: dict[int, list[Any]] = {}
         """To lasting orders. They are worked out at once, so that no checkpoint holds a model."""
@@ -123,7 +126,13 @@ class SimulatedChannel:
     def available(self) -> Ints:
         flights = self._flights
         busy = ~flights["lasting"] | (flights["arrival_s"] > self.clock_s)
-        return _without(self.connected(), flights["device"][busy])
+        return _without(_without(self.connected(), flights["device"][busy]), self._straggling())
+
+    def _straggling(self) -> list[int]:
+        self.stragglers = {
+            d: until_s for d, until_s in self.stragglers.items() if until_s > self.clock_s
+        }
+        return list(self.stragglers)
 
     def lasting(self) -> dict[int, int]:
         return dict(self._flights[["device", "ticket"]][self._flights["lasting"]].tolist())
@@ -132,10 +141,12 @@ class SimulatedChannel:
         while self.clock_s < until_s:
             asked = self._flights[self._flights["lasting"]]
             asked = asked[asked["arrival_s"] > self.clock_s]
-            if any_able(self.world, _without(self.connected(), asked["device"]), self.clock_s):
+            busy = [*asked["device"].tolist(), *self._straggling()]
+            if any_able(self.world, _without(self.connected(), busy), self.clock_s):
                 return
             holders = _without(self.roster(), list(self.barred))
-            back_s = next_online_s(self.world, _without(holders, asked["device"]), self.clock_s)
+            back_s = next_online_s(self.world, _without(holders, busy), self.clock_s)
+            back_s = min([back_s, *self.stragglers.values()])
             if (free_s := float(asked["arrival_s"].min(initial=back_s))) == math.inf:
                 why = (
                     "can be reached, and none ever will be" if len(holders) else "is left to invite"
@@ -251,7 +262,12 @@ class SimulatedChannel:
         return early + replies
 
     def abandon(self, tickets: Collection[int]) -> None:
-        self._land(np.flatnonzero(self._among(tickets)))
+        left = self._land(np.flatnonzero(self._among(tickets)))
+        if self.world.network.busy_stragglers:
+            # The server learns of a failure only when the message expires.
+            ends = np.isin(left["fate"], (Fate.COMPLETED, Fate.LATE)) & np.isfinite(left["ended_s"])
+            until_s = np.where(ends, left["sent_s"] + left["ended_s"], left["expires_s"])
+            self.stragglers.update(zip(left["device"].tolist(), until_s.tolist(), strict=True))
         for ticket in tickets:
             self._unread.pop(ticket, None)
             self.answers.pop(ticket, None)

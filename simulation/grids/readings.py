@@ -80,7 +80,8 @@ class OnReplies:
     ) -> tuple[Telemetry, float]:
         """A poll waits only if none of these has introduced itself yet, as a real run does."""
         if len(devices) and np.isnan(self.latest_s[devices, HEARD]).all():
-            self._query(connected, now_s)
+            # The first queries go out as the run starts, so `start-s` covers their delay.
+            self._query(connected, 0.0 if now_s == self._world.network.start_s else now_s)
             due_s = np.fmax(self.coming_s[devices, HEARD], now_s)
             now_s = float(max(due_s.min(), min(due_s.max(), now_s + GATHERING_S)))
         self._query(devices[np.isnan(self.latest_s[devices, HEARD])], now_s)

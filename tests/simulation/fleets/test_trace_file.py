@@ -65,6 +65,10 @@ def test_forms_of_one_file(read, text):
     assert trace.gflops.tolist() == [2.125, 2.125, 0.5]
 
 
+def test_an_apostrophe_that_guards_a_formula_is_no_part_of_a_name(read):
+    assert read(HEADER + "'=a,0,1\n'b,0,1\n").names == ["=a", "'b"]
+
+
 def test_gzip(read):
     packed = gzip.compress(PLAIN.encode())
     assert read(packed, "fleet.csv.gz").time_s.tolist() == [0, 10, 2.5]
