@@ -67,6 +67,19 @@ def sweep(
 
 
 @app.command()
+def replay(
+    run_folder: Annotated[Path, typer.Argument(help="A run on real nodes.")],
+    assignments: Assignments = None,
+    out: Annotated[Path | None, typer.Option(help="The replay's folder; new or empty.")] = None,
+) -> None:
+    """Fit a fleet to a real run's records, and simulate the same run or a changed one."""
+    overrides = _overrides(assignments)
+    from dtfl_flower.replaying import driver
+
+    driver.replay(run_folder, overrides, out=out)
+
+
+@app.command()
 def report(
     folders: Annotated[list[Path], typer.Argument(help="Runs, or folders that hold runs.")],
     out: Annotated[Path | None, typer.Option(help="Default: report/ in the first folder.")] = None,
@@ -187,7 +200,7 @@ def export_fleet(
     run_folder: Annotated[Path, typer.Argument(help="A run on real nodes.")],
     out: Annotated[Path, typer.Option(help="The file to write: .csv or .csv.gz.")],
 ) -> None:
-    """Write a deployment's telemetry as a fleet file, to replay it in simulation."""
+    """Fit a fleet file to a real run's records, as dtfl replay does."""
     _require_new(out)
     from dtfl_flower.commands.fleet import export
 

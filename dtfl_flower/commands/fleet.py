@@ -9,7 +9,8 @@ from rich.console import Console
 
 from dtfl_flower.config.schema import DEFAULT_NUM_CLIENTS, Config
 from dtfl_flower.records.folder import Run
-from dtfl_flower.records.tables import as_text
+from dtfl_flower.replaying.fit import fit_fleet
+from dtfl_flower.replaying.settings import clock_values
 from simulation.fleets.fleet import Fleet, synthetic_fleet
 from simulation.fleets.trace_file import read_trace
 from simulation.fleets.trace_logs import log_name, some_of
@@ -47,24 +48,15 @@ def _rows_of(fleet: Fleet, devices: Ints, time_s: Floats) -> pd.DataFrame:
 
 
 def export(run_folder: Path, out: Path, console: Console) -> None:
-    """Use the rates achieved. A device is offline from a missed invitation until it answers."""
-    run = Run(run_folder)
-    if run.config.get("fleet") != "real":
-        raise InputError(f"{run_folder} did not run on real nodes, so it recorded no telemetry")
-    missed = run.clients[run.clients.outcome.isin(["late", "error"])]
-    absences = pd.DataFrame({"device": missed.device, "time_s": missed.started_s, "online": 0})
-    table = pd.concat([run.telemetry.assign(online=1), absences], ignore_index=True)
-    table = table.sort_values(["device", "time_s"], ignore_index=True)
-    table["link_mbps"], table["gflops"] = table.measured_mbps, table.measured_gflops
-    readings = [*SENSORS, "gflops"]
-    for fill in ("ffill", "bfill"):
-        table[readings] = table.groupby("device")[readings].transform(fill)
-    table.loc[table.link_mbps.isna(), "online"] = 0  # The device never finished a round.
-    if not table.online.any():
-        raise InputError(f"{run_folder}: no device finished a round, so no link was measured")
-    table["device"] = table.device.map(as_text)
-    table = table[["device", "time_s", "online", *readings]].dropna(axis=1, how="all")
-    _write([table], out, console)
+    """Write the fleet that `dtfl replay` would simulate."""
+    fitted = fit_fleet(run := Run(run_folder))
+    _write([fitted.as_file()], out, console)
+    keys = " ".join(
+        f"--set {key}={str(value).lower()}" for key, value in clock_values(run, fitted).items()
+    )
+    console.print(f"The clock follows the real run's with {keys}")
+    for note in fitted.notes:
+        console.print(note)
 
 
 def _write(tables: Iterable[pd.DataFrame], out: Path, console: Console) -> None:

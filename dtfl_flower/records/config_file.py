@@ -13,10 +13,19 @@ from twins.base.storage import replacing
 
 def write_config(config: Config, path: Path) -> None:
     before = path.read_bytes().decode("utf-8-sig") if path.exists() else ""
-    text = _updated(before, config, path) if before else tomli_w.dumps(config.model_dump())
+    text = _updated(before, config, path) if before else _new(config, path.parent)
     if text != before:
         with replacing(path) as scratch:
             scratch.write_bytes(text.encode())
+
+
+def _new(config: Config, folder: Path) -> str:
+    """A file in the run's own folder is named from there, so that the folder can be moved."""
+    values = config.model_dump()
+    for key in ("fleet", "dataset"):
+        if Path(values[key]).parent == folder.resolve():
+            values[key] = Path(values[key]).name
+    return tomli_w.dumps(values)
 
 
 def _updated(text: str, config: Config, path: Path) -> str:

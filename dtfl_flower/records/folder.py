@@ -13,8 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from filelock import FileLock, Timeout
 
-from dtfl_flower.config.migration import as_stored
-from dtfl_flower.config.schema import Config, Values, flatten, make_config, read_toml
+from dtfl_flower.config.schema import Config, Values, make_config, read_stored
 from dtfl_flower.records.rows import FORMAT_VERSION
 from dtfl_flower.records.tables import from_text
 from twins.base.errors import InputError
@@ -98,8 +97,8 @@ class Run:
 
     @cached_property
     def config(self) -> Values:
-        """Every setting by dotted key."""
-        return as_stored(flatten(read_toml(self.folder / "config.toml")), self.folder)
+        """Every setting by dotted key. Paths are absolute."""
+        return read_stored(self.folder / "config.toml")
 
     @cached_property
     def summary(self) -> dict[str, Any]:

@@ -58,9 +58,13 @@ def gather(channel: Channel, *tasks: Waiting[Result]) -> list[Result]:
     return results
 
 
+def idle_s(wait_s: float) -> float:
+    """Return how long a round with no work lasts. Nothing can change before the next readings."""
+    return min(max(wait_s, TELEMETRY_INTERVAL_S), LONGEST_IDLE_S)
+
+
 def idle(channel: Channel, wait_s: float) -> Waiting[None]:
-    """Let a round with no work pass. Nothing can change before the next readings."""
-    yield Wait((), channel.now_s() + min(max(wait_s, TELEMETRY_INTERVAL_S), LONGEST_IDLE_S))
+    yield Wait((), channel.now_s() + idle_s(wait_s))
 
 
 def for_all(tickets: Collection[int], until_s: float) -> Waiting[list[int]]:

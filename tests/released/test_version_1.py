@@ -93,3 +93,10 @@ def test_a_run_on_nodes_resumes_with_their_tables_as_it_read_them(released, monk
         ["well", "ill"],
         [[40, 5.5]],
     )
+
+
+def test_a_run_on_nodes_replays(released):
+    replay = dtfl.replay(released / "nodes", out=released / "replay", quiet=True, report=False)
+    assert replay.run.rounds.clock_s.tolist() == pytest.approx([22.41, 39.50], rel=0.02)
+    assert replay.run.clients.local_steps.tolist() == [2] * 4
+    assert "stock SuperNode" in replay.notes[0]
