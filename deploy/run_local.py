@@ -24,7 +24,8 @@ def run(arguments: argparse.Namespace) -> None:
             subprocess.run(register, env=federation.environment, check=True)
         for number in range(arguments.nodes):
             share = {"partition-id": number, "num-partitions": arguments.nodes}
-            federation.start_node(f"node-{number}", share)
+            federation.start_node(f"node-{number}", share, stock=number < arguments.stock)
+        federation.await_nodes()
         log = federation.stream(DEPLOY.parent, values, connection=CONNECTION, echo=True)
         federation.require_success(log, CONNECTION)
 
@@ -33,6 +34,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("config", type=Path, nargs="?", help="a TOML file of config keys")
     parser.add_argument("--nodes", type=int, default=3)
+    parser.add_argument(
+        "--stock",
+        type=int,
+        nargs="?",
+        const=sys.maxsize,
+        default=0,
+        metavar="N",
+        help="start Flower's own SuperNodes in place of warm ones: all, or the first N",
+    )
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     parser.add_argument("--credentials", type=Path, help="use TLS and keys from make-credentials")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that it also stops everything.

@@ -148,6 +148,17 @@ def explain(
     plain_console().print(str(facts.explain(run_folder, device, server_round)))
 
 
+@app.command(
+    add_help_option=False,
+    context_settings={"allow_extra_args": True, "ignore_unknown_options": True},
+)
+def node(context: typer.Context) -> None:
+    """Start a SuperNode that stays warm. It takes flower-supernode's options."""
+    from dtfl_flower.commands.node import serve
+
+    serve(context.args)
+
+
 @predictor_app.command("train")
 def train_predictor(
     out: Annotated[Path, typer.Option(help="The file to write.")],

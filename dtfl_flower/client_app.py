@@ -7,9 +7,10 @@ from dtfl_flower.node.fetching import fetching_mod
 from dtfl_flower.node.holding import holding_mod
 from dtfl_flower.node.identity import describe_node, partition_of
 from strategies.protocol.contract import REHEARSAL, REPORT
+from strategies.protocol.packing import packing_mod
 from strategies.protocol.wire import stand_ins
 
-app = ClientApp(mods=[holding_mod, fetching_mod])
+app = ClientApp(mods=[packing_mod, holding_mod, fetching_mod])
 
 
 @app.query()

@@ -1,16 +1,44 @@
 """Measures the machine that this process runs on. What it does not tell is left out."""
 
 import math
+import os
+import threading
+import time
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
 CPU_SAMPLE_S = 0.1
+CPU_STALE_S = 30.0
 WIRELESS = Path("/proc/net/wireless")
 POWER_SUPPLIES = Path("/sys/class/power_supply")
 
 Readings = dict[str, float]
+
+
+class _ProcessorLoad(threading.local):
+    """The load since the last reading, less this process's own, so that only the first one waits.
+
+    psutil keeps its own last reading for each thread.
+    """
+
+    load, read_s, own_s = 0.0, -math.inf, 0.0
+
+    def read(self) -> float:
+        since_s = time.monotonic() - self.read_s
+        if since_s > CPU_STALE_S:
+            self.load = psutil.cpu_percent(CPU_SAMPLE_S) / 100
+        elif since_s < CPU_SAMPLE_S:
+            return self.load
+        else:
+            own = (time.process_time() - self.own_s) / since_s / (os.cpu_count() or 1)
+            self.load = max(psutil.cpu_percent() / 100 - own, 0.0)
+        self.read_s, self.own_s = time.monotonic(), time.process_time()
+        return self.load
+
+
+_LOAD = _ProcessorLoad()
 
 
 def read_sensors() -> Readings:
@@ -23,7 +51,7 @@ def read_sensors() -> Readings:
 
 
 def _processor() -> Readings:
-    return {"cpu_load": psutil.cpu_percent(CPU_SAMPLE_S) / 100}
+    return {"cpu_load": _LOAD.read()}
 
 
 def _memory() -> Readings:

@@ -14,6 +14,7 @@ from flwr.serverapp import Grid
 
 from strategies.aggregation.intake import Intake
 from strategies.channels.channel import NobodyLeftError
+from strategies.channels.courier import Courier
 from strategies.channels.directory import Heard, NodeDirectory
 from strategies.channels.messages import messages_of, read_reply
 from strategies.channels.orders import Orders, Reply
@@ -31,6 +32,7 @@ from strategies.settings import NodeSettings
 from twins.base.arrays import Ints
 
 PULL_INTERVAL_S = 0.3
+QUICKEST_PULL_S = 0.03
 QUERY_TTL_S = 30.0
 RETRY_S = 10.0
 GATHERING_S = 30.0
@@ -96,7 +98,8 @@ class LiveChannel(NodeDirectory):
         self._through_mod = through_mod
         self.grid, self._settings = grid, settings or NodeSettings()
         self._expected_nodes, self._shared_uplink = expected_nodes, shared_uplink
-        self._puller, self._pulled_s = Puller(grid), -math.inf
+        self._courier, self._pushed_s = Courier(grid), -math.inf
+        self._puller, self._pulled_s = Puller(self._courier), -math.inf
         self._connected: dict[int, str] = {}
         self._sent: dict[str, _Sent] = {}
         self._answering: set[int] = set()
@@ -279,7 +282,8 @@ class LiveChannel(NodeDirectory):
         """Return those that Flower took, by position. It refuses one whose node has just left."""
         now_s, pushed = self.now_s(), {}
         timings = [Timing.of(m, self.device_of(m.metadata.dst_node_id), now_s) for m in messages]
-        accepted = set(self.grid.push_messages(messages)) if messages else set()
+        accepted = self._courier.push(messages) if messages else set()
+        self._pushed_s = now_s if accepted else self._pushed_s
         for row, about in enumerate(message.metadata for message in messages):
             if about.message_id in accepted:
                 timing = timings[row]
@@ -289,10 +293,11 @@ class LiveChannel(NodeDirectory):
 
     def _listen(self, until_s: float) -> None:
         """Take in replies until some come, the next pull is due, or `until_s`."""
-        if self.now_s() >= self._pulled_s + PULL_INTERVAL_S:
+        interval_s = self._pull_interval_s()
+        if self.now_s() >= self._pulled_s + interval_s:
             self._pulled_s = self.now_s()
             self._puller.ask(self._sent)
-        wait_s = min(until_s, self._pulled_s + PULL_INTERVAL_S) - self.now_s()
+        wait_s = min(until_s, self._pulled_s + interval_s) - self.now_s()
         while (messages := self._puller.collect(wait_s)) is not None:
             wait_s = 0
             for message in messages:
@@ -310,6 +315,12 @@ class LiveChannel(NodeDirectory):
             if not sent.announced and self.now_s() - sent.sent_s > WORTH_SAYING_S:
                 sent.announced = True
                 logging.getLogger("dtfl").info("%s has yet to answer.", self._who(sent.node_id))
+
+    def _pull_interval_s(self) -> float:
+        """Look often just after sending, so that a short round is not lengthened by much."""
+        if not self._courier.remote:
+            return PULL_INTERVAL_S
+        return min(max((self.now_s() - self._pushed_s) / 10, QUICKEST_PULL_S), PULL_INTERVAL_S)
 
     def _note_life(self, answered: _Sent) -> None:
         if answered.orders:

@@ -6,17 +6,19 @@ On its own threads, that cannot hold a round past its deadline or hold up all th
 
 import queue
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 
 from flwr.app import Message
-from flwr.serverapp import Grid
+
+from strategies.channels.courier import Courier
 
 GROUPS = 8
 
 
 class Puller:
-    def __init__(self, grid: Grid) -> None:
-        self._grid = grid
+    def __init__(self, courier: Courier) -> None:
+        self._courier = courier
         self._in_progress: set[str] = set()
         self._done: queue.SimpleQueue[tuple[list[str], list[Message] | Exception]]
         self._done = queue.SimpleQueue()
@@ -25,8 +27,12 @@ class Puller:
         """Start a pull for those of the ids that no earlier pull is still working on."""
         waiting = [key for key in message_ids if key not in self._in_progress]
         self._in_progress.update(waiting)
-        for group in range(min(GROUPS, len(waiting))):
-            threading.Thread(target=self._pull, args=(waiting[group::GROUPS],), daemon=True).start()
+        if self._courier.remote:
+            if waiting:
+                _start(self._look, waiting)
+            return
+        for group in (waiting[first::GROUPS] for first in range(min(GROUPS, len(waiting)))):
+            _start(self._pull, group, partial(self._courier.grid.pull_messages, group))
 
     def collect(self, timeout_s: float) -> list[Message] | None:
         """Return the replies of the next pull to end, which may be none; None on timeout."""
@@ -39,12 +45,31 @@ class Puller:
             raise result
         return result
 
-    def _pull(self, message_ids: list[str]) -> None:
-        result: list[Message] | Exception
-        try:
-            result = list(self._grid.pull_messages(message_ids))
-        except (ValueError, KeyError, TypeError):  # A reply that Flower cannot unpack is lost.
-            result = []
-        except Exception as error:  # Raised again on the round's own thread.
-            result = error
-        self._done.put((message_ids, result))
+    def _look(self, message_ids: list[str]) -> None:
+        """Ask after all the messages in one request, and give each upload a thread of its own."""
+        begun: dict[str, Callable[[], Message]] = {}
+
+        def look() -> list[Message]:
+            begun.update(self._courier.begun_replies(message_ids))
+            return []
+
+        failure = _outcome(look)
+        for key, fetch in begun.items():
+            _start(self._pull, [key], lambda fetch=fetch: [fetch()])
+        self._done.put(([key for key in message_ids if key not in begun], failure))
+
+    def _pull(self, message_ids: list[str], pull: Callable[[], Iterable[Message]]) -> None:
+        self._done.put((message_ids, _outcome(pull)))
+
+
+def _outcome(pull: Callable[[], Iterable[Message]]) -> list[Message] | Exception:
+    try:
+        return list(pull())
+    except (ValueError, KeyError, TypeError):  # A reply that Flower cannot unpack is lost.
+        return []
+    except Exception as error:  # Raised again on the round's own thread.
+        return error
+
+
+def _start(work: Callable[..., None], *arguments: object) -> None:
+    threading.Thread(target=work, args=arguments, daemon=True).start()

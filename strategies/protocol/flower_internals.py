@@ -1,17 +1,33 @@
 """Uses of names that Flower does not publish. A test fails when Flower changes one."""
 
+import os
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
-from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
-from flwr.common import Code, FitIns, FitRes, Parameters, Status
+from flwr.app import ArrayRecord, ConfigRecord, Error, Message, RecordDict
+from flwr.app.message import array as flower_array
+from flwr.app.message import make_message
+from flwr.common import Code, FitIns, FitRes, Parameters, Status, serde
+from flwr.common.constant import ErrorCode
 from flwr.compat.common import recorddict_compat
+from flwr.proto.recorddict_pb2 import RecordDict as RecordDictProto
 from flwr.server.client_proxy import ClientProxy
 from flwr.serverapp import Grid
+from flwr.supercore.inflatable.inflatable_object import iterate_object_tree
+from flwr.supercore.inflatable.inflatable_utils import (
+    ObjectPullError,
+    inflate_object_from_contents,
+    pull_objects,
+)
 from flwr.supercore.task_identity import TaskIdentity
+from google.protobuf.message import DecodeError
 
 from strategies.protocol.contract import ARRAYS, CONFIG, REPORT
 
+CHUNK_BYTES = 2**18
+"""Flower's own 5 MiB take longer on a slow link than its timeouts allow for one object."""
 _FIT_ARRAYS, _FIT_CONFIG, _FIT_METRICS = "fitins.parameters", "fitins.config", "fitres.metrics"
 
 
@@ -97,3 +113,87 @@ def report_of(content: RecordDict) -> ConfigRecord:
     if not isinstance(report, ConfigRecord):
         report = content[key] = ConfigRecord()
     return report
+
+
+def use_small_chunks() -> None:
+    """Cut the arrays that this process sends into chunks that pass a slow link."""
+    name = "FLWR_PRIVATE_MAX_ARRAY_CHUNK_SIZE"
+    if name not in os.environ:
+        setattr(flower_array, name, CHUNK_BYTES)
+
+
+def content_to_bytes(content: RecordDict) -> bytes:
+    return serde.recorddict_to_proto(content).SerializeToString(deterministic=True)
+
+
+def content_from_bytes(data: bytes) -> RecordDict:
+    try:
+        return serde.recorddict_from_proto(RecordDictProto.FromString(data))
+    except DecodeError as error:
+        raise ValueError("the bytes are not a message's content") from error
+
+
+def object_ids(tree: Any) -> list[str]:
+    """Return the objects that a message is made of, in the order in which they are uploaded."""
+    return list(dict.fromkeys(branch.object_id for branch in iterate_object_tree(tree)))
+
+
+def pull_tree(
+    tree: Any, pull: Callable[[str], bytes], at_once: int = 1, pause_s: float = 0.1
+) -> dict[str, bytes]:
+    """Fetch a message's objects, waiting for the one that is uploaded last and then for no other.
+
+    A message shows before its objects do, and Flower would then sleep for 1 to 10 s at a time.
+    """
+    return pull_objects(
+        object_ids(tree)[::-1],
+        pull,
+        max_concurrent_pulls=at_once,
+        max_tries_per_object=None,
+        initial_backoff=0.02,
+        backoff_cap=pause_s,
+    )
+
+
+def is_deployment(grid: Grid) -> bool:
+    return type(grid).__name__ == "HttpGrid"
+
+
+def begun_replies(
+    grid: Any, message_ids: Sequence[str], pause_s: float
+) -> dict[str, Callable[[], Message]]:
+    """Ask a deployment's grid which messages have a reply. Return what waits for each one's upload.
+
+    `pull_messages` does both at once, so that one slow upload holds up all the other replies.
+    """
+    from flwr.proto.message_pb2 import ConfirmMessageReceivedRequest
+    from flwr.proto.runtime_pb2 import PullAppMessagesRequest
+    from flwr.supercore.inflatable.inflatable_protobuf_utils import make_pull_object_fn_protobuf
+
+    client, run_id = grid._runtime_client, grid.run.run_id
+    pull = make_pull_object_fn_protobuf(client.PullObject, grid.node, run_id)
+
+    def fetch(head: Any, tree: Any) -> Message:
+        try:
+            contents = pull_tree(tree, pull, pause_s=pause_s)
+        except ObjectPullError:
+            lost = Error(ErrorCode.MESSAGE_UNAVAILABLE, "The reply's upload was not completed.")
+            return make_message(serde.metadata_from_proto(head.metadata), error=lost)
+        client.ConfirmMessageReceived(
+            ConfirmMessageReceivedRequest(
+                node=grid.node, run_id=run_id, message_object_id=tree.object_id
+            )
+        )
+        return inflate_message(tree, contents)
+
+    found = client.PullMessages(PullAppMessagesRequest(message_ids=message_ids))
+    pairs = zip(found.messages_list, found.message_object_trees, strict=True)
+    return {head.metadata.reply_to_message_id: partial(fetch, head, tree) for head, tree in pairs}
+
+
+def inflate_message(tree: Any, contents: dict[str, bytes]) -> Message:
+    message = inflate_object_from_contents(tree.object_id, contents)
+    if not isinstance(message, Message):
+        raise TypeError(f"a {type(message).__name__} came in place of a message")
+    set_message_id(message, tree.object_id)
+    return message

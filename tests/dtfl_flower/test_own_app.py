@@ -36,7 +36,7 @@ def no_waiting(monkeypatch):
     allow_messages_outside_a_run()
     monkeypatch.setattr(live, "PULL_INTERVAL_S", 0.005)
     monkeypatch.setattr(live, "RETRY_S", 0.0)
-    monkeypatch.setattr(probes, "CPU_SAMPLE_S", None)
+    monkeypatch.setattr(probes, "CPU_SAMPLE_S", 1e-6)
     torch.manual_seed(0)
 
 

@@ -2,8 +2,8 @@
 
 
 class InstantPuller:
-    def __init__(self, grid):
-        self.grid, self.pulled = grid, None
+    def __init__(self, courier):
+        self.grid, self.pulled = courier.grid, None
 
     def ask(self, message_ids):
         self.pulled = self.grid.pull_messages(list(message_ids))

@@ -53,7 +53,7 @@ def test_three_nodes_train_on_their_own_data_and_the_run_resumes(tmp_path):
         "out-dir": str(tmp_path / "runs"),
     }
     with LocalFederation(keys) as federation:
-        federation.environment["PYTHONPATH"] = str(tmp_path)
+        federation.environment["PYTHONPATH"] = f"{tmp_path}:{ROOT}"
         federation.start_superlink()
         register = [ROOT / "deploy/register-nodes", keys / "nodes", CONNECTION]
         subprocess.run(register, env=federation.environment, check=True)
@@ -66,6 +66,7 @@ def test_three_nodes_train_on_their_own_data_and_the_run_resumes(tmp_path):
             hooks["frequency-hook"] = "hooks:note_frequency"
             hooks |= {"cost-hook": "hooks:treble"} if name == "attic" else {}
             federation.start_node(name, settings | hooks)
+        federation.await_nodes()
         log = federation.run(ROOT, values, connection=CONNECTION)
         folder = re.search(r"^Results: (.+)$", log, re.MULTILINE)[1]
         more = {"resume": folder, "num-server-rounds": 4}
@@ -114,6 +115,7 @@ def test_three_nodes_train_on_their_own_data_and_the_run_resumes(tmp_path):
 
 
 def test_three_hospitals_raw_tables_give_a_model_that_stands_alone(tmp_path):
+    """One of them has a stock SuperNode."""
     table = load_breast_cancer(as_frame=True).frame.sample(frac=1, random_state=0)
     shared, rest = table[: 4 * len(table) // 5], table[4 * len(table) // 5 :]
     values = {"num-clients": 3, "num-server-rounds": 4, "evaluate-every": 10}
@@ -122,7 +124,8 @@ def test_three_hospitals_raw_tables_give_a_model_that_stands_alone(tmp_path):
         for part, name in enumerate(NAMES):
             own = shared[part::3].sample(frac=1, axis=1, random_state=part)
             own.to_csv(tmp_path / f"{name}.csv", index=False)
-            federation.start_node(name, {"data": str(tmp_path / f"{name}.csv")})
+            federation.start_node(name, {"data": str(tmp_path / f"{name}.csv")}, stock=not part)
+        federation.await_nodes()
         federation.run(ROOT, values | {"out-dir": str(tmp_path / "runs")}, connection=CONNECTION)
     for name in NAMES:
         (tmp_path / f"{name}.csv").unlink()
@@ -130,5 +133,7 @@ def test_three_hospitals_raw_tables_give_a_model_that_stands_alone(tmp_path):
     rest.drop(columns="target").to_csv(tmp_path / "new.csv", index=False)
     command = ["predict", *tmp_path.glob("runs/*"), "new.csv", "--out", "out.csv"]
     subprocess.run([sys.executable, "-m", "dtfl_flower.cli", *command], cwd=tmp_path, check=True)
+    (folder,) = tmp_path.glob("runs/*")
+    assert set(dtfl.Run(folder).clients.query("outcome == 'completed'").device) == set(NAMES)
     predicted = pd.read_csv(tmp_path / "out.csv").prediction
     assert (predicted == rest.target.to_numpy()).mean() >= 0.94

@@ -30,6 +30,7 @@ def machine(monkeypatch, tmp_path):
         "sensors_temperatures": {"soc": [SimpleNamespace(current=55.0)]},
     }.items():
         monkeypatch.setattr(psutil, name, lambda *_, answer=answer: answer, raising=False)
+    monkeypatch.setattr(probes, "CPU_STALE_S", -1.0)
     monkeypatch.setattr(probes, "POWER_SUPPLIES", tmp_path)
     monkeypatch.setattr(probes, "WIRELESS", tmp_path / "wireless")
 
@@ -113,3 +114,18 @@ def test_the_predictor_weighs_work_against_each_nodes_own_capacities():
     assert inputs["memory_over_free"] == pytest.approx([128 / 256, 128 / 1024])
     left_j = 0.4 * 3600 * np.array([1, 10])
     assert inputs["energy_over_battery"] == pytest.approx(forecast.energy_j[:, 0] / left_j)
+
+
+def test_only_the_first_load_is_waited_for_and_the_nodes_own_work_is_not_load(monkeypatch):
+    clock, waits = SimpleNamespace(wall=0.0, own=0.0), []
+    timer = SimpleNamespace(monotonic=lambda: clock.wall, process_time=lambda: clock.own)
+    monkeypatch.setattr(probes, "time", timer)
+    monkeypatch.setattr(probes, "CPU_STALE_S", 30.0)
+    monkeypatch.setattr(probes, "_LOAD", type(probes._LOAD)())
+    monkeypatch.setattr(probes.os, "cpu_count", lambda: 4)
+    monkeypatch.setattr(psutil, "cpu_percent", lambda wait=None: waits.append(wait) or 75.0)
+    loads = []
+    for clock.wall, clock.own in [(0, 0), (2, 4), (2.01, 4), (100, 4)]:
+        loads.append(probes.read_sensors()["cpu_load"])
+    assert loads == [0.75, 0.25, 0.25, 0.75]
+    assert waits == [0.1, None, 0.1]

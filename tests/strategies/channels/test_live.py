@@ -13,6 +13,7 @@ from torch import nn
 
 import dtfl_flower as dtfl
 from strategies.channels import live
+from strategies.channels.courier import Courier
 from strategies.channels.directory import NodeDirectory
 from strategies.channels.orders import Orders
 from strategies.channels.puller import Puller
@@ -187,7 +188,7 @@ def test_a_pull_that_blocks_holds_up_no_other_reply():
                 release.wait()
             return message_ids
 
-    puller = Puller(Stuck())
+    puller = Puller(Courier(Stuck()))
     puller.ask(["uploading", "done"])
     assert puller.collect(30) == ["done"]
     puller.ask(["uploading"])
