@@ -1,5 +1,9 @@
 """Measurements on a real SuperLink and real SuperNodes, on loopback.
 
+rounds  times the median round of deploy/run_local.py here and in another checkout, in turn
+idle    gives the processor use and memory of a warm and a stock node, before and after a run
+
+On stock SuperNodes:
 faults  slows one node, kills another mid-round and restarts it
 speed   times `twin` and Flower's own FedAvg loop on the same nodes, in turn
 audit   pays two honest nodes, one that reports half as much again, and one that stalls as long
@@ -7,8 +11,11 @@ audit   pays two honest nodes, one that reports half as much again, and one that
 
 import argparse
 import json
+import os
 import re
 import statistics
+import subprocess
+import sys
 import tempfile
 import threading
 import time
@@ -27,6 +34,7 @@ ROOT = Path(__file__).resolve().parents[1]
 NODES = 4
 SLOW_SHARE = 0.2
 TIMED_ROUNDS = 7
+IDLE_S = 30.0
 STOCK_APP = f"""
 import time
 from flwr.app import ArrayRecord
@@ -59,7 +67,7 @@ CONDUCT = {2: {"cost-hook": "cost_hooks:inflate"}, 3: {"cost-hook": "cost_hooks:
 
 def start_node(federation: LocalFederation, number: int) -> None:
     settings = {"partition-id": number, "num-partitions": NODES, **CONDUCT.get(number, {})}
-    federation.start_node(f"node-{number}", settings)
+    federation.start_node(f"node-{number}", settings, stock=True)
 
 
 def run_app(federation: LocalFederation, out: Path, rounds: int, **more: object) -> dtfl.Run:
@@ -153,12 +161,74 @@ def audit(federation: LocalFederation, out: Path) -> None:
     print(table.round(2).to_string(), run.clients.groupby("device").outcome.agg(list), sep="\n")
 
 
+def median_round_s(checkout: Path) -> float:
+    """Over rounds 2 to 10. The first includes waiting for nodes and loading the data."""
+    with tempfile.TemporaryDirectory() as out:
+        command = [sys.executable, checkout / "deploy/run_local.py", "--nodes", "3"]
+        command += ["--set", "num-server-rounds=10", "--set", f"out-dir={out}"]
+        environment = os.environ | {"PYTHONPATH": str(checkout)}
+        subprocess.run(command, env=environment, cwd=out, check=True, stdout=subprocess.DEVNULL)
+        (folder,) = Path(out).iterdir()
+        table = dtfl.Run(folder).rounds
+    print(f"{checkout}: {table.clock_s.diff().median():.3f} s, {table.completed.sum()}/30 updates")
+    return table.clock_s.diff().median()
+
+
+def rounds(other: Path, repeats: int) -> None:
+    pairs = [(median_round_s(other), median_round_s(ROOT)) for _ in range(repeats)]
+    theirs_s, ours_s = map(statistics.median, zip(*pairs, strict=True))
+    print(
+        f"Median round: {ours_s:.3f} s against {theirs_s:.3f} s, a ratio of {ours_s / theirs_s:.3f}"
+    )
+
+
+def idle() -> None:
+    """Each figure covers all of a node's processes."""
+
+    def show(when: str) -> None:
+        trees = {name: psutil.Process(node.pid) for name, node in federation.nodes.items()}
+        families = {name: [top, *top.children(recursive=True)] for name, top in trees.items()}
+        before = {name: used_s(family) for name, family in families.items()}
+        time.sleep(IDLE_S)
+        for name, family in families.items():
+            share = (used_s(family) - before[name]) / IDLE_S
+            memory = [p.memory_full_info() for p in family if p.status() != psutil.STATUS_ZOMBIE]
+            mb = sum(each.pss for each in memory) / 2**20
+            print(f"{name} node, {when}: {share:.2%} of a core, {mb:.0f} MB (PSS)")
+
+    def used_s(family: list[psutil.Process]) -> float:
+        return sum(sum(process.cpu_times()[:2]) for process in family)
+
+    with tempfile.TemporaryDirectory() as out, LocalFederation() as federation:
+        federation.start_superlink()
+        for number, name in enumerate(["warm", "stock"]):
+            share = {"partition-id": number, "num-partitions": 2}
+            federation.start_node(name, share, stock=name == "stock")
+        federation.await_nodes()
+        time.sleep(10)
+        show("before any run")
+        run_app(federation, Path(out), 2, **{"num-clients": 2})
+        time.sleep(IDLE_S)
+        show("after a run")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("measurement", choices=["faults", "speed", "audit"])
-    measure = {"faults": faults, "speed": speed, "audit": audit}[parser.parse_args().measurement]
+    parser.add_argument("measurement", choices=["rounds", "idle", "faults", "speed", "audit"])
+    parser.add_argument("--against", type=Path, help="the other checkout, for `rounds`")
+    parser.add_argument("--repeats", type=int, default=3)
+    arguments = parser.parse_args()
+    if arguments.measurement == "idle":
+        idle()
+        return
+    if arguments.measurement == "rounds":
+        if not (arguments.against and (arguments.against / "deploy/run_local.py").is_file()):
+            parser.error("rounds needs --against, a checkout of this project")
+        rounds(arguments.against.resolve(), arguments.repeats)
+        return
+    measure = {"faults": faults, "speed": speed, "audit": audit}[arguments.measurement]
     with tempfile.TemporaryDirectory() as out, LocalFederation() as federation:
         Path(out, "cost_hooks.py").write_text(COST_HOOKS)
         federation.environment["PYTHONPATH"] = out

@@ -1,4 +1,4 @@
-"""Reports the time and peak memory of the process that a node starts for each message (Linux)."""
+"""Reports the time and peak memory of the process that a stock node starts for a message."""
 
 import os
 import statistics

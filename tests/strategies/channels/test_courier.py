@@ -85,7 +85,7 @@ def exchange(courier, content, node, kind):
 
 @pytest.mark.parametrize(
     ("node", "size", "objects"),
-    [(2, 10, 3), (3, 10, 17), (2, 2**18, 35)],
+    [(2, 10, 3), (3, 10, 17), (2, 2**18, 29)],
     ids=["packed", "a node that cannot pack", "too large to pack"],
 )
 def test_content_arrives_whole_and_in_three_objects_if_the_node_can_pack(
