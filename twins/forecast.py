@@ -25,7 +25,8 @@ LINK_MEMORY_S = 200.0
 """How long a timing speaks for a link whose logarithm swings by 1. On a steadier one, longer."""
 UNTIMED_OVERHEAD_DOUBT = 0.7
 LEAST_SWING, LEAST_SWING_S = 0.12, 0.1
-LINK_CAUTION = 0.0
+LINK_CAUTION = 0.5
+"""A device is told of transfers that are this many deviations longer than expected."""
 
 
 @dataclass(frozen=True)
@@ -194,7 +195,8 @@ class Forecast:
     @cached_property
     def as_told(self) -> Work:
         """The work, with the times that a device is told so that it can stop."""
-        caution = np.exp(LINK_CAUTION * np.sqrt(self.outlook.link_variance))
+        doubt = self.outlook.link_variance + np.nan_to_num(self.outlook.link_swing) ** 2
+        caution = np.exp(LINK_CAUTION * np.sqrt(doubt))
         lead_s = self.outlook.lead_s + caution * self.download_s
         return replace(self.work, told_lead_s=lead_s, told_upload_s=caution * self.upload_s)
 
