@@ -20,6 +20,7 @@ import dtfl_flower as dtfl
 
 TUNING_SEED, SEEDS = 3, (0, 1, 2)
 TWIN = {"strategy": "twin"}
+GROWTH = {"start-width": 0.25}
 CORRELATED_TARGET = 0.8
 AMPLE_S, IDEAL_S = 1000.0, 100.0
 ENDLESS = {"target-accuracy": 0.0, "num-server-rounds": 10**6}
@@ -42,7 +43,7 @@ BASELINES: dict[str, Values] = {
     "fedavg": _start("fedavg", 14.42, 2, {"cohort-size": 40}),
 }
 """Where each climb on cork-2nn starts: at the end of a longer climb, which it thus checks.
-The other scenarios start near where it ends."""
+The other scenarios start near there."""
 
 
 class Pace(NamedTuple):
@@ -51,7 +52,7 @@ class Pace(NamedTuple):
     patience_s: float
     """The same in reporting. The two leading baselines are followed three times as long."""
     longer: int = 0
-    """The rungs by which a climb's first deadline differs from the best on cork-2nn."""
+    """The rungs by which a climb's first deadline differs from that on cork-2nn."""
     more_work: int = 0
 
 
@@ -62,7 +63,7 @@ PACES = {
     "links x 0.2": Pace(4000, 8000, longer=3),
     "links x 5": Pace(1000, 2000, longer=-1),
     "no signal or distance": Pace(1250, 2500),
-    "narrow": Pace(600, 1200, longer=-3),
+    "cork-2nn with growth": Pace(700, 1400, longer=-2),
 }
 ABLATIONS: dict[str, Values] = {
     "twin": {},
@@ -78,6 +79,8 @@ ABLATIONS: dict[str, Values] = {
     **{f"tau {tau}": {"twin.threshold": tau} for tau in (0.5, 0.97)},
     **{f"window {length}": {"predictor.window": length} for length in (2, 16)},
     "oracle": {"strategy": "oracle"},
+    "link sensor": {"link-sensor": True},
+    **{f"delay {delay_s}": {"latency-s": delay_s} for delay_s in (0.1, 10.0)},
 }
 
 
@@ -139,9 +142,7 @@ class Study:
 
     def tuned(self, runs: Runs, name: str, scenario: str) -> tuple[Values, int]:
         pace, start = PACES[scenario], BASELINES[name]
-        if scenario != "cork-2nn":
-            start, _ = self.tuned(self.runs("cork-2nn"), name, "cork-2nn")
-            start = moved(moved(start, "deadline-s", pace.longer), "local-epochs", pace.more_work)
+        start = moved(moved(start, "deadline-s", pace.longer), "local-epochs", pace.more_work)
         return climb(runs, start, TUNING_SEED, pace.horizon_s)
 
     def race(self, runs: Runs, names: list[str], scenario: str) -> pd.DataFrame:
@@ -160,7 +161,9 @@ class Study:
         )
 
     def cork(self, scenario: str, hopeless_gap: float = 1.0) -> pd.DataFrame:
-        runs = replace(self.runs(scenario), hopeless_gap=hopeless_gap)
+        return self.reported(replace(self.runs(scenario), hopeless_gap=hopeless_gap), scenario)
+
+    def reported(self, runs: Runs, scenario: str) -> pd.DataFrame:
         table = self.race(runs, self.names, scenario)
         drawn = table.sort_values(["median_s", "accuracy"], ascending=[True, False]).folders[:5]
         folders = [runs.folder / name for names in drawn for name in names.split()]
@@ -186,10 +189,9 @@ class Study:
         entrants = {name: TWIN | values for name, values in ABLATIONS.items()}
         return results(self.runs("cork-2nn"), entrants, PACES["cork-2nn"].patience_s)
 
-    def narrow(self) -> pd.DataFrame:
-        """Hand the baselines a model that is as narrow as the one that `twin` starts with."""
-        runs = self.runs("cork-2nn", model="models:narrow_2nn", **{"start-width": 1.0})
-        return self.race(runs, self.names[:3], "narrow")
+    def growing(self) -> pd.DataFrame:
+        """Let the baselines grow from the width at which `twin` starts."""
+        return self.reported(self.runs("cork-2nn", **GROWTH), "cork-2nn with growth")
 
     def growth(self) -> pd.DataFrame:
         entrants = {name: TWIN | ABLATIONS[name] for name in ("twin", "no growth")}
@@ -204,12 +206,12 @@ class Study:
 
 
 PARTS: dict[str, Callable[[Study], pd.DataFrame]] = {
+    "growing": Study.growing,
     "cork-2nn": lambda study: study.cork("cork-2nn"),
     "correlated": Study.correlated,
     "ideal": Study.ideal,
     "ablation": Study.ablation,
     "fleets": Study.fleets,
-    "narrow": Study.narrow,
     "cork-cnn": lambda study: study.cork("cork-cnn", hopeless_gap=0.005),
     "cnn-growth": Study.growth,
 }
