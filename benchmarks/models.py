@@ -33,11 +33,6 @@ def lenet() -> nn.Module:
     return _as_the_peers_start("lenet")
 
 
-def narrow_2nn() -> nn.Module:
-    hidden = nn.Linear(math.prod(SHAPE), 50), nn.ReLU(), nn.Linear(50, 50), nn.ReLU()
-    return nn.Sequential(nn.Flatten(), *hidden, nn.Linear(50, CLASSES))
-
-
 class Handwritten(nn.Module):
     """A forward pass written out, as tutorials do."""
 

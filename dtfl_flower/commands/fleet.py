@@ -12,6 +12,7 @@ from dtfl_flower.records.folder import Run
 from dtfl_flower.replaying.fit import fit_fleet
 from dtfl_flower.replaying.settings import clock_values
 from simulation.fleets.fleet import Fleet, synthetic_fleet
+from simulation.fleets.trace_columns import NETWORK
 from simulation.fleets.trace_file import read_trace
 from simulation.fleets.trace_logs import log_name, some_of
 from simulation.tables.cells import MAX_ROWS
@@ -83,6 +84,8 @@ def check(config: Config, path: Path, console: Console, plot: Path | None = None
         again = f"each log starts again when it ends, after {shortest_s:,.9g} to "
     table = pd.DataFrame(trace.sensors, columns=list(SENSORS))
     table["online"], table["gflops"] = trace.online.astype(float), trace.gflops
+    if trace.network is not None:
+        table[list(NETWORK)] = trace.network
     console.print(
         f"{len(trace.names):,} device{'s' * (len(trace.names) > 1)}, {len(table):,} rows; "
         f"{again}{period_s:,.9g} s."

@@ -23,6 +23,8 @@ LABELS = {
     "charging": "Share charging",
     "online": "Share online",
     "gflops": "Speed (GFLOP/s)",
+    "downlink_mbps": "Downlink (Mbit/s)",
+    "latency_s": "Delay (s)",
 }
 TIME_UNITS_S = {"days": 86400, "h": 3600, "min": 60, "s": 1}
 
@@ -35,6 +37,8 @@ def sampled_states(trace: Trace, period_s: float) -> dict[str, pd.DataFrame]:
     states = TraceProcess(trace).states_at(devices, np.tile(time_s, (len(devices), 1)))
     columns = dict(zip(SENSORS, states.sensors.T, strict=True))
     columns |= {"online": states.online.T.astype(float), "gflops": states.gflops.T}
+    columns["downlink_mbps"] = np.transpose(states.own_downlink_mbps)
+    columns["latency_s"] = np.transpose(states.latency_s)
     return {
         name: pd.DataFrame(values, index=time_s)
         for name, values in columns.items()

@@ -54,9 +54,14 @@ class Rounds:
         totals.coverage.close(self._channel, totals.updates_by_device, expected)
         self._save()
         if not {"completed", "discarded"} & totals.outcomes.keys():
+            config, note = self._config, self._last_note
+            if config.fleet != "real" and 0 < config.deadline_s <= config.latency_s:
+                note += (
+                    f" An exchange's fixed delay, latency-s = {config.latency_s:g}, leaves no time."
+                )
             raise InputError(
                 f"the run has failed: no usable update came in {totals.rounds} rounds, so the "
-                f"model is untrained. {self._last_note}".strip()
+                f"model is untrained. {note}".strip()
             )
         return self._model
 

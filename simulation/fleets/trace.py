@@ -29,7 +29,7 @@ class Trace:
     lengths_s: Floats | None = None
     """Each device's period, if they come from several files."""
     network: Floats | None = None
-    """[row, column of `NETWORK`]; NaN for a device that has no value, and None if none has."""
+    """[row, column of `NETWORK`]; NaN where the file gives no value, or None throughout."""
 
     @property
     def owners(self) -> Ints:

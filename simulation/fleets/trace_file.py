@@ -4,7 +4,6 @@ import logging
 from collections import defaultdict
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -121,15 +120,16 @@ class _Reader:
         )
         self._fill_links(path, trace, rows[order], blank[order] & (not is_log))
         if values.keys() & NETWORK:
-            network = pd.DataFrame({name: values.get(name, absent)[order] for name in NETWORK})
-            trace = replace(trace, network=_held(network, trace.owners).to_numpy())
+            network = np.column_stack([values.get(name, absent)[order] for name in NETWORK])
+            trace = replace(trace, network=network)
         return trace
 
     def _fill_links(self, path: Path, trace: Trace, rows: Ints, forbidden: Bools) -> None:
         """Let a device's last rate hold over missing readings. Offline, it has none to measure."""
         link_mbps = trace.sensors[:, LINK]
         if (gaps := np.isnan(link_mbps) & trace.online).any():
-            link_mbps[gaps] = _held(pd.Series(link_mbps).where(trace.online), trace.owners)[gaps]
+            held = pd.Series(link_mbps).where(trace.online).groupby(trace.owners).ffill()
+            link_mbps[gaps] = held.groupby(trace.owners).bfill()[gaps]
             if (unknown := gaps & (np.isnan(link_mbps) | forbidden)).any():
                 raise InputError(
                     f"{path}, row {rows[unknown].min()}: needs a value in one of the columns "
@@ -212,11 +212,6 @@ def _unmarked(column: Column) -> Column:
     if not texts.str.startswith(("-1", "\N{MINUS SIGN}1")).any():  # Far quicker than the pattern.
         return column
     return replace(column, texts=texts.mask(texts.str.fullmatch(MINUS_ONE), "?"))
-
-
-def _held(values: Any, owners: Ints) -> Any:
-    """Fill each gap with the device's reading before it, or else with its first."""
-    return values.groupby(owners).ffill().groupby(owners).bfill()
 
 
 def _is_blank(column: Column) -> Bools:

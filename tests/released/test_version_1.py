@@ -6,6 +6,7 @@ import torch
 from nodes import InProcessNodes
 
 import dtfl_flower as dtfl
+from dtfl_flower.config.migration import OLD_CLOCK
 
 SIMULATED = ("twin", "twin-paper", "fedbuff", "hierarchy", "incentives", "table")
 
@@ -100,3 +101,13 @@ def test_a_run_on_nodes_replays(released):
     assert replay.run.rounds.clock_s.tolist() == pytest.approx([22.41, 39.50], rel=0.02)
     assert replay.run.clients.local_steps.tolist() == [2] * 4
     assert "stock SuperNode" in replay.notes[0]
+
+
+def test_a_run_keeps_its_clock_also_when_it_resumes_from_another_config(released):
+    folder = released / "fedbuff"
+    own = {k: v for k, v in dtfl.Run(folder).config.items() if k not in OLD_CLOCK}
+    for rounds in (4, 5):
+        run = dtfl.run(own, {"num-server-rounds": rounds}, out=folder, resume=True, report=False)
+    assert (run.config["latency-s"], run.config["link-sensor"]) == (0, True)
+    then = pd.read_csv(released / "answers/fedbuff-rounds.csv")
+    assert run.rounds.clock_s.tolist() == pytest.approx(then.clock_s.tolist())

@@ -1,7 +1,7 @@
 import pytest
 
 import dtfl_flower as dtfl
-from dtfl_flower.config.schema import parse_assignments
+from dtfl_flower.config.schema import FLOWER_DEFAULTS, make_config, parse_assignments
 from dtfl_flower.sweep.cells import plan
 from dtfl_flower.sweep.spec import read_sweep
 
@@ -40,3 +40,19 @@ def test_it_goes_by_the_strategy_that_runs_in_the_end(tmp_path, stored, chosen, 
 def test_the_old_key_is_answered_with_the_new():
     with pytest.raises(dtfl.InputError, match="did you mean 'start-width'"):
         parse_assignments(["twin.start-width=0.5"])
+
+
+@pytest.mark.parametrize(
+    ("values", "clock"),
+    [
+        ({}, (1, False)),
+        ({"fleet": "ideal"}, (0, False)),
+        ({"fleet": "square", "strategy": "game"}, (0, True)),
+        ({"fleet": "ideal", "latency-s": 1.0}, (1, False)),
+        ({"strategy": "twin-paper"}, (1, True)),
+        ({"strategy": "twin-paper", "link-sensor": False}, (1, False)),
+    ],
+)
+def test_the_clocks_defaults_follow_the_fleet_and_the_strategy(values, clock):
+    for config in (make_config(values), make_config(FLOWER_DEFAULTS | values)):
+        assert (config.latency_s, config.link_sensor) == clock

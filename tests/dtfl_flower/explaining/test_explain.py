@@ -22,7 +22,7 @@ SMALL = {
     "deadline-s": 0.03,
     "latency-s": 0.0,
     "link-sensor": True,
-    "twin.threshold": 0.7,
+    "twin.threshold": 0.8,
     "start-width": 1.0,
     "twin.exploration": 0.25,
     "checkpoint-every-s": 0,
@@ -59,7 +59,7 @@ def test_the_probability_explained_is_that_of_its_round_and_not_of_the_final_pre
         moved = row.probability - why.average_probability
         assert sum(why.attribution.values()) == pytest.approx(moved, abs=0.01)
         assert len(why.attention) == 8 and sum(why.attention) == pytest.approx(1)
-        assert (why.screening_probability > 0.7) == row.eligible
+        assert (why.screening_probability > 0.8) == row.eligible
         inputs = Inputs(*np.split(why.question.sequence[None], [-1], axis=1))
         drift.append(abs(final.probabilities(inputs).item() - row.probability))
     assert max(drift) > 0.001

@@ -90,3 +90,17 @@ def test_fractions_read_as_percent_are_reported(read, caplog):
 def test_refusals_name_the_key(read, text, keys, message):
     with pytest.raises(InputError, match=message):
         read(text, **keys)
+
+
+def test_delays_and_download_rates_have_their_own_titles_and_units(read):
+    text = "device,time_s,link_mbps,Down (kbps),Ping\nb,5,1,,250\nb,0,1,3000,\n"
+    keys = {"downlink_column": "Down (kbps)", "latency_column": "Ping", "latency_unit": "ms"}
+    trace = read(text, downlink_unit="kbit/s", **keys)
+    np.testing.assert_allclose(trace.network, [[3, np.nan], [np.nan, 0.25]])
+    with pytest.raises(InputError, match=r"set trace\.downlink-unit"):
+        read(text, **keys)
+
+
+def test_a_negative_delay_is_refused_by_its_row(read):
+    with pytest.raises(InputError, match=r"row 2.*latency_s"):
+        read("device,time_s,link_mbps,latency_s\na,0,1,-2\n")
