@@ -9,7 +9,7 @@ from rich.console import Console
 
 from dtfl_flower.config.schema import DEFAULT_NUM_CLIENTS, Config
 from dtfl_flower.records.folder import Run
-from dtfl_flower.replaying.fit import fit_fleet
+from dtfl_flower.replaying.fit import DIGITS, fit_fleet
 from dtfl_flower.replaying.settings import clock_values
 from simulation.fleets.fleet import Fleet, synthetic_fleet
 from simulation.fleets.trace_columns import NETWORK
@@ -51,7 +51,7 @@ def _rows_of(fleet: Fleet, devices: Ints, time_s: Floats) -> pd.DataFrame:
 def export(run_folder: Path, out: Path, console: Console) -> None:
     """Write the fleet that `dtfl replay` would simulate."""
     fitted = fit_fleet(run := Run(run_folder))
-    _write([fitted.as_file()], out, console)
+    _write([fitted.as_file()], out, console, DIGITS)
     keys = " ".join(
         f"--set {key}={str(value).lower()}" for key, value in clock_values(run, fitted).items()
     )
@@ -60,14 +60,16 @@ def export(run_folder: Path, out: Path, console: Console) -> None:
         console.print(note)
 
 
-def _write(tables: Iterable[pd.DataFrame], out: Path, console: Console) -> None:
+def _write(tables: Iterable[pd.DataFrame], out: Path, console: Console, digits: int = 7) -> None:
     """Join tables that have no device in common."""
     if out.suffix.lower() not in (".csv", ".gz"):
         raise InputError(f"{out}: a fleet file's name ends in .csv or .csv.gz")
     devices = rows = 0
     with replacing(out) as scratch:
         for table in tables:
-            table.to_csv(scratch, mode="a", header=not rows, index=False, float_format="%.7g")
+            table.to_csv(
+                scratch, mode="a", header=not rows, index=False, float_format=f"%.{digits}g"
+            )
             devices, rows = devices + table.device.nunique(), rows + len(table)
     console.print(f"Wrote {devices:,} devices and {rows:,} rows to {out.resolve()}")
 

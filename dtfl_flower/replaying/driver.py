@@ -16,7 +16,7 @@ from dtfl_flower.data.stored_task import has_begun
 from dtfl_flower.records.config_file import write_config
 from dtfl_flower.records.folder import Run, claim_folder, require_unused
 from dtfl_flower.replaying.comparison import compare, comparison_lines
-from dtfl_flower.replaying.fit import FittedFleet, fit_fleet
+from dtfl_flower.replaying.fit import DIGITS, FittedFleet, fit_fleet
 from dtfl_flower.replaying.settings import needs_stand_in, replay_values, require_changeable
 from dtfl_flower.replaying.stand_in import write_stand_in
 from twins.base.errors import InputError
@@ -92,7 +92,7 @@ def _write_fleet(fitted: FittedFleet, path: Path, without_delay: bool) -> str:
     """A column would win over the `latency-s` that the user has set."""
     table = fitted.as_file().drop(columns=["latency_s"] * without_delay)
     with replacing(path) as scratch:
-        table.to_csv(scratch, index=False, float_format="%.10g")
+        table.to_csv(scratch, index=False, float_format=f"%.{DIGITS}g")
     return str(path)
 
 

@@ -21,11 +21,13 @@ from dtfl_flower.replaying.phases import (
 )
 from dtfl_flower.replaying.placement import placement_of
 from dtfl_flower.replaying.server_time import ServerTime, server_time
-from dtfl_flower.replaying.timeline import rows_of
+from dtfl_flower.replaying.timeline import rows_of, with_first_delays
 from simulation.fleets.trace_file import RANGES
 from simulation.fleets.trace_logs import some_of
 from twins.base.errors import InputError
 
+DIGITS = 10
+"""In the fleet file. Its rows may be a fraction of a millisecond apart."""
 BY_BASIS = {
     Basis.OTHERS: "The delay of {} is that of the other nodes, for want of quick rehearsals.",
     Basis.QUICKEST: "No rehearsal was answered, so the delay of {} is that of the run's quickest "
@@ -58,6 +60,7 @@ class _Node:
     name: str
     exchanges: pd.DataFrame
     delay: Delay
+    loading_s: float = 0.0
 
     def __post_init__(self) -> None:
         own = self.exchanges
@@ -94,8 +97,8 @@ def fit_fleet(run: Run) -> FittedFleet:
 
     first = run.clients[run.clients["round"] == run.clients["round"].min()]
     invited = set(first.device)
-    warm_wait_s = _warm_up([node for node in nodes if node.name in invited])
-    server = server_time(run, exchanges, warm_wait_s)
+    _set_loading_apart([node for node in nodes if node.name in invited])
+    server = server_time(run, exchanges)
 
     typical = usual_of(pd.concat([node.phases for node in nodes if len(node.phases)]))
     typical = typical.fillna({"gflops": config.hardware.gflops})
@@ -106,6 +109,7 @@ def fit_fleet(run: Run) -> FittedFleet:
         usual = usual_of(node.phases).fillna(typical)
         slowed, own = censored(node.unanswered, usual), readings.get(node.name, run.telemetry[:0])
         rows = rows_of(node.exchanges, node.phases, slowed, own, usual, span_s)
+        rows = with_first_delays(rows, node.exchanges, server.start_s, node.loading_s)
         tables.append(rows.assign(device=node.name, online=rows.online * (not node.only_failed)))
         slow += [node.name] * len(slowed)
         examples[node.name] = _examples(node.phases, config.batch_size, config.local_epochs)
@@ -124,19 +128,20 @@ def _joined(tables: list[pd.DataFrame], devices: list[str]) -> pd.DataFrame:
     return table.reset_index()
 
 
-def _warm_up(invited: list[_Node]) -> float:
-    """Take out of round 1 the time in which its nodes loaded torch and their data, which hides in
-    the download and the computing. Return how long the round would then have waited."""
-    answered = [node for node in invited if node.answered_at_first]
-    loading = [n for n in answered if len(n.phases) > 1 and n.delay.basis != Basis.COLD]
+def _set_loading_apart(invited: list[_Node]) -> None:
+    """In round 1, nodes load torch and their data, which hides in the download and the computing.
+    It must not pass for a slow link or processor."""
+    loading = [
+        node
+        for node in invited
+        if node.answered_at_first and len(node.phases) > 1 and node.delay.basis != Basis.COLD
+    ]
     slowness_s = np.array([slowness_at_first(node.phases) for node in loading])
     for node, (download_s, computing_s) in zip(loading, slowness_s, strict=True):
         # All load the same, so a download that was slower than most was slowed by its link.
         download_s = min(download_s, float(np.median(slowness_s[:, 0])))
         node.phases = warmed(node.phases, download_s, computing_s)
-    if any(len(node.unanswered) and not node.answered_at_first for node in invited):
-        return np.inf
-    return max((node.phases.took_s.iloc[0] for node in answered), default=np.inf)
+        node.loading_s = download_s + computing_s
 
 
 def _examples(phases: pd.DataFrame, batch_size: int, epochs: int) -> float:

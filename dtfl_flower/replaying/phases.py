@@ -64,5 +64,4 @@ def warmed(phases: pd.DataFrame, download_s: float, computing_s: float) -> pd.Da
         down_s=phases.down_s - first * download_s,
         compute_s=phases.compute_s - first * computing_s,
         sent_s=phases.sent_s + first * saved_s,
-        took_s=phases.took_s - first * saved_s,
     )

@@ -14,13 +14,12 @@ OUTLYING = 5
 
 class ServerTime(NamedTuple):
     start_s: float
-    """Before round 1: connecting, and loading code and data on the server and on the nodes."""
+    """Before round 1: waiting for nodes to connect, and loading code and data."""
     round_s: float
     """Of each round: planning, aggregating, evaluating and recording."""
 
 
-def server_time(run: Run, exchanges: pd.DataFrame, warm_wait_s: float) -> ServerTime:
-    """`warm_wait_s` is how long round 1 would have waited for nodes that had loaded already."""
+def server_time(run: Run, exchanges: pd.DataFrame) -> ServerTime:
     rounds, clients = run.rounds.groupby("round").last(), run.clients
     deadline_s = clients["round"].map(rounds.deadline_s)
     waited_s = clients.duration_s.fillna(deadline_s.where(clients.outcome == "late", 0))
@@ -36,11 +35,12 @@ def server_time(run: Run, exchanges: pd.DataFrame, warm_wait_s: float) -> Server
     # The start is what lets the replay's second round open when the real one did.
     first = after_s.index[0]
     second_s = rounds.clock_s[first] + before_s.get(first + 1, 0)
-    wait_s = np.fmin(closed_s[first] - began_s[first], warm_wait_s)
-    wait_s += min(polling_s[first], polling_s.median())
+    wait_s = closed_s[first] - began_s[first] + min(polling_s[first], polling_s.median())
     # A strategy that skips its first rounds will skip them in the replay too.
     skipped_s = sum(idle_s(each) + round_s for each in rounds.deadline_s[rounds.index < first])
-    return ServerTime(max(float(second_s - wait_s - round_s - skipped_s), 0.0), round_s)
+    return ServerTime(
+        round(max(float(second_s - wait_s - round_s - skipped_s), 0.0), 4), round(round_s, 4)
+    )
 
 
 def _polling_s(exchanges: pd.DataFrame, clock_s: pd.Series, began_s: pd.Series) -> pd.Series:

@@ -33,8 +33,8 @@ def clock_values(run: Run, fitted: FittedFleet) -> Values:
         "uplink": run.config["uplink"],
         "link-sensor": bool(run.telemetry.link_mbps.notna().any()),
         "busy-stragglers": True,
-        "start-s": round(fitted.server.start_s, 4),
-        "server-s": round(fitted.server.round_s, 4),
+        "start-s": fitted.server.start_s,
+        "server-s": fitted.server.round_s,
     }
 
 

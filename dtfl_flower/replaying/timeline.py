@@ -10,6 +10,7 @@ from twins.work import free_share
 READINGS = [name for name in SENSORS if name != "link_mbps"]
 DECIMALS = 4
 """Of the rows' times."""
+INSTANT_S = 0.001
 
 
 def _steps(*spans: tuple[ArrayLike, ArrayLike, ArrayLike]) -> pd.Series:
@@ -76,3 +77,18 @@ def rows_of(
     table = table.fillna(usual.to_dict())
     table["gflops"] /= free_share(table.cpu_load.to_numpy(float))
     return table.astype({"online": int}).rename_axis("time_s").reset_index()
+
+
+def with_first_delays(
+    rows: pd.DataFrame, exchanges: pd.DataFrame, start_s: float, loading_s: float
+) -> pd.DataFrame:
+    """Give the run's first query and first invitation the long delays that they had, since twins
+    learn from those. Each holds for an instant, so that a trace that starts again omits them."""
+    table = rows.set_index("time_s")
+    edges_s = np.round([0, INSTANT_S, max(start_s - INSTANT_S, 0), start_s + INSTANT_S], DECIMALS)
+    table = table.reindex(table.index.union(pd.Index(np.unique(edges_s))), method="ffill")
+    first = exchanges[:1].query("kind == 'query' and outcome == 'answered' and ended_s <= @start_s")
+    if len(first):
+        table.loc[table.index < edges_s[1], "latency_s"] = first.took_s.iloc[0]
+    table.loc[(table.index >= edges_s[2]) & (table.index < edges_s[3]), "latency_s"] += loading_s
+    return table.rename_axis("time_s").reset_index()

@@ -80,8 +80,7 @@ class OnReplies:
     ) -> tuple[Telemetry, float]:
         """A poll waits only if none of these has introduced itself yet, as a real run does."""
         if len(devices) and np.isnan(self.latest_s[devices, HEARD]).all():
-            # The first queries go out as the run starts, so `start-s` covers their delay.
-            self._query(connected, 0.0 if now_s == self._world.network.start_s else now_s)
+            self._query(connected, _asked_s(self._world, now_s))
             due_s = np.fmax(self.coming_s[devices, HEARD], now_s)
             now_s = float(max(due_s.min(), min(due_s.max(), now_s + GATHERING_S)))
         self._query(devices[np.isnan(self.latest_s[devices, HEARD])], now_s)
@@ -113,6 +112,11 @@ class OnReplies:
         self.latest_s[newer], self.coming_s[came] = self.coming_s[newer], np.nan
 
 
+def _asked_s(world: World, now_s: float) -> float:
+    """The first queries go out as the run begins, so `start-s` covers their delay."""
+    return 0.0 if now_s == world.network.start_s else now_s
+
+
 def _told(
     readings: Unprompted | OnReplies,
     world: World,
@@ -124,7 +128,7 @@ def _told(
     """A device's first readings come with the round trip of the query that fetched them."""
     new = ~readings.introduced[devices] & ~np.isnan(time_s[:, -1])
     round_trip_s = np.full(len(devices), np.nan)
-    round_trip_s[new] = world.delay_s(devices[new], now_s)
+    round_trip_s[new] = world.delay_s(devices[new], _asked_s(world, now_s))
     round_trip_s[round_trip_s == 0] = np.nan
     readings.introduced[devices[new]] = True
     sensors, samples = world.drained(devices, sensors, now_s), np.full(len(devices), np.nan)

@@ -36,10 +36,13 @@ def test_a_steady_fleet_comes_back_whatever_its_clocks_say(played):
     for name, shape in shapes.items():
         rows = fitted.table[fitted.table.device == name]
         truth = [shape.latency_s, shape.down_mbps(0), shape.up_mbps(0), STEP_GFLOP / shape.step_s]
-        assert np.allclose(rows[[*COLUMNS, "gflops"]], truth, rtol=0.07, atol=0)
+        loading = rows.latency_s > 1
+        assert rows.latency_s[loading].tolist() == pytest.approx([shape.latency_s + 6], abs=0.05)
+        assert at(fitted, name, fitted.server.start_s).latency_s > 6
+        assert np.allclose(rows[~loading][[*COLUMNS, "gflops"]], truth, rtol=0.07, atol=0)
         assert rows.online.all()
     assert fitted.server.round_s == pytest.approx(0.3, abs=0.01)
-    assert fitted.server.start_s == pytest.approx(0.5 + 6, abs=0.1)
+    assert fitted.server.start_s == pytest.approx(0.5, abs=0.05)
     assert not fitted.notes
 
 

@@ -32,6 +32,16 @@ def test_the_first_queries_pass_during_the_start(run):
     assert first.started_s.tolist() == [10, 10]
 
 
+def test_twins_learn_the_delay_that_the_first_query_met(run, tmp_path):
+    def first_deadline_s(delay_s):
+        rows = f"a,0,1e5,{delay_s}\na,1,1e5,1\na,999,1e5,1\n"
+        (tmp_path / "fleet.csv").write_text(f"device,time_s,link_mbps,latency_s\n{rows}")
+        keys = {"start-s": 10, "num-server-rounds": 1, "predictor.rule": True}
+        return run(str(delay_s), strategy="twin", **keys).rounds.deadline_s[0]
+
+    assert first_deadline_s(1) < 8 < first_deadline_s(8)
+
+
 def test_a_busy_straggler_is_left_out_until_its_work_ends_also_across_a_resume(run):
     keys = {"deadline-s": 2.5, "num-server-rounds": 2}
     assert run("free", **keys).rounds.selected.tolist() == [2, 2]
