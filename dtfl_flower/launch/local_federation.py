@@ -26,8 +26,8 @@ class LocalFederation(PrivateFlower):
     def __init__(self, credentials: Path | None = None, host: str = "127.0.0.1") -> None:
         super().__init__()
         self._host = host
-        # Torch's idle threads spin, which takes the cores from the other processes here.
-        self.environment.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+        # The processes share the cores, where torch's threads would mostly wait for each other.
+        self.environment.setdefault("OMP_NUM_THREADS", "1")
         self._credentials, self._port = credentials, free_port()
         self.nodes: dict[str, subprocess.Popen[bytes]] = {}
 

@@ -1,6 +1,7 @@
 """Uses of names that Flower does not publish. A test fails when Flower changes one."""
 
 import os
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -18,6 +19,7 @@ from flwr.serverapp import Grid
 from flwr.supercore.inflatable.inflatable_object import iterate_object_tree
 from flwr.supercore.inflatable.inflatable_utils import (
     ObjectPullError,
+    ObjectUnavailableError,
     inflate_object_from_contents,
     pull_objects,
 )
@@ -174,8 +176,20 @@ def begun_replies(
     pull = make_pull_object_fn_protobuf(client.PullObject, grid.node, run_id)
 
     def fetch(head: Any, tree: Any) -> Message:
+        began_s = time.monotonic()
+
+        def pull_until_expiry(key: str) -> bytes:
+            try:
+                return pull(key)
+            except ObjectUnavailableError:
+                # A warm node gives up then, which the SuperLink takes 3 minutes to notice.
+                if time.time() > head.metadata.created_at + head.metadata.ttl:
+                    raise ObjectPullError(key, "the message has expired") from None
+                time.sleep(min((time.monotonic() - began_s) / 30, 3.0))
+                raise
+
         try:
-            contents = pull_tree(tree, pull, pause_s=pause_s)
+            contents = pull_tree(tree, pull_until_expiry, pause_s=pause_s)
         except ObjectPullError:
             lost = Error(ErrorCode.MESSAGE_UNAVAILABLE, "The reply's upload was not completed.")
             return make_message(serde.metadata_from_proto(head.metadata), error=lost)

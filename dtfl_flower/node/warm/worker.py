@@ -13,6 +13,7 @@ from dtfl_flower.node.warm.serving import serve
 from strategies.protocol import flower_supernode as flower
 
 CHECK_S = 1.0
+FAILURES = (flower.APP_RAISED, flower.APP_NOT_LOADED, flower.APP_CRASHED)
 _FORKS = multiprocessing.get_context("forkserver")
 
 
@@ -56,7 +57,7 @@ class Worker:
         except BaseException:
             self.stop()
             raise
-        if reply.head.has_error():
+        if reply.head.has_error() and reply.head.error.code in FAILURES:
             self.stop()  # What failed may have left a module half loaded, or the GPU unusable.
         return reply
 

@@ -1,5 +1,6 @@
 """Flower's own HttpGrid and object store, with the SuperLink's handlers scripted."""
 
+import time
 from types import SimpleNamespace
 
 import numpy as np
@@ -116,8 +117,10 @@ def test_garbled_pieces_raise_what_counts_as_a_lost_reply(piece):
         unpack(packed)
 
 
-@pytest.mark.parametrize("completed", [True, False])
-def test_an_upload_holds_up_none_of_many_replies_and_is_an_error_if_abandoned(courier, completed):
+@pytest.mark.parametrize("end", ["completed", "lost", "expired"])
+def test_an_upload_holds_up_none_of_many_replies_and_is_an_error_if_abandoned(
+    courier, monkeypatch, end
+):
     messages = [Message(model(1), 3, "train", group_id=g) for g in ["slow", *"abcdefghijk"]]
     puller, link = Puller(courier), courier.grid._client
     puller.ask(courier.push(messages))
@@ -125,8 +128,17 @@ def test_an_upload_holds_up_none_of_many_replies_and_is_an_error_if_abandoned(co
     while len(groups) < 11:
         groups += [reply.metadata.group_id for reply in puller.collect(30)]
     assert "".join(sorted(groups)) == "abcdefghijk"
-    link.uploading.clear() if completed else link.lost.update(link.uploading)
+    if end == "expired":
+        monkeypatch.setattr(
+            flower,
+            "time",
+            SimpleNamespace(time=lambda: 1e12, monotonic=time.monotonic, sleep=time.sleep),
+        )
+    elif end == "lost":
+        link.lost.update(link.uploading)
+    else:
+        link.uploading.clear()
     while not (last := puller.collect(30)):
         assert last is not None
     assert last[0].metadata.reply_to_message_id == messages[0].metadata.message_id
-    assert last[0].has_content() == completed
+    assert last[0].has_content() == (end == "completed")
