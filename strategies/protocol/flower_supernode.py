@@ -1,9 +1,11 @@
 """The names that a warm node needs and Flower does not publish. A test fails when one changes."""
 
 import argparse
+import inspect
 import sys
+import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Any, NamedTuple
@@ -245,6 +247,18 @@ def stop_services() -> None:
     trigger_exit_handlers(run_before_force_exit=False)
 
 
+def _keep_alive(response: httpx.Response) -> None:
+    """Send an empty line, which HTTP allows between requests, while a large answer comes down.
+
+    The SuperLink takes a connection for idle once it has queued the answer. With TLS it then
+    discards what has not left within 35 s, so a chunk of 5 MiB would never pass 1 Mbit/s.
+    """
+    if response.url.scheme == "https" and int(response.headers.get("content-length", 0)) > 2**20:
+        time.sleep(0.05)  # Until it has queued all of it.
+        with suppress(Exception):  # Reading the answer then says what is wrong.
+            response.extensions["network_stream"].write(b"\r\n", 5.0)
+
+
 @contextmanager
 def connect(options: Any) -> Iterator[Link]:
     """Join the SuperLink. If the connection is given up, so is the process."""
@@ -259,7 +273,10 @@ def connect(options: Any) -> Iterator[Link]:
         options.max_retries,
         options.max_wait_time,
     ) as calls:
-        yield Link(*calls)
+        link = Link(*calls)
+        client = inspect.getclosurevars(link.receive).nonlocals["client"]._client
+        client.event_hooks["response"].append(_keep_alive)
+        yield link
         return
     # Flower has logged the exception and swallowed it.
     flwr_exit(ExitCode.SUPERNODE_CONNECTION_ERROR, "The connection to the SuperLink was lost.")

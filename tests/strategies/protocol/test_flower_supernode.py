@@ -6,7 +6,10 @@ The tests of the warm node use the rest of it against Flower's own code.
 import inspect
 from dataclasses import fields
 from importlib import import_module
+from types import SimpleNamespace
 
+import httpx
+import pytest
 from flwr.supercore.exit.exit_handler import add_exit_handler
 from flwr.supernode import fleet_http_connection, start_client_internal
 
@@ -49,3 +52,16 @@ def test_stopping_the_services_runs_flowers_exit_handlers():
     add_exit_handler(lambda: stopped.append(True))
     flower.stop_services()
     assert stopped == [True]
+
+
+@pytest.mark.parametrize(("size", "sent"), [(2**18, []), (5 * 2**20, [b"\r\n"])])
+def test_a_large_download_keeps_its_connection_from_seeming_idle(size, sent):
+    written = []
+    stream = SimpleNamespace(write=lambda data, timeout: written.append(data))
+    request = httpx.Request("POST", "https://127.0.0.1/v1/fleet/pull-object")
+    flower._keep_alive(
+        httpx.Response(
+            200, content=bytes(size), request=request, extensions={"network_stream": stream}
+        )
+    )
+    assert written == sent
