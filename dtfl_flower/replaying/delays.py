@@ -42,8 +42,8 @@ def delays_of(exchanges: pd.DataFrame, devices: list[str]) -> dict[str, Delay]:
     queries = empty.device.value_counts()
 
     def delay_of(device: str) -> Delay:
-        # One slow answer proves nothing: a warm node's first waits for the app to load.
-        if device not in warm and (not warm or queries.get(device, 0) > 1):
+        # A slow answer or two prove nothing: a warm node's first waits for the app to load.
+        if device not in warm and (not warm or queries.get(device, 0) > 2):
             return Delay(cold_s + max(COLD_SPREAD_S, cold_s / 2), Basis.COLD)
         if rehearsals["size"].get(device, 0) > 1:
             return Delay(float(rehearsals["median"][device]), Basis.OWN)

@@ -14,6 +14,7 @@ from dtfl_flower.replaying.observations import exchanges_of, require_real
 from dtfl_flower.replaying.phases import (
     FASTEST_MBPS,
     censored,
+    downloads_in,
     phases_of,
     slowness_at_first,
     usual_of,
@@ -68,9 +69,14 @@ class _Node:
         work = own[(own.kind == "train") & (own.bytes_down > 0)]
         trained = work[(work.outcome == "answered") & (work.bytes_up > 0)]
         self.phases = phases_of(trained, self.delay.most_s, self.offset_s)
-        self.unanswered = work[work.outcome.isin(["expired", "open"])]
+        # A node's first work of any kind waits for it to load.
+        loaded_s = own.sent_s[own.bytes_down > 0].min()
+        scored = downloads_in(own, self.delay.most_s)
+        self.scored = scored[scored.sent_s > loaded_s]
+        # Flower reports a node that has gone with an error, and only after a minute.
+        self.unanswered = work[work.outcome != "answered"]
         self.answered_at_first = len(trained) > 0 and trained.index[0] == work.index[0]
-        self.only_failed = not len(trained) and not len(self.unanswered) and len(work) > 0
+        self.only_failed = len(work) > 0 and bool((work.outcome == "error").all())
 
     @property
     def is_mostly_delay(self) -> bool:
@@ -108,9 +114,11 @@ def fit_fleet(run: Run) -> FittedFleet:
     for node in nodes:
         usual = usual_of(node.phases).fillna(typical)
         slowed, own = censored(node.unanswered, usual), readings.get(node.name, run.telemetry[:0])
-        rows = rows_of(node.exchanges, node.phases, slowed, own, usual, span_s)
+        rows = rows_of(node.exchanges, node.phases, slowed, node.scored, own, usual, span_s)
         rows = with_first_delays(rows, node.exchanges, server.start_s, node.loading_s)
-        tables.append(rows.assign(device=node.name, online=rows.online * (not node.only_failed)))
+        # No round waits for a node that fails at once, as none does for one that is offline.
+        is_useless = node.only_failed and not len(slowed)
+        tables.append(rows.assign(device=node.name, online=rows.online * (not is_useless)))
         slow += [node.name] * len(slowed)
         examples[node.name] = _examples(node.phases, config.batch_size, config.local_epochs)
     if absent := [name for name in placement.devices if name not in delays]:

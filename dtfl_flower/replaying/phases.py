@@ -24,6 +24,16 @@ def phases_of(trained: pd.DataFrame, delay_s: float, offset_s: float) -> pd.Data
     return trained.assign(latency_s=latency_s, down_s=transfers_s - up_s, up_s=up_s)
 
 
+def downloads_in(exchanges: pd.DataFrame, delay_s: float) -> pd.DataFrame:
+    """Return the evaluations, with the `downlink_mbps` that each shows. They compute little and
+    upload nothing, and may be all that a slow device is asked for. One that had to queue behind an
+    earlier message shows nothing."""
+    queued = exchanges.sent_s < exchanges.ended_s.cummax().shift()
+    scored = exchanges[(exchanges.kind == "evaluate") & (exchanges.outcome == "answered") & ~queued]
+    down_s = np.maximum(scored.outside_s - delay_s, transfer_s(scored.bytes_down, FASTEST_MBPS))
+    return scored.assign(downlink_mbps=scored.bytes_down * 8e-6 / down_s)
+
+
 def usual_of(phases: pd.DataFrame) -> pd.Series:
     """Return the median delay, rates and speed."""
     return pd.Series(

@@ -30,10 +30,14 @@ def server_time(run: Run, exchanges: pd.DataFrame) -> ServerTime:
     before_s = (began_s - rounds.clock_s.shift() - polling_s).clip(lower=0).dropna()
     after_s = (rounds.clock_s - closed_s).dropna()
     # The first evaluation loads code too, which the start accounts for.
-    round_s = _usual(before_s) + _usual(after_s.iloc[1:] if len(after_s) > 1 else after_s)
+    closing_s = _usual(after_s.iloc[1:] if len(after_s) > 1 else after_s)
+    round_s = _usual(before_s) + closing_s
 
     # The start is what lets the replay's second round open when the real one did.
     first = after_s.index[0]
+    if (clients.outcome[clients["round"] == first] == "late").any():
+        # A device that has yet to be timed may have been waited for beyond the deadline.
+        closed_s[first] = max(closed_s[first], rounds.clock_s[first] - closing_s)
     second_s = rounds.clock_s[first] + before_s.get(first + 1, 0)
     wait_s = closed_s[first] - began_s[first] + min(polling_s[first], polling_s.median())
     # A strategy that skips its first rounds will skip them in the replay too.

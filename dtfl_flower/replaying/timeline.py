@@ -45,6 +45,7 @@ def rows_of(
     exchanges: pd.DataFrame,
     phases: pd.DataFrame,
     slowed: pd.DataFrame,
+    scored: pd.DataFrame,
     readings: pd.DataFrame,
     usual: pd.Series,
     span_s: tuple[float, float],
@@ -60,6 +61,7 @@ def rows_of(
         "downlink_mbps": _steps(
             (down_from_s, down_to_s, phases.bytes_down * 8e-6 / phases.down_s),
             (*missed, slowed.downlink_mbps),
+            (scored.sent_s, scored.ended_s, scored.downlink_mbps),
         ),
         "link_mbps": _steps(
             (up_from_s, up_to_s, up_mbps / phases.bandwidth_share),

@@ -54,6 +54,15 @@ def test_rates_change_when_they_did(played):
         assert at(fitted, "a", time_s)[COLUMNS].tolist() == pytest.approx(truth, rel=0.07)
 
 
+def test_a_device_that_only_scores_shows_its_downlink(played):
+    shapes = {name: Shape(lambda t: 0.1 if t < 12 else 0.5, lambda t: 1) for name in "ab"}
+    run = played(shapes, 8, strategy="power-of-choice", **{"cohort-size": 1})
+    run.exchanges.loc[run.exchanges.device == "b", "bytes_up"] = 0  # Its updates are not seen.
+    fitted = fit_fleet(run)
+    rates = [at(fitted, "b", time_s).downlink_mbps for time_s in (6, 17)]
+    assert rates == pytest.approx([0.1, 0.5], rel=0.07)
+
+
 def test_missed_deadlines_slow_the_link_whether_or_not_a_reply_came(played):
     def up_mbps(time_s):
         return 0.5 if time_s < 4 or time_s > 45 else 0.03 if time_s < 17 else 0.002
@@ -72,6 +81,15 @@ def test_a_node_that_leaves_is_offline_until_it_answers_again(played):
     fitted = fit_fleet(played(shapes, 50, **{"deadline-s": 2.0}))
     assert [at(fitted, "b", time_s).online for time_s in (3, 30, 60)] == [1, 0, 1]
     assert at(fitted, "b", 60).link_mbps == pytest.approx(1, rel=0.15)
+
+
+@pytest.mark.parametrize(("error_after_s", "online"), [(0.4, [0, 0]), (45, [1, 0])])
+def test_a_node_is_waited_for_if_its_error_was_long_in_coming(played, error_after_s, online):
+    run = played({"a": steady(1, 1), "b": steady(1, 1, away_s=(0.1, 999))}, 2)
+    lost = (run.exchanges.device == "b") & (run.exchanges.kind == "train")
+    run.exchanges.loc[lost, ["outcome", "ended_s"]] = "error", 0.41 + error_after_s
+    fitted = fit_fleet(run)
+    assert [at(fitted, "b", time_s).online for time_s in (0.5, 50)] == online
 
 
 def test_a_share_of_the_band_is_not_taken_for_the_links_rate(played):
