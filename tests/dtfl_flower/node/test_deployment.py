@@ -115,10 +115,10 @@ def test_three_nodes_train_on_their_own_data_and_the_run_resumes(tmp_path):
 
 
 def test_three_hospitals_raw_tables_give_a_model_that_stands_alone(tmp_path):
-    """One of them has a stock SuperNode."""
+    """One has a stock SuperNode, which is too slow for a deadline chosen for the others."""
     table = load_breast_cancer(as_frame=True).frame.sample(frac=1, random_state=0)
     shared, rest = table[: 4 * len(table) // 5], table[4 * len(table) // 5 :]
-    values = {"num-clients": 3, "num-server-rounds": 4, "evaluate-every": 10}
+    values = {"num-clients": 3, "num-server-rounds": 3, "evaluate-every": 10, "deadline-s": 120.0}
     with LocalFederation() as federation:
         federation.start_superlink()
         for part, name in enumerate(NAMES):
