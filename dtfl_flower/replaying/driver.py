@@ -68,7 +68,9 @@ def replay(
         if stands_in:
             write_stand_in(folder / STAND_IN, real.data.schema, fitted.examples)
             values["dataset"] = str(folder / STAND_IN)
-        write_config(api.load_config(values), folder / "config.toml")
+        config = api.load_config(values)
+        _require_growth_possible(config)
+        write_config(config, folder / "config.toml")
         run = api.run(out=folder, resume=True, quiet=quiet, report=report)
     except InputError:
         if not has_begun(folder):  # So that the mended command finds the folder free.
@@ -78,6 +80,13 @@ def replay(
     result = Replay(run, compare(real, run, not stands_in), notes)
     plain_console(quiet=quiet).print(f"\n{result}")
     return result
+
+
+def _require_growth_possible(config: Config) -> None:
+    """The run starts as if resumed, to find its fleet in its folder, and would let this pass."""
+    from dtfl_flower.experiment import Experiment
+
+    _ = Experiment(config).start_width
 
 
 def _empty(folder: Path, keep: bool) -> None:

@@ -124,6 +124,7 @@ def test_nodes_own_data_is_stood_in_for(tmp_path, monkeypatch):
         ({"deadlin-s": 3}, "did you mean 'deadline-s'"),
         ({"fleet": "ideal"}, "fleet: a replay"),
         ({"num-clients": 9}, "num-clients: the real run had only 3"),
+        ({"model": "frozen_models:body", "start-width": 0.25}, "cannot grow"),
         ({"partition": "column"}, "needs client-column"),
     ],
 )
