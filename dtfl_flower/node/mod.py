@@ -8,6 +8,7 @@ from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MessageType, R
 from flwr.clientapp.typing import ClientAppCallable
 
 from dtfl_flower.node.identity import abilities_of, introduce
+from dtfl_flower.node.loading import loading
 from strategies.protocol.codecs import codec_of
 from strategies.protocol.contract import (
     ARRAYS,
@@ -48,7 +49,8 @@ class TwinMod:
         most = Abilities(False, bool(self.can_limit_steps), bool(self.can_stop_early))
         abilities, kind = abilities_of(context, most), message.metadata.message_type
         if INTRODUCE in message.content:
-            content = RecordDict({REPORT: ConfigRecord(_introduction(context, abilities))})
+            said = _introduction(context, abilities) | loading()
+            content = RecordDict({REPORT: ConfigRecord(said)})
             return Message(content, reply_to=message)
         if kind not in (MessageType.TRAIN, MessageType.EVALUATE):
             return call_next(message, context)

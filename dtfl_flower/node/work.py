@@ -24,6 +24,12 @@ from strategies.protocol.flower_internals import arrays_in, is_fit_instruction, 
 from strategies.protocol.wire import from_record, to_record
 
 
+def prepare(context: Context) -> None:
+    """Load the data and the model. A node's own data must wait until the nodes agree on it."""
+    if "data" not in context.node_config:
+        own_clients(context, agreed_checksum(context))
+
+
 def _orders(
     context: Context, arrays: ArrayRecord, instruction: Instruction
 ) -> tuple[Clients, Orders]:

@@ -84,13 +84,13 @@ def rows_of(
 def with_first_delays(
     rows: pd.DataFrame, exchanges: pd.DataFrame, start_s: float, loading_s: float
 ) -> pd.DataFrame:
-    """Give the run's first query and first invitation the long delays that they had, since twins
+    """Give a node's introduction and its first invitation the delays that they had, since twins
     learn from those. Each holds for an instant, so that a trace that starts again omits them."""
     table = rows.set_index("time_s")
     edges_s = np.round([0, INSTANT_S, max(start_s - INSTANT_S, 0), start_s + INSTANT_S], DECIMALS)
     table = table.reindex(table.index.union(pd.Index(np.unique(edges_s))), method="ffill")
-    first = exchanges[:1].query("kind == 'query' and outcome == 'answered' and ended_s <= @start_s")
+    first = exchanges.query("kind == 'query' and outcome == 'answered' and ended_s <= @start_s")
     if len(first):
-        table.loc[table.index < edges_s[1], "latency_s"] = first.took_s.iloc[0]
+        table.loc[table.index < edges_s[1], "latency_s"] = first.took_s.iloc[-1]
     table.loc[(table.index >= edges_s[2]) & (table.index < edges_s[3]), "latency_s"] += loading_s
     return table.rename_axis("time_s").reset_index()

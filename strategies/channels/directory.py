@@ -90,12 +90,18 @@ class NodeDirectory:
             unsaid = (name for name in ("session", *ABILITIES) if getattr(said, name) is None)
             said = replace(said, **{name: getattr(before.said, name) for name in unsaid})
         heard = Heard(device, self.now_s(), said, round_trip_s)
-        if before and before.said.session == said.session:
+        if said.loading:
+            heard = replace(heard, round_trip_s=np.nan)
+        elif before and before.said.session == said.session and not before.said.loading:
             heard = replace(heard, round_trip_s=before.round_trip_s)
         elif not before and device in self.polled:
             heard = replace(heard, round_trip_s=np.nan)
         self._latest[device] = heard
         return heard
+
+    def is_loading(self, node_id: int) -> bool:
+        device = self.device_of(node_id)
+        return device is not None and bool(self._latest[device].said.loading)
 
     def age_s(self, device: int) -> float:
         return self.now_s() - self._latest[device].time_s

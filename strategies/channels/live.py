@@ -3,7 +3,7 @@
 import itertools
 import logging
 import math
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -35,6 +35,7 @@ PULL_INTERVAL_S = 0.3
 QUICKEST_PULL_S = 0.03
 QUERY_TTL_S = 30.0
 RETRY_S = 10.0
+LOADING_TTL_S, LOADING_QUERIES = 1800.0, 4
 GATHERING_S = 30.0
 """At the start, how long nodes that have answered wait for the others that are connected."""
 BACKLOG = 10_000
@@ -106,6 +107,7 @@ class LiveChannel(NodeDirectory):
         self._unfit: set[int] = set()
         """Nodes whose last answer to a query did not let them take part."""
         self._queried_s: dict[int, float] = {}
+        self._asked_again: Counter[int] = Counter()
         self._complaints: dict[int, str] = {}
         self._arrived: dict[int, _Answer] = {}
         self._tickets = itertools.count()
@@ -276,7 +278,8 @@ class LiveChannel(NodeDirectory):
         self._queried_s.update(dict.fromkeys(node_ids, self.now_s()))
         kind = MessageType.TRAIN if self._through_mod else MessageType.QUERY
         content = RecordDict({INTRODUCE: ConfigRecord(), **(records or {})})
-        self._push([Message(content, node, kind, ttl=QUERY_TTL_S) for node in node_ids])
+        ttls_s = {n: LOADING_TTL_S if self.is_loading(n) else QUERY_TTL_S for n in node_ids}
+        self._push([Message(content, node, kind, ttl=ttl_s) for node, ttl_s in ttls_s.items()])
 
     def _push(self, messages: Sequence[Message]) -> dict[int, _Sent]:
         """Return those that Flower took, by position. It refuses one whose node has just left."""
@@ -331,6 +334,10 @@ class LiveChannel(NodeDirectory):
             sent.overtaken |= (
                 sent.node_id == node and sent.lasting and sent.sent_s < answered.sent_s
             )
+        # Asked again, it stays busy until it has loaded. Its last answer times its delay.
+        self._asked_again[node] = (self._asked_again[node] + 1) * self.is_loading(node)
+        if node in self._answering and 0 < self._asked_again[node] <= LOADING_QUERIES:
+            self._query([node])
 
     def _receive(self, sent: _Sent, message: Message) -> None:
         node, elapsed_s, rejection = sent.node_id, self.now_s() - sent.sent_s, None

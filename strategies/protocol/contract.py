@@ -172,6 +172,8 @@ class Introduction(_Scalars):
     name: str | None = None
     session: str | None = None
     """Changes when the node restarts."""
+    loading: bool | None = None
+    """This answer waited for something that is loaded only once, so its round trip says nothing."""
     samples: int | None = None
     partition_id: int | None = None
     num_partitions: int | None = None
@@ -197,7 +199,7 @@ class Introduction(_Scalars):
         return Abilities(*(getattr(self, name) is not False for name in ABILITIES))
 
     def __post_init__(self) -> None:
-        for name in ABILITIES:
+        for name in (*ABILITIES, "loading"):
             if not isinstance(value := getattr(self, name), bool | None):
                 raise UnusableReplyError(f"it reports {name} = {value!r:.40}, not true or false")
         for text in (self.name, self.session):

@@ -13,6 +13,7 @@ import numpy as np
 from flwr.app import Error, Message
 
 from dtfl_flower import PACKAGES
+from dtfl_flower.node.loading import WARM_VARIABLE
 from strategies.protocol import flower_supernode as flower
 from strategies.protocol.flower_internals import use_small_chunks
 
@@ -65,6 +66,7 @@ def _become_a_fresh_process() -> None:
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)
     multiprocessing.set_start_method(None, force=True)
     os.environ.pop("PYTHONSAFEPATH", None)
+    os.environ[WARM_VARIABLE] = "1"
     # Every fork would draw the same numbers.
     np.random.seed()
     if torch := sys.modules.get("torch"):

@@ -39,6 +39,7 @@ class Node:
     examples: int = 64
     lies: dict = field(default_factory=dict)
     change: float = 0.01
+    loading_s: list = field(default_factory=list)
 
 
 class Nodes(LocalGrid):
@@ -56,6 +57,8 @@ class Nodes(LocalGrid):
             node, kind = self.nodes[message.metadata.dst_node_id], message.metadata.message_type
             self.log.append((node.name, kind, message.metadata.ttl))
             content, delay_s = RecordDict({"report": ConfigRecord()}), 4.0
+            if kind == "query" and node.loading_s:
+                content["report"]["loading"], delay_s = True, node.loading_s.pop(0)
             if kind == "train":
                 sent = from_record(message.content["arrays"])
                 arrays = to_record({name: values + node.change for name, values in sent.items()})
@@ -86,6 +89,7 @@ def play(monkeypatch, session_cache):
 
     def play_twin(rounds, script=None, **settings):
         grid, events = Nodes("a", "b", "c"), []
+        (script or {}).get(0, lambda grid: None)(grid)
         monkeypatch.setattr(live, "Puller", InstantPuller)
         monkeypatch.setattr(live.LiveChannel, "now_s", lambda self: grid.time_s)
         layout = dtfl.describe_model(MODEL, (4,))
@@ -266,3 +270,20 @@ def test_flowers_strategies_get_replies_in_the_models_own_form(play, monkeypatch
     (event,) = play_rounds(adapter, twin.live, events[0].arrays, Horizon(1))
     assert len(event.state.finished) == 3
     assert list(event.arrays) == list(MODEL.state_dict())
+
+
+def test_a_node_that_is_loading_is_asked_again_and_timed_by_its_last_answer(play):
+    grid, strategy, _, outcomes = play(1, {0: change(11, loading_s=[6.0, 12.0])})
+    assert outcomes == [dict.fromkeys("abc", "completed")]
+    assert [ttl for name, kind, ttl in grid.log if (name, kind) == ("b", "query")] == [
+        30,
+        1800,
+        1800,
+    ]
+    assert strategy.twins.table["round_trip_s"][:3] == pytest.approx(4, abs=0.4)
+
+
+def test_a_node_cannot_keep_the_server_asking_by_loading_for_ever(play):
+    grid, _, _, outcomes = play(2, {0: change(11, loading_s=[1.0] * 99)})
+    assert outcomes[-1]["b"] == "completed"
+    assert len(grid.nodes[11].loading_s) == 94
