@@ -63,6 +63,11 @@ class TwinStore:
     def __getitem__(self, device: int) -> "DigitalTwin":
         return DigitalTwin(self, device)
 
+    @property
+    def untimed(self) -> bool:
+        """No device has finished a round yet."""
+        return not self.table["finished_rounds"].any()
+
     def make_room(self, devices: Ints) -> None:
         needed = int(devices.max(initial=-1)) + 1
         if needed > len(self.table):

@@ -37,5 +37,4 @@ def final_wait_s(deadline_s: float) -> float:
 
 def grace_s(deadline_s: float, twins: TwinStore) -> float:
     """Return the grace of a chosen deadline. Until a reply is timed, it is a guess."""
-    guessed = not twins.table["finished_rounds"].any()
-    return max((SLACK - 1) * deadline_s, guessed * DEFAULT_DEADLINE_S - deadline_s)
+    return max((SLACK - 1) * deadline_s, twins.untimed * DEFAULT_DEADLINE_S - deadline_s)

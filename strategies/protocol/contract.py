@@ -172,8 +172,6 @@ class Introduction(_Scalars):
     name: str | None = None
     session: str | None = None
     """Changes when the node restarts."""
-    loading: bool | None = None
-    """This answer waited for something that is loaded only once, so its round trip says nothing."""
     samples: int | None = None
     partition_id: int | None = None
     num_partitions: int | None = None
@@ -192,6 +190,8 @@ class Introduction(_Scalars):
     can_shrink: bool | None = None
     can_limit_steps: bool | None = None
     can_stop_early: bool | None = None
+    loading: bool | None = None
+    """This answer waited for something that is loaded only once, so its round trip says nothing."""
 
     @property
     def abilities(self) -> Abilities:

@@ -9,7 +9,7 @@ from predictor.evidence import Evidence
 from strategies.channels.channel import FleetView
 from strategies.planning.estimator import times_to_stop_by
 from strategies.planning.foresight import Foresight
-from strategies.planning.patience import grace_s, patience_s
+from strategies.planning.patience import SLACK, grace_s, patience_s
 from strategies.planning.plan import Candidates, Planner, RoundPlan, RoundState
 from strategies.planning.sampling import weighted_sample
 from strategies.rounds.growth import Growth
@@ -262,6 +262,10 @@ class TwinPlanner(Planner):
         light_s = np.sort(outlook.lead_s + np.maximum(light_s, LEAD_SLACK * outlook.lead_s), None)
         usual_s = light_s[light_s <= OUTLIER_FACTOR * light_s[(len(light_s) - 1) // 2]]
         deadline_s = float(max(quick_s, usual_s[:places][-1]))
+        if self.estimator.twins.untimed and places == len(outlook.devices):
+            # With a place for each, none is an outlier on the word of a query alone.
+            slowest_s = SLACK * float(outlook.overhead_s.max())
+            deadline_s = max(deadline_s, min(slowest_s, DEFAULT_DEADLINE_S))
         if self.foresight.needs_fixed_deadline:
             self.fixed_deadline_s = float(f"{deadline_s * FIXED_DEADLINE_MARGIN:.1g}")
             return self.fixed_deadline_s
