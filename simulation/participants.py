@@ -47,12 +47,12 @@ class Participants:
     ) -> tuple[Floats, Floats]:
         """Return when each reply arrives, and the cost that it reports.
 
-        The report travels with the update, so it has to guess the upload from the link so far.
+        The report travels with the update, so it has to guess the way back from the way there.
         """
         behaviour, factor = self.behaviours[devices], self._settings.inflation
         with np.errstate(all="ignore"):  # A device that fails reports nothing.
             rate_mbps = uplink.rate_mbps(run.link_mbps, work.share)
-            guess_s = run.computed_s + transfer_s(work.upload_bytes, rate_mbps)
+            guess_s = run.computed_s + transfer_s(work.upload_bytes, rate_mbps) + run.began_s
             until_s = np.minimum(factor * run.ended_s, LATEST_STALL * deadline_s)
             stall_s = np.where(behaviour == STALLING, np.fmax(until_s - run.ended_s, 0), 0)
         return run.ended_s + stall_s, np.where(

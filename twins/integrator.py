@@ -14,6 +14,8 @@ from twins.state import BATTERY, CHARGING, CPU_LOAD, LINK, MEMORY_LOAD, StatePro
 from twins.work import Transfers, Work, free_share, should_stop
 
 FIRST_SEGMENTS = 8
+LEAST_REPLY_BYTES = 1e-3
+"""A score takes no time to speak of, but it too must wait for a link."""
 
 
 class Fate(IntEnum):
@@ -199,7 +201,7 @@ def _execute_within(
     downloaded_s = down.finish_s(began_s, work.download_bytes)
     steps = _steps_taken(work, computing, downloaded_s)
     computed_s = computing.finish_s(downloaded_s, work.effort(steps))
-    uploaded_s = up.finish_s(computed_s, work.upload_bytes)
+    uploaded_s = up.finish_s(computed_s, np.maximum(work.upload_bytes, LEAST_REPLY_BYTES))
     uploaded_s[uploaded_s > edges_s[:, -1:]] = np.inf  # The delay alone may outlast the segments.
 
     phases_s = np.hstack([began_s, downloaded_s, computed_s, uploaded_s])

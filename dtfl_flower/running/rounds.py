@@ -55,7 +55,7 @@ class Rounds:
         self._save()
         if not {"completed", "discarded"} & totals.outcomes.keys():
             config, note = self._config, self._last_note
-            if config.fleet != "real" and 0 < config.deadline_s <= config.latency_s:
+            if config.fleet != "real" and config.wait_s <= config.latency_s:
                 note += (
                     f" An exchange's fixed delay, latency-s = {config.latency_s:g}, leaves no time."
                 )

@@ -323,7 +323,7 @@ class SimulatedChannel:
         edges = np.array(orders.column("edge", NO_EDGE))
         run = self.world.execute(devices, sent_s, work, ttl_s, edges)
         due_s = np.where(ttl_s > EXPIRY_GRACE_S, ttl_s - EXPIRY_GRACE_S, ttl_s)
-        due_s = np.minimum(due_s, orders.column("time_budget_s", np.inf))
+        due_s = np.minimum(due_s - orders.grace_s, orders.column("time_budget_s", np.inf))
         ended_s, costs = people.replies(devices, work, run, self.world.uplink, due_s)
         noticed_s = np.minimum(run.ended_s, ttl_s) if orders.lasting else np.inf
         return flights_of(

@@ -12,6 +12,8 @@ from twins.state import LINK, TELEMETRY_INTERVAL_S, Telemetry, recent_sensors
 
 POLL_S = 0.2
 GATHERING_S = 30.0
+DEAD_MBPS = 1e-4
+"""Below this rate, a query expires before it is answered."""
 TAKEN, HEARD = range(2)
 
 
@@ -85,10 +87,11 @@ class OnReplies:
             now_s = float(max(due_s.min(), min(due_s.max(), now_s + GATHERING_S)))
         self._query(devices[np.isnan(self.latest_s[devices, HEARD])], now_s)
         taken_s, heard_s = self.latest_s[devices].T[..., None]
-        sensors = self._world.fleet.process.states_at(devices, np.nan_to_num(taken_s)).sensors
-        lost = sensors[:, 0, LINK] == 0  # Not even a query gets through.
+        states = self._world.fleet.process.states_at(devices, np.nan_to_num(taken_s))
+        slower_mbps = np.minimum(states.sensors[..., LINK], states.downlink_mbps)
+        lost = slower_mbps[:, 0] < DEAD_MBPS
         self.latest_s[devices[lost]] = heard_s[lost] = np.nan
-        sensors = np.where(np.isnan(heard_s)[..., None], np.nan, sensors)
+        sensors = np.where(np.isnan(heard_s)[..., None], np.nan, states.sensors)
         sensors[..., LINK] = np.nan
         return _told(self, self._world, devices, heard_s, sensors, now_s), now_s
 

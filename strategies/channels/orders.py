@@ -28,6 +28,8 @@ class Orders:
     """By the field of `Instruction`. An entry of None leaves it to the device."""
     trains: bool = True
     """Otherwise the devices score the model."""
+    grace_s: float = 0.0
+    """The end of each wait that a device cannot count on."""
     lasting: bool = False
     """The answers count in whichever round they come, and a checkpoint keeps them."""
     api: Literal["train", "fit"] = "train"

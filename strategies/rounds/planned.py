@@ -1,5 +1,7 @@
 """Synchronous rounds: a planner chooses, and the round closes at its deadline or its quorum."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from strategies.aggregation.aggregator import Aggregator, Changed, Mean, equally
@@ -73,7 +75,7 @@ def orders_for(number: int, model: Arrays, state: RoundState, policy: SubModelPo
     plan, waits_s = state.plan, state.plan.waits_s
     widths = np.ones(len(plan.devices)) if plan.widths is None else plan.widths
     stops = plan.stop_in_time & ~plan.awaited
-    return Orders.of(
+    orders = Orders.of(
         plan.devices,
         policy.cut(number, model, plan.devices, widths),
         waits_s,
@@ -83,6 +85,7 @@ def orders_for(number: int, model: Arrays, state: RoundState, policy: SubModelPo
         time_budget_s=np.where(stops, float(plan.deadline_s), UNSET),
         **plan.told,
     )
+    return replace(orders, grace_s=plan.grace_s)
 
 
 def exchange(

@@ -270,7 +270,9 @@ class TwinPlanner(Planner):
             self.fixed_deadline_s = float(f"{deadline_s * FIXED_DEADLINE_MARGIN:.1g}")
             return self.fixed_deadline_s
         # Misses raise both the back-off and the overhead, which must not feed each other for ever.
-        longest_s = max(LONGEST_CHOSEN_S, LIGHT_WORK_SLACK * float(np.median(job_s)))
+        trips_s = np.nan_to_num(self.estimator.twins.table["round_trip_s"][outlook.devices])
+        needed_s = np.median(job_s[:, 0] + trips_s)
+        longest_s = max(LONGEST_CHOSEN_S, LIGHT_WORK_SLACK * float(needed_s))
         return min(deadline_s * self.back_off, longest_s)
 
     def _lightest(self, outlook: Outlook, deadline_s: float) -> Forecast:

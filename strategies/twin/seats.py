@@ -22,6 +22,7 @@ PROGRESS = 0.8
 """A term has helped if it left the device at most this share of its loss."""
 CLOSING_SHARE = 1 / 3
 SEATS_PER_CLASS = 3
+MOST_FAILURES = 3
 CATCHING_UP = 1.5
 LEAST_WEIGHT, LARGEST_WEIGHT, LARGEST_TOTAL_WEIGHT = 0.05, 0.25, 0.6
 """Bounds on the share of the mean that seats bring, whatever devices say of their losses."""
@@ -58,6 +59,8 @@ class Seat(NamedTuple):
     """Those that it was seated for."""
     absent: bool = False
     """It failed to deliver, and has not answered since."""
+    failures: int = 0
+    """How many times in a row it has failed to deliver."""
 
     def in_term(self, server_round: int) -> bool:
         return server_round <= self.first_round + self.term
@@ -112,7 +115,9 @@ class Seats:
         classes = [each for each in self.tally.neglected(answer) if taught[each] < SEATS_PER_CLASS]
         if self._stands_out_again(device, loss, bar) or classes:
             self._seat(server_round, device, loss, classes)
-        self._change(device, absent=False)
+        # A link may carry scores and no update, and each try keeps a round waiting.
+        if device in self.of and self.of[device].failures < MOST_FAILURES:
+            self._change(device, absent=False)
 
     def in_doubt(self, answer: Answer) -> bool:
         """Say whether it takes another score to tell if a device needs a seat."""
@@ -121,12 +126,12 @@ class Seats:
 
     def note_loss(self, server_round: int, device: int, loss: float, bar: float) -> None:
         """Take in the loss that a device found, as it does before it trains."""
-        self._change(device, last_loss=loss, absent=False)
+        self._change(device, last_loss=loss, absent=False, failures=0)
         if self._stands_out_again(device, loss, bar):
             self._seat(server_round, device, loss, [])
 
     def note_absence(self, device: int) -> None:
-        self._change(device, absent=True)
+        self._change(device, absent=True, failures=self.of[device].failures + 1)
 
     def _change(self, device: int, **fields: Any) -> None:
         if seat := self.of.get(device):

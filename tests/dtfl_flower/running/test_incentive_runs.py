@@ -123,3 +123,17 @@ def test_participants_drift_to_honesty_and_the_ledger_survives_resuming(tmp_path
     assert_same_records(rest, whole)
     pd.testing.assert_frame_equal(rest.payments, whole.payments)
     assert "Reputation" in (rest.folder / "report.html").read_text()
+
+
+def test_a_delay_hides_no_inflater_from_the_audit(tmp_path):
+    values = {"participants.inflating": 0.5, "num-clients": 4, "latency-s": 5.0}
+    run = recorded(tmp_path, {**SMALL, **timed_fleet(tmp_path, [0.1] * 4), **values})
+    ledger = run.payments
+    assert ledger.flagged.tolist() == (ledger.behaviour == "inflating").tolist()
+    np.testing.assert_allclose(ledger.reported_cost[ledger.flagged == 0], 5.2, rtol=1e-3)
+
+
+def test_a_staller_aims_at_the_deadline_and_not_at_its_grace(tmp_path):
+    values = {"strategy": "hierfavg", "participants.stalling": 0.25, "participants.inflation": 3.0}
+    run = recorded(tmp_path, values | {"num-clients": 8, "num-server-rounds": 1})
+    assert "late" not in run.summary["outcomes"]

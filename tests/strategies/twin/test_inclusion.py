@@ -3,6 +3,7 @@
 from collections import defaultdict
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from bench import Bench, recorded, timed_fleet
@@ -188,3 +189,12 @@ def test_every_unit_is_trained_under_a_deadline_that_the_whole_model_cannot_meet
     events = bench.run(12)
     assert all(cost.pruning_ratio for event in events for cost in event.state.costs.values())
     assert (events[-1].arrays["1.weight"] != bench.start["1.weight"]).any(1).all()
+
+
+@pytest.mark.parametrize(("up_mbps", "waits"), [(0, 1), (2e-5, 3)])
+def test_a_site_that_downloads_but_cannot_upload_stops_delaying_the_run(tmp_path, up_mbps, waits):
+    values = sites(tmp_path, PAIRS, [20, 20, 20, 20, up_mbps])
+    fleet = pd.read_csv(values["fleet"]).assign(downlink_mbps=20)
+    fleet.to_csv(values["fleet"], index=False)
+    run = dtfl.run(values, out=tmp_path / "run", quiet=True, report=False)
+    assert (run.rounds.clock_s.diff() > 100).sum() == waits
