@@ -25,6 +25,7 @@ from testbed_links import SERVER, Links, require_isolation
 import dtfl_flower as dtfl
 from dtfl_flower.config.schema import parse_assignments
 from dtfl_flower.launch.local_federation import CONNECTION, LocalFederation
+from dtfl_flower.node.loading import LOADING_ANSWERS
 from twins.state import LINK, StateProcess
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -74,8 +75,10 @@ def run_on_nodes(config: dtfl.Config, folder: Path) -> None:
         flower.environment |= {"no_proxy": SERVER, "NO_PROXY": SERVER}
 
         def begun() -> bool:
-            """As in simulation, the traces start with round 1: once every node has been heard."""
-            heard = (", query: " in flower.log_of(name) for name in fleet.names)
+            """As in simulation, the traces start with round 1: once every node has loaded."""
+            heard = (
+                flower.log_of(name).count(", query: ") > LOADING_ANSWERS for name in fleet.names
+            )
             return any(unfinished.glob("*/config.toml")) and all(heard)
 
         done = threading.Event()

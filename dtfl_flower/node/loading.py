@@ -7,6 +7,7 @@ from contextlib import suppress
 
 WARM_VARIABLE = "DTFL_WARM_NODE"
 """Set in a process that lasts for a whole run."""
+LOADING_ANSWERS = 2
 _queries = itertools.count()
 
 
@@ -16,7 +17,7 @@ def loading(prepare: Callable[[], object] = lambda: None) -> dict[str, bool]:
     The first answer has waited for the app's imports. Only the second query is given the time that
     `prepare` may need.
     """
-    if not os.environ.get(WARM_VARIABLE) or (asked := next(_queries)) > 1:
+    if not os.environ.get(WARM_VARIABLE) or (asked := next(_queries)) >= LOADING_ANSWERS:
         return {}
     if asked:
         with suppress(Exception):  # Its first training says what is wrong.
