@@ -50,6 +50,8 @@ def _rows_of(fleet: Fleet, devices: Ints, time_s: Floats) -> pd.DataFrame:
 
 def export(run_folder: Path, out: Path, console: Console) -> None:
     """Write the fleet that `dtfl replay` would simulate."""
+    if out.exists() and out.resolve().parent == run_folder.resolve():
+        raise InputError(f"{out} is one of the run's own files; choose another --out")
     fitted = fit_fleet(run := Run(run_folder))
     _write([fitted.as_file()], out, console, DIGITS)
     keys = " ".join(

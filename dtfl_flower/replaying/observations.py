@@ -18,6 +18,7 @@ NEEDED = {
     "clients": ("round", "device", "outcome", "started_s", "duration_s", "bytes_up", "bytes_down"),
     "telemetry": ("device", "time_s", *SENSORS, "measured_mbps", "measured_gflops"),
 }
+PLACES = ("partition_id", "num_partitions")
 SAME_MOMENT_S = 0.5
 
 
@@ -32,6 +33,12 @@ def require_real(run: Run) -> None:
         )
     for name, columns in NEEDED.items():
         _require_columns(run, name, columns)
+    _require_columns(run, "telemetry", run.telemetry.columns.intersection(list(PLACES)))
+    for name, column in (("rounds", "clock_s"), ("clients", "started_s")):
+        if (blank := getattr(run, name)[column].isna()).any():
+            raise InputError(
+                f"{run.folder / name}.csv, row {blank.argmax() + 2}: {column} is empty"
+            )
     if not len(run.rounds) or run.clients.duration_s.isna().all():
         raise InputError(f"{run.folder}: no device finished a round, so no link was measured")
 

@@ -9,7 +9,7 @@ from dtfl_flower.replaying.fit import FittedFleet
 from dtfl_flower.replaying.stand_in import CLIENTS
 from twins.base.errors import InputError
 
-OF_THE_FLEET = ("fleet", "resume", "trace.")
+OF_THE_FLEET = ("fleet", "resume", "trace.", "hardware.gflops")
 """Keys and topics that a replay settles itself."""
 IDLE_ON_NODES = ("engine", "api", "out-dir", "latency-s", "server-mbps", "participants.")
 """They played no part in the real run's times, or played it through the measured rates."""
@@ -60,4 +60,5 @@ def replay_values(run: Run, fitted: FittedFleet, overrides: Mapping[str, Any]) -
         values = {key: value for key, value in values.items() if key not in OF_A_SOURCE}
         values |= {"client-column": CLIENTS, "target-accuracy": 0.0}
         values["num-server-rounds"] = int(run.rounds["round"].max())
-    return {**values, **overrides}
+    values |= overrides
+    return values | {"num-clients": values["num-clients"] or len(fitted.examples)}

@@ -19,7 +19,8 @@ _PIECE = "dtfl-piece-{}"
 
 
 def pack(content: RecordDict) -> RecordDict:
-    if sum(record.count_bytes() for record in content.values()) > LARGEST_BYTES:
+    # Flower cannot count a config that holds an empty text or list.
+    if sum(record.count_bytes() for record in content.array_records.values()) > LARGEST_BYTES:
         return content
     data, size = flower.content_to_bytes(content), flower.CHUNK_BYTES
     pieces = [data[start : start + size] for start in range(0, len(data) or 1, size)]

@@ -2,6 +2,7 @@
 
 import math
 import re
+import shutil
 
 import numpy as np
 import pandas as pd
@@ -143,3 +144,23 @@ def test_wrong_folders_are_refused(real, tmp_path):
     with pytest.raises(dtfl.InputError, match="already exists"):
         dtfl.replay(real, out=tmp_path)
     assert (tmp_path / "summary.json").exists()
+
+
+@pytest.mark.parametrize(
+    ("table", "column", "value", "message"),
+    [
+        ("telemetry", "partition_id", "first", "row 2, column partition_id"),
+        ("clients", "started_s", None, "row 2: started_s is empty"),
+    ],
+)
+def test_an_edited_record_is_refused_by_its_row(real, tmp_path, table, column, value, message):
+    path = shutil.copytree(real.folder, tmp_path / "real") / f"{table}.csv"
+    pd.read_csv(path).assign(**{column: value}).to_csv(path, index=False)
+    with pytest.raises(dtfl.InputError, match=message):
+        dtfl.replay(path.parent, out=tmp_path / "replay", **QUIETLY)
+
+
+def test_an_export_replaces_none_of_the_runs_own_files(real):
+    before = (path := real.folder / "rounds.csv").read_bytes()
+    result = CliRunner().invoke(app, ["fleet", "export", str(real.folder), "--out", str(path)])
+    assert result.exit_code == 1 and path.read_bytes() == before
