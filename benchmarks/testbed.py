@@ -16,6 +16,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -57,8 +58,9 @@ def follow(
 
 
 def run_on_nodes(config: dtfl.Config, folder: Path) -> None:
-    with tempfile.TemporaryDirectory() as scratch:
-        # This fills the caches, which the first real run would otherwise pay for alone.
+    # This fills the caches, which the first real run would otherwise pay for alone. The simulated
+    # devices may be too slow to deliver anything.
+    with tempfile.TemporaryDirectory() as scratch, suppress(dtfl.InputError):
         brief = {"num-server-rounds": 1, "engine": "batched", "api": "train"}
         dtfl.run(config.model_dump(), brief, out=Path(scratch, "run"), quiet=True, report=False)
     fleet, unfinished = dtfl.Experiment(config).fleet, folder.with_name(".unfinished")

@@ -55,6 +55,14 @@ class Estimator:
         heard = ~np.isnan(self.twins.table["time_s"][devices, -1])
         return outlook_of(self.twins, devices[heard & (self.samples(devices) > 0)], fleet.now_s())
 
+    def with_busy(self, free: Outlook, most: int) -> Outlook:
+        """Add the other devices of a small fleet: those free just now are mostly the quick."""
+        heard = np.flatnonzero(~np.isnan(self.twins.table["time_s"][:, -1]))
+        if len(heard) > most:
+            return free
+        devices = np.union1d(heard[self.samples(heard) > 0], free.devices)
+        return outlook_of(self.twins, devices, float(free.now_s[0, 0]))
+
     def refresh(self, fleet: FleetView, devices: Ints) -> None:
         self._learn_from_late(fleet)
         self.twins.make_room(devices)

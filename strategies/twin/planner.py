@@ -228,15 +228,17 @@ class TwinPlanner(Planner):
         return job.download_s + job.compute_s + reserve_s(job.step_s, job.upload_s)
 
     def _offer_widths(self, outlook: Outlook) -> None:
-        """Wake more of the model for as long as that would hardly lengthen a round."""
+        """Wake more of the model for as long as that would hardly lengthen a usual device's job."""
         growth, estimator = self.growth, self.estimator
+        known = (
+            estimator.with_busy(outlook, self.settings.candidates) if growth.width < 1 else outlook
+        )
 
         def round_s(width: float) -> float:
             growth.width = width
-            times_s = outlook.overhead_s + self._average_job_s(outlook)
-            quick_s = float(np.quantile(times_s, self.settings.deadline_quantile))
+            usual_s = float(np.median(known.overhead_s + self._average_job_s(known)))
             # Time that a given deadline leaves over is free.
-            return max(quick_s, self.fixed_deadline_s / self.settings.max_work)
+            return max(usual_s, self.fixed_deadline_s / self.settings.max_work)
 
         estimator.widths, estimator.policy.takes_turns = estimator.policy.widths, False
         # Widening cannot be undone, so it waits until some link is more than a guess.
