@@ -7,11 +7,11 @@ from typing import Protocol
 import numpy as np
 
 from simulation.world import World
+from strategies.channels.live import GATHERING_S
 from twins.base.arrays import Floats, Ints
 from twins.state import LINK, TELEMETRY_INTERVAL_S, Telemetry, recent_sensors
 
 POLL_S = 0.2
-GATHERING_S = 30.0
 DEAD_MBPS = 1e-4
 """Below this rate, a query expires before it is answered."""
 TAKEN, HEARD = range(2)
