@@ -160,7 +160,7 @@ def assert_idle_but_alive(setup, events, note):
 
 
 def test_with_nobody_eligible_rounds_are_skipped_with_a_reason(tmp_path):
-    values = {"deadline-s": 1.0, "twin.exploration": 0.0}
+    values = {"deadline-s": 1.0, "twin.exploration": 0.0, "link-sensor": True, "latency-s": 0.0}
     setup = on_trace(tmp_path, "a,0,1e-9,1,1", "b,0,1e-9,1,1", **values)
     events = setup.run(3)
     assert_idle_but_alive(setup, events, "none of the 2 polled devices is likely to finish")
@@ -177,7 +177,7 @@ def test_with_nobody_finishing_the_run_goes_on_and_the_twins_take_note(tmp_path)
 
 
 def test_exploration_gives_a_fleet_that_looks_hopeless_a_try(tmp_path):
-    values = {"deadline-s": 1.0, "twin.exploration": 0.1}
+    values = {"deadline-s": 1.0, "twin.exploration": 0.1, "link-sensor": True, "latency-s": 0.0}
     plans = [e.state.plan for e in on_trace(tmp_path, "a,0,1e-9,1,1", **values).run(12)]
     tried = [plan for plan in plans if len(plan.devices)]
     assert tried
