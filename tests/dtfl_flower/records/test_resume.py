@@ -94,7 +94,7 @@ def test_a_finished_run_can_be_extended_through_the_config_key(tmp_path):
     """`twin` paces itself by the rounds planned, so it may differ from a run planned that long."""
     before = run(tmp_path / "twin", {"num-server-rounds": 3}).rounds
     after = run(None, {"resume": str(tmp_path / "twin")}).rounds
-    assert after[:3].to_csv() == before.to_csv()
+    assert after[:3].equals(before.astype(after.dtypes))
     assert after["round"].tolist() == list(range(1, 8))
 
     run(tmp_path / "parts", {"num-server-rounds": 3, "strategy": "oort"})
