@@ -15,7 +15,9 @@ from strategies.channels.channel import Channel
 from strategies.channels.scoring import Score, ask, evaluating_nodes, questions, scores_in
 from strategies.incentives.quality import Judge
 from strategies.planning.patience import final_wait_s
+from strategies.planning.plan import RoundState
 from strategies.rounds.algorithm import Algorithm
+from strategies.rounds.planned import STRAGGLING
 from strategies.submodels.policy import SubModel
 from twins.base.arrays import Arrays
 from twins.base.errors import InputError
@@ -46,7 +48,7 @@ class _Federated:
     def __call__(self, arrays: Arrays, final: bool) -> dict[str, Any] | None:
         channel = self.channel
         devices = evaluating_nodes(channel, final)
-        wait_s = self.strategy.state.plan.deadline_s if hasattr(self.strategy, "state") else 0.0
+        wait_s = _round_wait_s(self.strategy.state) if hasattr(self.strategy, "state") else 0.0
         if final:
             devices = np.setdiff1d(devices, list(self.silent.difference(channel.available())))
             wait_s = max(final_wait_s(wait_s), self.wait_s)
@@ -94,3 +96,10 @@ def judge_for(experiment: Experiment) -> Judge:
         x, y = data.x_train[rows], data.y_train[rows]
     evaluator = Evaluator(experiment.model, config.device, experiment.task)
     return Judge(lambda arrays: evaluator.load(arrays).logits(x).numpy(), y, settings)
+
+
+def _round_wait_s(state: RoundState) -> float:
+    """A node that was waited for beyond the deadline may take as long again. A question that
+    expired would keep it out of the next rounds."""
+    deadline_s, slowest_s = state.plan.deadline_s, max(state.arrivals_s.values(), default=0.0)
+    return deadline_s if slowest_s <= deadline_s else STRAGGLING * slowest_s

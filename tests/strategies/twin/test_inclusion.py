@@ -56,7 +56,7 @@ def test_a_slow_site_is_learnt_in_the_default_rounds(tmp_path):
         ([20, 20, 0.3, 0.02, 1], 1, {"seed": 1}),
         ([20] * 5, [1, 1, 1, 1, 1e-5], {}),
         ([20, 20, 20, 20, 0.1], 1, {"cohort-size": 2}),
-        ([20, 20, 20, 20, 1], 1, {"deadline-s": 0.5}),
+        ([20, 20, 20, 20, 1], 1, {"deadline-s": 0.5, "latency-s": 0.0}),
     ],
     ids=["far slower", "several", "slow to compute", "small cohort", "a deadline given"],
 )
