@@ -20,11 +20,12 @@ from sensor_net import WINDOW_SHAPE, sensor
 from timing import Figures, compared, in_turns, show
 from torch import nn
 
-from dtfl_flower.config.learning import TrainingSettings
+from dtfl_flower.config.training import TrainingSettings
 from dtfl_flower.running.memory import steady_memory
 from dtfl_flower.tasks.models.built_in import build_model
 from dtfl_flower.tasks.models.description import describe_model
-from dtfl_flower.training.jobs import Job, batches_of
+from dtfl_flower.training.batches import batches_of
+from dtfl_flower.training.jobs import Job
 from dtfl_flower.training.trainer import Trainer
 
 EXAMPLES = 60_000

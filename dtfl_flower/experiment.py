@@ -18,13 +18,13 @@ from dtfl_flower.data.partitions import partition
 from dtfl_flower.data.schema import Schema
 from dtfl_flower.data.stored_task import StoredTask, rules_of
 from dtfl_flower.data.validation import without_validation
-from dtfl_flower.tasks.classification import task_of
 from dtfl_flower.tasks.models.built_in import require_repeatable, starts_at_random
 from dtfl_flower.tasks.models.copying import copy_model
 from dtfl_flower.tasks.models.description import describe_model
 from dtfl_flower.tasks.models.frozen import Frozen
 from dtfl_flower.tasks.task import Task
 from dtfl_flower.training.clients import Clients
+from dtfl_flower.training.task_choice import task_of
 from simulation.fleets.fleet import Fleet, ideal_fleet, square_fleet, synthetic_fleet, trace_fleet
 from strategies.planning.estimator import Estimator
 from strategies.rounds.growth import why_no_growth
@@ -87,19 +87,17 @@ class Experiment:
 
     def _new_model(self) -> nn.Module:
         config = self.config
-        return self.task.build_model(config.model, self.input_shape, self._classes, config.seed)
+        return self.task.build_model(
+            config.model, self.input_shape, self.schema.outputs, config.seed
+        )
 
     def check_model(self) -> None:
         if is_reference(name := self.config.model):
             require_repeatable(name, self.model, copy_model(self._new_model()), self.input_shape)
 
-    @property
+    @cached_property
     def task(self) -> Task:
-        return task_of(self.config)
-
-    @property
-    def _classes(self) -> int:
-        return len(self.classes)
+        return task_of(self.config, self.schema)
 
     @property
     def input_shape(self) -> tuple[int, ...]:
@@ -137,7 +135,7 @@ class Experiment:
         if width == 1:
             return 1.0
         reason = why_no_growth(self._coupled_layout)
-        if not (reason or starts_at_random(config.model, self.input_shape, self._classes)):
+        if not (reason or starts_at_random(config.model, self.input_shape, self.schema.outputs)):
             reason = "not all of its weights are drawn at random"
         has_begun = config.resume and Path(config.resume, "config.toml").exists()
         if reason and config.start_width and not has_begun:

@@ -1,4 +1,4 @@
-"""Settings of the data, its split over devices, and local training."""
+"""Settings of the data, and its split over devices."""
 
 import re
 from typing import Literal
@@ -12,6 +12,8 @@ ON_NODES = "on-nodes"
 PARQUET_SUFFIXES = (".parquet", ".pq")
 TABLE_SUFFIXES = (".csv", ".tsv", ".data", ".csv.gz", ".tsv.gz", *PARQUET_SUFFIXES)
 BUILT_IN_MODELS = ("mlp", "2nn", "lenet", "cnn", "resnet18")
+PRETRAINED = "hf:"
+"""Begins the name of a model of Hugging Face's, or of a folder that holds one."""
 
 
 class DataSettings(Settings):
@@ -98,18 +100,3 @@ class PartitionSettings(Settings):
     """Classes for each device under `labels`."""
     samples_per_client: int = Field(0, ge=0)
     """The most examples a device holds; 0 is no cap. `sampled` needs it."""
-
-
-class TrainingSettings(Settings):
-    local_epochs: int = Field(1, ge=1)
-    """Passes over its data that a device makes in a round."""
-    batch_size: int = Field(32, ge=1)
-    """Examples in a local step."""
-    learning_rate: float = Field(0.05, gt=0)
-    """Step size of local SGD."""
-    momentum: float = Field(0.0, ge=0, lt=1)
-    """Momentum of local SGD, which starts from zero each round."""
-    weight_decay: float = Field(0.0, ge=0)
-    """L2 penalty of local SGD."""
-    device: Literal["auto", "cpu", "cuda"] = "auto"
-    """Where training and evaluation run; `auto` takes a GPU if there is one."""

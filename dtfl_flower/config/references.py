@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from dtfl_flower import PACKAGES
+from dtfl_flower.config.learning import PRETRAINED
 from twins.base.errors import InputError
 
 BUNDLE_HINT = (
@@ -17,7 +18,8 @@ BUNDLE_HINT = (
 
 
 def is_reference(value: str) -> bool:
-    return re.fullmatch(r"[A-Za-z_][\w.]*:[A-Za-z_][\w.]*", value) is not None
+    named = re.fullmatch(r"[A-Za-z_][\w.]*:[A-Za-z_][\w.]*", value) is not None
+    return named and not value.startswith(PRETRAINED)
 
 
 def references_in(values: Mapping[str, Any]) -> dict[str, str]:

@@ -17,9 +17,11 @@ from dtfl_flower.config.learning import (
     TABLE_SUFFIXES,
     PartitionSettings,
     TaskSettings,
-    TrainingSettings,
 )
+from dtfl_flower.config.lora import LoraSettings
+from dtfl_flower.config.metrics import MetricSettings
 from dtfl_flower.config.migration import OLD_CLOCK, as_stored, upgraded
+from dtfl_flower.config.training import TrainingSettings
 from predictor.settings import PredictorSettings
 from simulation.conduct import ParticipantSettings
 from simulation.fleets.settings import NetworkSettings, TraceSettings
@@ -67,7 +69,7 @@ class RunSettings(Settings):
     api: Literal["train", "fit"] = "train"
     """`fit` runs the strategy's `configure_fit` face with a NumPyClient."""
     model: str = "mlp"
-    """`mlp`, `2nn`, `lenet`, `cnn`, `resnet18` or `module:callable`."""
+    """`mlp`, `2nn`, `lenet`, `cnn`, `resnet18`, `gru`, `hf:OWNER/NAME` or `module:callable`."""
     model_mbit: float = Field(0.0, ge=0)
     """The size at which the whole model is charged, to follow a paper; 0 is its true size."""
     fleet: str = "auto"
@@ -80,8 +82,6 @@ class RunSettings(Settings):
     fleet, the nodes to wait for before the first round."""
     num_server_rounds: int = Field(30, ge=1)
     """The most rounds to run."""
-    target_accuracy: float = Field(0.0, ge=0, le=1)
-    """Stop once the mean of the last three evaluations reaches this; 0 is off."""
     max_clock_s: float = Field(0.0, ge=0)
     """Stop after the round in which the clock passes this; 0 is off."""
     evaluate_every: int = Field(1, ge=1)
@@ -97,8 +97,15 @@ class RunSettings(Settings):
 
 
 class Config(
-    TrainingSettings, PartitionSettings, TaskSettings, NetworkSettings, RoundSettings, RunSettings
+    TrainingSettings,
+    PartitionSettings,
+    TaskSettings,
+    MetricSettings,
+    NetworkSettings,
+    RoundSettings,
+    RunSettings,
 ):
+    lora: LoraSettings = Field(default_factory=LoraSettings)
     twin: TwinSettings = Field(default_factory=TwinSettings)
     pruning: PruningSettings = Field(default_factory=PruningSettings)
     predictor: PredictorSettings = Field(default_factory=PredictorSettings)

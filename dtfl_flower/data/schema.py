@@ -68,6 +68,11 @@ class Schema(Stated):
         return self
 
     @property
+    def outputs(self) -> int:
+        """How many numbers the model gives for an example."""
+        return len(self.classes)
+
+    @property
     def widths(self) -> dict[str, int]:
         return widths_of(self.columns, self.hashed)
 

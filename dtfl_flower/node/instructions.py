@@ -6,7 +6,7 @@ from typing import Any
 from flwr.app import ArrayRecord, Message
 from pydantic import ValidationError
 
-from dtfl_flower.config.learning import TrainingSettings
+from dtfl_flower.config.training import TrainingSettings
 from strategies.protocol.contract import ARRAYS, CONFIG, Hyperparameters, Instruction
 from strategies.protocol.flower_internals import config_of
 from twins.base.errors import InputError

@@ -19,9 +19,9 @@ from dtfl_flower.node.frozen_cache import require_held
 from dtfl_flower.node.holding import agreed_schema, stamp_of
 from dtfl_flower.node.identity import name_of, partition_of
 from dtfl_flower.node.own_data import load_own_data
-from dtfl_flower.tasks.classification import task_of
-from dtfl_flower.tasks.models.frozen import Frozen
+from dtfl_flower.tasks.models.frozen import Frozen, exchanged_names
 from dtfl_flower.training.clients import Clients
+from dtfl_flower.training.task_choice import builder_of, task_of
 from twins.base.arrays import Shape
 from twins.base.errors import InputError
 
@@ -66,14 +66,14 @@ def _config(folder: Path, *run_config: tuple[str, Any]) -> Config:
 
 @lru_cache(maxsize=1)
 def _built(config: Config, input_shape: Shape, outputs: int) -> Frozen:
-    task = task_of(config)
-    model = task.build_model(config.model, input_shape, outputs, config.seed)
-    return Frozen(model, task.exchanged(model))
+    model = builder_of(config)(config.model, input_shape, outputs, config.seed)
+    return Frozen(model, exchanged_names(model))
 
 
 def _clients(config: Config, data: Dataset, split: Partition) -> _Kept:
-    frozen = _built(config, data.input_shape, data.num_classes)
-    return Clients(frozen.model, data, split, config, config.seed, task_of(config)), frozen
+    frozen = _built(config, data.input_shape, data.schema.outputs)
+    task = task_of(config, data.schema)
+    return Clients(frozen.model, data, split, config, config.seed, task), frozen
 
 
 @lru_cache(maxsize=1)

@@ -90,7 +90,7 @@ def _on_real_nodes(config: Config, grid: Grid) -> tuple[Experiment, Channel]:
 
 
 def _supply(experiment: Experiment) -> Supply:
-    return Supply(experiment.frozen, experiment.input_shape, len(experiment.classes))
+    return Supply(experiment.frozen, experiment.input_shape, experiment.schema.outputs)
 
 
 def simulated_channel(experiment: Experiment, workers: Workers) -> SimulatedChannel:

@@ -6,7 +6,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from dtfl_flower.config.learning import TrainingSettings
+from dtfl_flower.config.training import TrainingSettings
 
 Gradient = Tensor | Callable[[Tensor, float], None] | None
 """A function adds a multiple of the gradient to a tensor, so that it need never be stored.
@@ -51,3 +51,9 @@ class Sgd:
                 target.add_(gradient, alpha=factor)
             if momentum:
                 weight.add_(target, alpha=-rate)
+
+
+def local_optimiser(
+    weights: list[Tensor], settings: TrainingSettings, proximal_mu: float
+) -> Optimiser:
+    return Sgd(weights, settings, proximal_mu)

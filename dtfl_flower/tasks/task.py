@@ -1,32 +1,32 @@
 """What is being learnt. Training and evaluation know of it only through `Task`."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dtfl_flower.config.learning import TrainingSettings
-from dtfl_flower.tasks.optimisers import Optimiser
-from twins.base.arrays import Bools, Shape
+from dtfl_flower.config.training import TrainingSettings
+from dtfl_flower.tasks.models.built_in import build_model
+from dtfl_flower.tasks.models.calling import heads_of
+from dtfl_flower.tasks.models.frozen import exchanged_names
+from dtfl_flower.tasks.optimisers import Optimiser, local_optimiser
+from dtfl_flower.tasks.scores import Scores
+from twins.base.arrays import Bools, Ints, Shape
 
 Objective = Callable[[Sequence[Tensor], Tensor], tuple[Tensor, Tensor]]
 """From a model's outputs and the targets, to the losses to report and the losses to minimise.
 
 Each tensor is [device, example, ...], for the first devices of those that it was made for."""
-
-
-@dataclass(frozen=True)
-class Evaluation:
-    accuracy: float
-    loss: float
-    worst_class_accuracy: float
-    class_examples: list[int] = field(default_factory=list)
-    class_correct: list[int] = field(default_factory=list)
-    class_losses: list[float] = field(default_factory=list)
-    """By class: how many examples there were, how many were right, and their summed loss."""
+Builder = Callable[[str, Shape, int, int], nn.Module]
+"""From a model's name, one example's shape, the number of outputs and a seed, to a new model whose
+weights depend on those alone."""
+Batcher = Callable[[np.ndarray, int, np.random.Generator], Iterable[Ints]]
+"""From a device's targets and the batch size, to one epoch's batches, as positions among them."""
+Augmenter = Callable[[Tensor, Tensor, np.random.Generator], tuple[Tensor, Tensor]]
+"""From one device's batch of inputs and targets, to what it trains on in their place."""
 
 
 class Labelling(Protocol):
@@ -39,23 +39,20 @@ class Labelling(Protocol):
     def flip_around(self) -> int | None: ...
 
 
-class Task(Protocol):
-    def build_model(self, name: str, input_shape: Shape, outputs: int, seed: int) -> nn.Module:
-        """Return a new model whose weights depend on `seed` alone."""
+@dataclass(frozen=True)
+class Task:
+    """A kind of model or a user's own task replaces some of these parts."""
 
-    def exchanged(self, model: nn.Module) -> list[str]:
-        """Name the tensors that are sent. Every device holds the rest, which never change."""
-
-    def outputs(self, model: nn.Module, x: Tensor) -> list[Tensor]:
-        """Return the answers to a batch, and then whatever else the objective needs."""
-
-    def objective(self, devices: Sequence[Labelling], processor: torch.device) -> Objective:
-        """Return the losses of devices that train together."""
-
-    def optimiser(
-        self, weights: list[Tensor], settings: TrainingSettings, proximal_mu: float
-    ) -> Optimiser:
-        """Return the update rule for weights that have devices on their first axis."""
-
-    def metrics(self, answers: Tensor, y: np.ndarray) -> Evaluation:
-        """Score the answers to some examples."""
+    objective: Callable[[Sequence[Labelling], torch.device], Objective]
+    """Returns the losses of devices that train together."""
+    scores: Scores
+    build_model: Builder = build_model
+    exchanged: Callable[[nn.Module], list[str]] = exchanged_names
+    """Names the tensors that are sent. Every device holds the rest, which never change."""
+    outputs: Callable[[nn.Module, Tensor], list[Tensor]] = heads_of
+    """Returns the answers to a batch, and then whatever else the objective needs."""
+    optimiser: Callable[[list[Tensor], TrainingSettings, float], Optimiser] = local_optimiser
+    """Takes weights that have devices on their first axis, and FedProx's mu."""
+    batches: Batcher | None = None
+    """By default an epoch is a fresh shuffle."""
+    augment: Augmenter | None = None

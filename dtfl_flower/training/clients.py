@@ -3,22 +3,20 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from functools import cached_property, lru_cache
-from itertools import groupby
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 from torch import nn
 
-from dtfl_flower.config.learning import TrainingSettings
+from dtfl_flower.config.training import TrainingSettings
 from dtfl_flower.data.datasets import Dataset
 from dtfl_flower.data.partitions import Partition
 from dtfl_flower.tasks.models.calling import scalable_weights
-from dtfl_flower.tasks.models.shrinking import shrink
 from dtfl_flower.tasks.models.state import shapes_of
 from dtfl_flower.tasks.task import Task
-from dtfl_flower.training.evaluation import Evaluator
 from dtfl_flower.training.jobs import Job, Trained
+from dtfl_flower.training.scoring import Scoring
 from dtfl_flower.training.trainer import Trainer
 from strategies.aggregation.aggregator import Updates
 from strategies.aggregation.intake import Intake
@@ -28,10 +26,8 @@ from strategies.protocol.contract import (
     HELD_CLASSES,
     LARGEST_REPORT,
     Hyperparameters,
-    Instruction,
     Report,
 )
-from strategies.submodels.masks import Mask
 from strategies.submodels.padding import Outline, Padding
 from strategies.submodels.policy import SubModel
 from twins.base.arrays import Arrays, Bools, Ints
@@ -63,7 +59,7 @@ class Clients:
         self._trainer = Trainer(model, data.x_train, data.y_train, settings, task)
         self.shapes, self.frozen = shapes_of(model), self._trainer.frozen
         self._weight_names = [name for name, p in model.named_parameters() if p.requires_grad]
-        self._narrow_evaluator = lru_cache(1)(self._evaluator_under)
+        self.score = Scoring(self._trainer, data, partition, seed)
 
     def work(self, orders: Orders, intake: Intake | None) -> list[Reply]:
         """Be a simulated fleet's workers. Each piece is folded in before the next is trained."""
@@ -124,46 +120,6 @@ class Clients:
                     sent = Updates.of_one(own.devices[0], arrays, own.weights[0], model.mask)
                     yield Piece([row], sent, [report])
 
-    def score(self, orders: Orders) -> Iterator[dict[str, Any]]:
-        """Yield the metrics of the model that was sent, on each device's examples."""
-        for model, rows in groupby(range(len(orders.devices)), orders.models.__getitem__):
-            evaluator = self._narrow_evaluator(model.mask.packed) if model.mask else self.evaluator
-            evaluator.load(model.arrays)
-            for row in rows:
-                yield self._metrics(evaluator, int(orders.devices[row]), orders.instruction(row))
-
-    def _metrics(self, evaluator: Evaluator, device: int, asked: Instruction) -> dict[str, Any]:
-        x, y, labels = self.data.x_test, self.data.y_test, self.data.y_test
-        if not asked.held_out:
-            labels = self.data.y_train[rows := self.partition.indices(device)]
-            if steps := asked.local_steps:
-                rng = stream(self._seed, "scoring", asked.server_round, device)
-                rows = rows[_class_by_class(labels, rng)[: steps * self._settings.batch_size]]
-            x, y = self.data.x_train[rows], self.data.y_train[rows]
-        if not len(y):
-            return {"num-examples": 0}
-        scores = self._task.metrics(evaluator.logits(x), y)
-        # A sample has the classes in other proportions than the device's data.
-        scored = np.array(scores.class_examples)
-        weights = np.bincount(labels, minlength=len(scored)) / np.maximum(scored, 1)
-        return {
-            "num-examples": len(y),
-            "loss": float(weights @ scores.class_losses / (weights @ scored)),
-            "accuracy": float(weights @ scores.class_correct / (weights @ scored)),
-            "class-examples": scores.class_examples,
-            "class-correct": scores.class_correct,
-            "class-losses": scores.class_losses,
-        }
-
-    @cached_property
-    def evaluator(self) -> Evaluator:
-        return Evaluator(self.model, self._settings.device, self._task)
-
-    def _evaluator_under(self, packed: bytes) -> Evaluator:
-        shared = {name: tensor.detach() for name, tensor in self.frozen.tensors.items()}
-        narrow = shrink(self.model, Mask.unpack(packed, self.shapes), shared=shared)
-        return Evaluator(narrow, self._settings.device, self._task)
-
     def _padding(self, model: SubModel) -> Padding | None:
         """The frozen tensors that the mask cuts are padded too."""
         if not (mask := model.mask):
@@ -203,17 +159,11 @@ class Clients:
                 mu,
                 self._classes(examples) if own else None,
                 full,
-                self._num_classes - 1 if flips else None,
+                self.data.num_classes - 1 if flips else None,
             )
 
-    @cached_property
-    def _num_classes(self) -> int:
-        """Ask the model: a node's own data need not hold every class."""
-        example = np.ones((1, *self.data.input_shape), self.data.x_train.dtype)
-        return int(self.evaluator.logits(example).shape[1])
-
     def _classes(self, examples: Ints) -> Bools:
-        return np.bincount(self.data.y_train[examples], minlength=self._num_classes) > 0
+        return np.bincount(self.data.y_train[examples], minlength=self.data.num_classes) > 0
 
     def _noised(self, arrays: Arrays, job: Job, deviation: float | None) -> Arrays:
         return arrays | {
@@ -221,13 +171,6 @@ class Clients:
             for name in self._weight_names
             if deviation
         }
-
-
-def _class_by_class(labels: Ints, rng: np.random.Generator) -> Ints:
-    """Shuffle so that the classes take turns, and the first few examples hold even a rare one."""
-    order = np.lexsort((chance := rng.random(len(labels)), labels))
-    turns = np.arange(len(labels)) - np.searchsorted(labels[order], labels[order])
-    return order[np.lexsort((chance[order], turns))]
 
 
 def _reports(trained: Trained) -> list[Report]:

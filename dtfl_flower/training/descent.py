@@ -9,6 +9,7 @@ from torch import Tensor
 
 from dtfl_flower.tasks.optimisers import Gradient, Optimiser
 from dtfl_flower.tasks.task import Objective
+from dtfl_flower.training.batches import Feed
 from twins.base.arrays import Arrays, Floats, Ints
 
 OORT_BATCH_WEIGHT = 0.2
@@ -34,7 +35,7 @@ def descend(
     learners: Learners,
     objective: Objective,
     optimiser: Optimiser,
-    data: tuple[Tensor, Tensor],
+    feed: Feed,
     rows: Ints,
     width_step: int,
     stop: Stop,
@@ -43,21 +44,21 @@ def descend(
 
     `rows` is from `batches_of`, and the devices that still train are always its first. Batches are
     padded to a multiple of `width_step`."""
-    (x, y), real = data, rows >= 0
+    x, real = feed.x, rows >= 0
     counts = real.sum(2)
     shares = torch.from_numpy(real / np.maximum(counts, 1, dtype=np.float32)[..., None]).to(
         x.device
     )
     # A device pads with an example of its own, as another's might not be finite.
     indices = torch.from_numpy(np.where(real, rows, rows[0, :, :1])).to(x.device)
-    targets, losses = y[indices], torch.zeros_like(shares)
+    losses = torch.zeros_like(shares)
     widths = (-(-counts.max(1) // width_step) * width_step).clip(max=counts.max())
     extents = zip((counts > 0).sum(1).tolist(), widths.tolist(), strict=True)
     for step, (devices, width) in enumerate(extents):
         batch = step, slice(devices), slice(width)
-        inputs = x.index_select(0, indices[batch].flatten()).unflatten(0, (devices, width))
+        inputs, targets = feed.batch(indices[batch], counts[step, :devices])
         outputs = learners.outputs(inputs, counts[step, :devices])
-        reported, minimised = objective(outputs, targets[batch])
+        reported, minimised = objective(outputs, targets)
         losses[batch] = reported.detach()
         # Passing the shares to autograd instead would import SymPy, a second on every message.
         optimiser.step(learners.gradients((minimised * shares[batch]).sum()), devices)

@@ -13,7 +13,8 @@ from dtfl_flower.tasks.models.frozen import Frozen
 from dtfl_flower.tasks.models.shrinking import shrink
 from dtfl_flower.tasks.models.state import arrays_of, load_arrays, tensors_of
 from dtfl_flower.tasks.processors import full_precision, processor_named
-from dtfl_flower.tasks.task import Evaluation, Task
+from dtfl_flower.tasks.scores import Evaluation
+from dtfl_flower.tasks.task import Task
 from dtfl_flower.training.stacked.products import fastest_for
 from dtfl_flower.training.stacked.program import Program
 from dtfl_flower.training.stacked.stack import Stack
@@ -75,4 +76,4 @@ class Evaluator:
         return self
 
     def __call__(self, arrays: Arrays, x: np.ndarray, y: np.ndarray) -> Evaluation:
-        return self._task.metrics(self.load(arrays).logits(x), y)
+        return self._task.scores.evaluate(self.load(arrays).logits(x), y)

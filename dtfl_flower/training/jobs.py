@@ -1,6 +1,5 @@
-"""One device's training: what is asked, the order of its examples, and what comes of it."""
+"""One device's training: what is asked, and what comes of it."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -51,20 +50,3 @@ class Trained:
 
     def arrays_of(self, place: int) -> Arrays:
         return {name: values[place, ...] for name, values in self.arrays.items()}
-
-
-def batches_of(jobs: Sequence[Job], batch_size: int) -> Ints:
-    """Return rows of the training set, [step, device, example], padded with -1.
-
-    Each epoch is a fresh shuffle, unless it is a single batch."""
-    widths = [job.batch_width(batch_size) for job in jobs]
-    rows = np.full((max(job.steps for job in jobs), len(jobs), max(widths)), -1)
-    for device, (job, width) in enumerate(zip(jobs, widths, strict=True)):
-        count = len(job.examples)
-        per_epoch = -(-count // width)
-        epochs = np.empty((-(-job.steps // per_epoch), per_epoch * width), int)
-        epochs[:, :count], epochs[:, count:] = job.examples, -1
-        for epoch in range(len(epochs) if per_epoch > 1 else 0):
-            job.rng.shuffle(epochs[epoch, :count])
-        rows[: job.steps, device, :width] = epochs.reshape(-1, width)[: job.steps]
-    return rows

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dtfl_flower.config.learning import TrainingSettings
+from dtfl_flower.config.training import TrainingSettings
 from dtfl_flower.tasks.classification import CLASSIFICATION
 from dtfl_flower.tasks.models.calling import in_mode
 from dtfl_flower.tasks.models.copying import copy_model, has_hooks
@@ -27,8 +27,9 @@ from dtfl_flower.tasks.processors import (
     seeded,
 )
 from dtfl_flower.tasks.task import Task
+from dtfl_flower.training.batches import Feed, batches_of
 from dtfl_flower.training.descent import Learners, Stop, descend, summarise
-from dtfl_flower.training.jobs import Job, Trained, batches_of
+from dtfl_flower.training.jobs import Job, Trained
 from dtfl_flower.training.single import SingleDevice
 from dtfl_flower.training.stacked import packing
 from dtfl_flower.training.stacked.products import fastest_for
@@ -59,13 +60,13 @@ class Trainer:
         settings: TrainingSettings,
         task: Task = CLASSIFICATION,
     ) -> None:
-        self.model, self.settings, self._task = model, settings, task
+        self.model, self.settings, self.task = model, settings, task
         self._processor = processor_named(settings.device)
         self._data = (
             torch.from_numpy(x).to(self._processor),
             torch.from_numpy(y).to(self._processor),
         )
-        self._x, self.frozen = x, Frozen(model, task.exchanged(model))
+        self._x, self._y, self.frozen = x, y, Frozen(model, task.exchanged(model))
         self._programs: dict[object, Program | None] = {}
 
     def overridden(self, values: Mapping[str, Any]) -> Self:
@@ -140,21 +141,21 @@ class Trainer:
         if size not in self._programs:
             batches = [self._examples(each) for each in {1, 2, size}]
             whole, hooked = in_mode(copy_model(self.model), True), has_hooks(self.model)
-            self._programs[size] = None if hooked else program_of(whole, self._task, batches)
+            self._programs[size] = None if hooked else program_of(whole, self.task, batches)
         if not (job.mask and self._programs[size]):
             return self._programs[size]
         if (form := _form_of(job)) not in self._programs:
             narrow = in_mode(shrink(self.model, job.mask, job.scaling), True)
-            self._programs[form] = program_of(narrow, self._task, [self._examples(2)])
+            self._programs[form] = program_of(narrow, self.task, [self._examples(2)])
         return self._programs[form]
 
     @cached_property
     def _draws(self) -> bool:
-        return draws_at_random(self.model, self._task, self._examples(2))
+        return draws_at_random(self.model, self.task, self._examples(2))
 
     @cached_property
     def _channels_last(self) -> bool:
-        return takes_channels_last(self.model, self._task, self._examples(2))
+        return takes_channels_last(self.model, self.task, self._examples(2))
 
     def _pieces(self, groups: list[_Piece], jobs: Sequence[Job], lanes: int) -> list[_Piece]:
         """The pieces, and the jobs in each, are longest first."""
@@ -172,7 +173,10 @@ class Trainer:
     def _train(
         self, piece: _Piece, jobs: list[Job], stop: Stop, channels_last: bool, alone: bool
     ) -> Trained:
-        rows, first = batches_of(jobs, self.settings.batch_size), jobs[0]
+        rows, first = (
+            batches_of(jobs, self.settings.batch_size, self.task.batches, self._y),
+            jobs[0],
+        )
         starts = [job.start for job in jobs]
         turned = channels_last and not piece.program
         layout = torch.channels_last if turned else torch.preserve_format
@@ -191,11 +195,12 @@ class Trainer:
                 model = shrink(self.model, first.mask, first.scaling, shared=shared)
                 if channels_last:
                     model.to(memory_format=torch.channels_last)
-                learners = SingleDevice(model, self._task, starts[0], self._processor)
-            objective = self._task.objective(jobs, self._processor)
-            optimiser = self._task.optimiser(learners.weights, self.settings, first.proximal_mu)
+                learners = SingleDevice(model, self.task, starts[0], self._processor)
+            objective = self.task.objective(jobs, self._processor)
+            optimiser = self.task.optimiser(learners.weights, self.settings, first.proximal_mu)
             width_step = WIDTH_STEP if piece.program and piece.program.convolves else 1
-            done = descend(learners, objective, optimiser, self._data, rows, width_step, stop)
+            feed = Feed(*self._data, self.task.augment, [job.rng for job in jobs])
+            done = descend(learners, objective, optimiser, feed, rows, width_step, stop)
         figures = summarise(*done, [len(job.examples) for job in jobs])
         return Trained(piece.positions, learners.arrays(), *figures)
 

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from dtfl_flower.config.learning import TrainingSettings
+from dtfl_flower.config.training import TrainingSettings
 from dtfl_flower.tasks.models.state import arrays_of
 from dtfl_flower.training.jobs import Job
 from dtfl_flower.training.trainer import Trainer

@@ -24,6 +24,11 @@ def frozen_names(model: nn.Module) -> list[str]:
     ]
 
 
+def exchanged_names(model: nn.Module) -> list[str]:
+    frozen = set(frozen_names(model))
+    return [name for name in tensors_of(model) if name not in frozen]
+
+
 @torch.no_grad()
 def note_moving(model: nn.Module, trial: nn.Module, example: Tensor) -> None:
     """A weight with no gradient may still be written in training, as a running average of another

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from dtfl_flower.config.learning import TrainingSettings
+from dtfl_flower.config.training import TrainingSettings
 from dtfl_flower.training.jobs import Job
 from dtfl_flower.training.stacked.program import Program
 

@@ -11,9 +11,8 @@ from torch import nn
 import dtfl_flower as dtfl
 from dtfl_flower.records.frozen_store import FROZEN
 from dtfl_flower.records.weights import WEIGHTS, read_weights
-from dtfl_flower.tasks.classification import Classification
 from dtfl_flower.tasks.models.frozen import Frozen
-from dtfl_flower.tasks.models.state import arrays_of, tensors_of
+from dtfl_flower.tasks.models.state import arrays_of
 from dtfl_flower.training.jobs import Job
 from dtfl_flower.training.trainer import Trainer
 from strategies.channels.orders import Orders
@@ -30,7 +29,7 @@ def run(out, model="body", resume=False, **keys):
 
 def send_everything(patch):
     """As versions did whose checkpoints are of format 2."""
-    patch.setattr(Classification, "exchanged", lambda task, model: list(tensors_of(model)))
+    patch.setattr("dtfl_flower.tasks.models.frozen.frozen_names", lambda model: [])
 
 
 def assert_same_model(one, other):

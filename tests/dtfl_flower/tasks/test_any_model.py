@@ -15,7 +15,7 @@ from torch.nn.utils import parametrizations, prune
 from torch.utils.checkpoint import checkpoint
 
 import dtfl_flower as dtfl
-from dtfl_flower.config.learning import TrainingSettings
+from dtfl_flower.config.training import TrainingSettings
 from dtfl_flower.tasks.models.built_in import build_model
 from dtfl_flower.tasks.models.calling import logits_of
 from dtfl_flower.tasks.models.shrinking import shrink

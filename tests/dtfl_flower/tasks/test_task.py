@@ -7,10 +7,10 @@ from pieces import by_job
 from torch import nn
 from torch.nn import functional
 
-from dtfl_flower.config.learning import TrainingSettings
-from dtfl_flower.tasks.classification import CLASSIFICATION, Classification
+from dtfl_flower.config.training import TrainingSettings
+from dtfl_flower.tasks.classification import CLASSIFICATION
 from dtfl_flower.tasks.models.state import arrays_of
-from dtfl_flower.tasks.task import Evaluation
+from dtfl_flower.tasks.task import Task
 from dtfl_flower.training.evaluation import Evaluator
 from dtfl_flower.training.jobs import Job
 from dtfl_flower.training.trainer import Trainer
@@ -28,24 +28,19 @@ def test_each_device_reads_its_labels_in_its_own_way():
     np.testing.assert_allclose(minimised - reported, 0.3 * np.log(3), rtol=1e-6)
 
 
-class LastLayerRegression(Classification):
-    """Has another loss, other targets and metrics, and sends only part of its model."""
-
-    def exchanged(self, model):
-        return ["2.weight", "2.bias"]
-
-    def objective(self, devices, processor):
-        return lambda outputs, y: ((outputs[0] - y).square().mean(2),) * 2
-
-    def metrics(self, answers, y):
-        return Evaluation(0.0, float(np.square(answers.numpy() - y).mean()), 0.0)
+LAST_LAYER = Task(
+    lambda devices, processor: lambda outputs, y: ((outputs[0] - y).square().mean(2),) * 2,
+    CLASSIFICATION.scores,
+    exchanged=lambda model: ["2.weight", "2.bias"],
+)
+"""Has another loss and other targets, and sends only part of its model."""
 
 
 @pytest.mark.parametrize("middle", [nn.Tanh(), nn.Softsign()], ids=["stacked", "single"])
 def test_another_task_needs_no_change_to_the_engine(middle):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(4, 5).requires_grad_(False), middle, nn.Linear(5, 2))
-    x, y, task = torch.randn(12, 4), torch.randn(12, 2), LastLayerRegression()
+    x, y, task = torch.randn(12, 4), torch.randn(12, 2), LAST_LAYER
     start = {name: arrays_of(model)[name] for name in task.exchanged(model)}
     jobs = [Job(start, np.arange(size), 3, np.random.default_rng(0)) for size in (12, 7)]
     trainer = Trainer(model, x.numpy(), y.numpy(), TrainingSettings(), task)
@@ -58,5 +53,5 @@ def test_another_task_needs_no_change_to_the_engine(middle):
             optimiser.step()
         assert list(found.arrays) == list(start)
         np.testing.assert_allclose(found.arrays["2.weight"], own[2].weight.detach(), atol=1e-6)
-        scores = Evaluator(model, task=task)(found.arrays, x.numpy(), y.numpy())
-        assert scores.loss == pytest.approx(functional.mse_loss(own(x), y).item(), rel=1e-5)
+        answers = Evaluator(model, task=task).load(found.arrays).logits(x.numpy())
+        np.testing.assert_allclose(answers, own(x).detach(), atol=1e-5)

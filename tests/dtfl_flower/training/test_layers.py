@@ -9,7 +9,7 @@ from pieces import by_job, stacks
 from torch import nn
 from torch.nn import functional
 
-from dtfl_flower.config.learning import TrainingSettings
+from dtfl_flower.config.training import TrainingSettings
 from dtfl_flower.tasks.models.description import describe_model
 from dtfl_flower.tasks.models.shrinking import BATCH_NORMS, shrink
 from dtfl_flower.tasks.models.state import arrays_of

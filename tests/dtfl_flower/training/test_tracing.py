@@ -8,7 +8,7 @@ from pieces import by_job, stacks
 from torch import nn
 from torch.nn import functional
 
-from dtfl_flower.config.learning import TrainingSettings
+from dtfl_flower.config.training import TrainingSettings
 from dtfl_flower.training.evaluation import Evaluator
 from dtfl_flower.training.jobs import Job
 from dtfl_flower.training.stacked.products import fastest_for

@@ -7,10 +7,11 @@ import torch
 from pieces import by_job, stacks
 from torch import nn
 
-from dtfl_flower.config.learning import TrainingSettings
+from dtfl_flower.config.training import TrainingSettings
 from dtfl_flower.tasks.models.built_in import build_model
 from dtfl_flower.tasks.models.description import describe_model
-from dtfl_flower.training.jobs import Job, batches_of
+from dtfl_flower.training.batches import batches_of
+from dtfl_flower.training.jobs import Job
 from dtfl_flower.training.trainer import Trainer
 
 SHAPE, BATCH_SIZE = (2, 8, 8), 8
