@@ -82,12 +82,12 @@ class Clients:
             for model, padded in zip(orders.models, orders.column("padded"), strict=True)
         ]
         jobs, noises = list(self._jobs(orders, paddings)), orders.column("added_noise")
-        names = [name for name in Hyperparameters.__annotations__ if name in orders.told]
+        told = self._hyperparameters(orders)
         alike: defaultdict[tuple[Any, ...], list[int]] = defaultdict(list)
         for row in range(len(jobs)):
-            alike[tuple(orders.told[name][row] for name in names)].append(row)
+            alike[tuple(column[row] for column in told.values())].append(row)
         for values, group in alike.items():
-            overrides = {n: v for n, v in zip(names, values, strict=True) if v is not None}
+            overrides = {n: v for n, v in zip(told, values, strict=True) if v is not None}
             for trained in self._trainer.overridden(overrides).train(
                 [jobs[r] for r in group], stop
             ):
@@ -119,6 +119,15 @@ class Clients:
                     arrays = model.codec.encode(arrays, self._weight_names)
                     sent = Updates.of_one(own.devices[0], arrays, own.weights[0], model.mask)
                     yield Piece([row], sent, [report])
+
+    def _hyperparameters(self, orders: Orders) -> dict[str, list[Any]]:
+        """Return what replaces the run's settings. A schedule scales a strategy's own rate too."""
+        told = {n: orders.told[n] for n in Hyperparameters.__annotations__ if n in orders.told}
+        if self._settings.schedule != "constant":
+            rates = orders.column("learning_rate", self._settings.learning_rate)
+            shares = map(self._settings.rate_share, orders.column("server_round", 0))
+            told["learning_rate"] = [r * share for r, share in zip(rates, shares, strict=True)]
+        return told
 
     def _padding(self, model: SubModel) -> Padding | None:
         """The frozen tensors that the mask cuts are padded too."""

@@ -12,7 +12,10 @@ GPU_STACK_BYTES = 4 * 2**30
 
 
 def stack_size(program: Program, job: Job, settings: TrainingSettings, on_gpu: bool) -> int:
-    copies = 1 + bool(settings.momentum) + bool(job.proximal_mu)
+    kept = (
+        3 if settings.optimiser == "adamw" else bool(settings.momentum) + bool(settings.clip_norm)
+    )
+    copies = 1 + kept + bool(job.proximal_mu)
     size_bytes = (
         4 * copies * job.size + job.batch_width(settings.batch_size) * program.example_bytes
     )
