@@ -18,6 +18,8 @@ from dtfl_flower.data.partitions import partition
 from dtfl_flower.data.schema import Schema
 from dtfl_flower.data.stored_task import StoredTask, rules_of
 from dtfl_flower.data.validation import without_validation
+from dtfl_flower.tasks.adapters.adapted import Adapted
+from dtfl_flower.tasks.adapters.description import describe_adapted
 from dtfl_flower.tasks.models.built_in import require_repeatable, starts_at_random
 from dtfl_flower.tasks.models.copying import copy_model
 from dtfl_flower.tasks.models.description import describe_model
@@ -109,10 +111,14 @@ class Experiment:
 
     @cached_property
     def _coupled_layout(self) -> ModelLayout:
-        return self._described(prunable=True)
+        return self.layout if isinstance(self.model, Adapted) else self._described(prunable=True)
 
     def _described(self, prunable: bool) -> ModelLayout:
-        layout = describe_model(self.model, self.input_shape, prunable)
+        layout: ModelLayout
+        if isinstance(self.model, Adapted):
+            layout = describe_adapted(self.model, self.input_shape[0])
+        else:
+            layout = describe_model(self.model, self.input_shape, prunable)
         layout = layout.sending(set(self.task.exchanged(self.model)))
         true_mbit = layout.cost(None, 1).upload_bytes * 8e-6
         return replace(layout, wire_scale=self.config.model_mbit / true_mbit or 1.0)
@@ -135,12 +141,18 @@ class Experiment:
         if width == 1:
             return 1.0
         reason = why_no_growth(self._coupled_layout)
-        if not (reason or starts_at_random(config.model, self.input_shape, self.schema.outputs)):
+        if not (reason or self._is_new):
             reason = "not all of its weights are drawn at random"
         has_begun = config.resume and Path(config.resume, "config.toml").exists()
         if reason and config.start_width and not has_begun:
             raise InputError(f"start-width: the model {config.model} cannot grow, as {reason}")
         return 1.0 if reason else width
+
+    @property
+    def _is_new(self) -> bool:
+        return self._coupled_layout.starts_silent or starts_at_random(
+            self.config.model, self.input_shape, self.schema.outputs
+        )
 
     def estimator(self, policy: SubModelPolicy) -> Estimator:
         return Estimator(

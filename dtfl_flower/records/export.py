@@ -10,7 +10,8 @@ from torch import nn
 from dtfl_flower.config.schema import Config
 from dtfl_flower.experiment import Experiment
 from dtfl_flower.records.run_data import RunData
-from dtfl_flower.records.weights import read_weights
+from dtfl_flower.records.weights import whole_state
+from dtfl_flower.tasks.adapters.adapted import Adapted
 from dtfl_flower.tasks.models.calling import in_mode, logits_of
 from dtfl_flower.tasks.models.description import describe_model
 from dtfl_flower.tasks.models.shrinking import BATCH_NORMS, shrink
@@ -31,11 +32,15 @@ def export_model(
         raise InputError(f"width: must be above 0 and at most 1, not {width}")
     experiment = Experiment(config, data.schema)
     model = shrink(experiment.model, None)  # A copy: the user's factory may return one object.
-    state = read_weights(weights)
+    state = whole_state(experiment.frozen, weights)
     try:
         load_arrays(model, state)
     except RuntimeError as error:
         raise InputError(f"{weights}: no weights for model {config.model!r} ({error})") from error
+    if isinstance(model, Adapted):
+        if width < 1:
+            raise InputError("width: fewer adapters would not make a pre-trained model any smaller")
+        model.keeps_outputs = False  # Its new owner may change any of its weights.
     if width == 1:
         return in_mode(model, False)
     pruning, layout = _pruning_of(config), describe_model(model, experiment.input_shape)

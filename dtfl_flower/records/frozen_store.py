@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from dtfl_flower.records.weights import CHANGED_BASE
 from dtfl_flower.tasks.models.frozen import Frozen
 from dtfl_flower.tasks.models.state import shapes_of
 from twins.base.arrays import Arrays
@@ -21,7 +22,7 @@ class FrozenStore:
         """Return their checksum, for the checkpoint to hold; None if there are none."""
         if not self._frozen.tensors:
             return None
-        if not self._written:
+        if not (self._written or self._frozen.is_published):
             write_arrays(self._path, KIND, FORMAT_VERSION, self._frozen.arrays())
             self._written = True
         return self._frozen.checksum
@@ -35,6 +36,8 @@ class FrozenStore:
             frozen.adopt({name: arrays[stored[name]["array"]] for name in frozen.tensors})
             return _without(frozen, state, arrays)
         if checksum not in (None, frozen.checksum):
+            if frozen.is_published:
+                raise InputError(f"cannot resume, as {CHANGED_BASE}")
             frozen.adopt(read_arrays(self._path, KIND, FORMAT_VERSION)[0])
             if frozen.checksum != checksum:
                 raise InputError(f"{self._path}: these are not the checkpoint's frozen weights")

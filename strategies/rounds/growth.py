@@ -10,8 +10,6 @@ from strategies.submodels.masks import Mask, input_gain
 from strategies.submodels.policy import SubModelPolicy
 from twins.base.arrays import Arrays
 
-WIDTHS = (0.09, 0.125, 0.18, 0.25, 0.35, 0.5, 0.7)
-"""Each widening about doubles the weights of a hidden layer."""
 FEWEST_UNITS = 4
 """A layer with fewer awake may never start to learn."""
 FEWEST_ROUNDS = 40
@@ -26,6 +24,8 @@ PACED_FROM, WHOLE_FROM = 1 / 3, 2 / 3
 
 def why_no_growth(layout: ModelLayout) -> str | None:
     """Growth needs a narrow core that can stand for the model."""
+    if layout.starts_silent:
+        return None if len(layout.group_sizes) > 1 else "only one of its layers has adapters"
     reasons = {
         "none of its layers can shrink": not layout.group_sizes,
         "it has frozen layers": any(t.uses and not t.trainable for t in layout.tensors.values()),
@@ -79,11 +79,12 @@ class Growth(Part):
 
     @property
     def _is_new(self) -> bool:
-        return self.width < 1 and not self.losses
+        """Say whether the core is yet to be made out of weights that were drawn at random."""
+        return self.width < 1 and not self.losses and not self._policy.layout.starts_silent
 
     @property
     def next_width(self) -> float:
-        return next((rung for rung in WIDTHS if rung > self.width), 1.0)
+        return self._policy.layout.widened(self.width)
 
     def widen(self) -> None:
         self.width, self.widened_s = self.next_width, self.spent_s

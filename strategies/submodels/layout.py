@@ -16,6 +16,12 @@ from twins.work import TRAINING_PASSES
 COPIES_IN_MEMORY = 3  # Weights, gradients and momentum.
 BYTES_PER_ACTIVATION = 8  # A float and its gradient.
 BYTES_PER_FLOAT = 4
+STAGES = (0.09, 0.125, 0.18, 0.25, 0.35, 0.5, 0.7)
+"""The widths that growth passes through. Each about doubles the weights of a hidden layer."""
+
+
+def share_of(size: int, share: float) -> int:
+    return math.ceil(round(share * size, 6))
 
 
 @dataclass(frozen=True)
@@ -70,6 +76,8 @@ class ModelLayout:
     all of a layer's units spoils that."""
     attention_passes: float = TRAINING_PASSES
     """As `TensorLayout.passes`, on average."""
+    starts_silent: bool = False
+    """A unit adds nothing to the output until it has been trained, so growth need mute none."""
 
     @cached_property
     def shapes(self) -> dict[str, Shape]:
@@ -134,14 +142,29 @@ class ModelLayout:
             forward_flops_per_sample=2 * forward,
         )
 
-    def mask(self, width: float, orders: Sequence[Ints] | None = None) -> Mask | None:
-        """Keep the first ceil(width x size) units of each group's order; None if that is all."""
+    def awake_sizes(self, awake: float) -> list[int]:
+        """Return how many of each group's units may be trained, when growth has reached `awake`."""
+        return [share_of(size, awake) for size in self.group_sizes]
+
+    def kept_sizes(self, width: float, awake: float) -> list[int]:
+        return self.awake_sizes(awake * width)
+
+    def widened(self, awake: float) -> float:
+        """Return the next stage of growth."""
+        return next((stage for stage in STAGES if stage > awake), 1.0)
+
+    def mask(
+        self, width: float, orders: Sequence[Ints] | None = None, awake: float = 1.0
+    ) -> Mask | None:
+        """Keep the first units of each group's order, `width` of those that are awake. Return None
+        if that is all."""
         kept = np.zeros(sum(self.group_sizes) + 1, bool)
         kept[-1] = True
         start = 0
+        counts = self.kept_sizes(width, awake)
         for group, size in enumerate(self.group_sizes):
             order = np.arange(size) if orders is None else orders[group]
-            kept[start + order[: math.ceil(round(width * size, 6))]] = True
+            kept[start + order[: counts[group]]] = True
             start += size
         if kept.all():
             return None

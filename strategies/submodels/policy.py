@@ -56,7 +56,7 @@ class SubModelPolicy:
 
     def cost(self, width: float) -> Cost:
         if (key := (self.awake, width)) not in self._costs:
-            mask = self.layout.mask(self._units(width))
+            mask = self._mask(width)
             self._costs[key] = self.layout.cost(mask, self.batch_size, self._codec(width))
         return self._costs[key]
 
@@ -76,7 +76,7 @@ class SubModelPolicy:
             if width not in made or (personal and width < 1):
                 if (share := self._units(width)) < 1 and (personal or orders is None):
                     orders = self._orders(server_round, device, model)
-                mask = self.layout.mask(share, orders)
+                mask = self._mask(width, orders)
                 arrays, scaling = (mask.slice(model), self.scaling(share)) if mask else (model, 0.0)
                 made[width] = SubModel(arrays, mask, scaling, self._codec(width), self.cost(width))
             submodels.append(made[width])
@@ -86,6 +86,10 @@ class SubModelPolicy:
         """Return the part of the model that is awake."""
         return self.cut(0, model, np.zeros(1, np.int64), np.ones(1))[0]
 
+    def _mask(self, width: float, orders: list[Ints] | None = None) -> Mask | None:
+        structured = self.settings.mode == "structured"
+        return self.layout.mask(width if structured else 1, orders, self.awake)
+
     def _units(self, width: float) -> float:
         return self.awake * (width if self.settings.mode == "structured" else 1)
 
@@ -94,7 +98,7 @@ class SubModelPolicy:
 
     def _orders(self, server_round: int, device: int, model: Arrays) -> list[Ints]:
         """Unless units go by their weights, those awake are the first ones."""
-        awake = [math.ceil(round(self.awake * size, 6)) for size in self.layout.group_sizes]
+        awake = self.layout.awake_sizes(self.awake)
         if self.takes_turns:
             return [
                 np.roll(np.arange(n), -server_round * math.ceil(self.widths[0] * n)) for n in awake
@@ -105,7 +109,7 @@ class SubModelPolicy:
             case "prefix":
                 return [np.arange(size) for size in awake]
             case "rolling":
-                return [(np.arange(size) - (server_round - 1)) % size for size in awake]
+                return [(np.arange(size) - (server_round - 1)) % max(size, 1) for size in awake]
             case "random":
                 rng = stream(self.seed, "units", server_round, device)
                 return [rng.permutation(size) for size in awake]

@@ -2,9 +2,11 @@
 
 Only safetensors are read, and no code that comes with a model is run."""
 
+import json
 import logging
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -13,6 +15,9 @@ from typing import Any
 from twins.base.errors import InputError
 
 PREFIX = "hf:"
+CONFIG = "config.json"
+FILES = ["*.json", "*.txt", "*.model", "model.safetensors", "model-*.safetensors"]
+ANSWER_S = 10.0
 UNSTATED_LENGTH = 1_000_000
 """A tokenizer that does not know its model's limit gives more than this."""
 
@@ -39,28 +44,65 @@ def quiet() -> Iterator[None]:
 
 
 def load(kind: str, model: str, **options: Any) -> Any:
-    """Load with the class of transformers named `kind`. The Hub is asked only for what is not in
-    the cache, so that a cached model loads at once with no network."""
+    """Load with the class of transformers that is named `kind`."""
     if missing := [name for name in ("transformers", "peft") if not find_spec(name)]:
         raise InputError(f"model: {model} needs {missing[0]}: pip install 'dtfl-flower[hf]'")
+    folder = folder_of(model)
     import transformers
 
+    with _explained(f"cannot load {model}"), quiet():
+        return getattr(transformers, kind).from_pretrained(
+            folder, local_files_only=True, trust_remote_code=False, **options
+        )
+
+
+@contextmanager
+def _explained(failure: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Each of the libraries below has errors of its own.
+        reason = (str(error).strip() or type(error).__name__).splitlines()[0]
+        raise InputError(f"model: {failure} ({reason})") from error
+
+
+@cache
+def folder_of(model: str) -> Path:
     source = source_of(model)
-    if not (is_local := Path(source).is_dir()) and not _may_be_on_hub(source):
-        raise InputError(f"model: {source!r} is neither a folder nor a name like OWNER/NAME")
-    for offline in (True,) if is_local else (True, False):
-        try:
-            with quiet():
-                return getattr(transformers, kind).from_pretrained(
-                    source, local_files_only=offline, trust_remote_code=False, **options
-                )
-        except Exception as error:  # Each library below has errors of its own.
-            reason = (str(error).strip() or type(error).__name__).splitlines()[0]
-    raise InputError(f"model: cannot load {model}: {reason}")
+    if not (source and (folder := Path(source).expanduser()).is_dir()):
+        if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", source):
+            raise InputError(f"model: {source!r} is neither a folder nor a name like OWNER/NAME")
+        folder = _cached(source) or _downloaded(source)
+    if not (folder / CONFIG).is_file():
+        raise InputError(f"model: {model} has no {CONFIG}, so it is no model of transformers")
+    if not _has_weights(folder):
+        raise InputError(f"model: {model} has no model.safetensors, and other formats are not read")
+    return folder
 
 
-def _may_be_on_hub(source: str) -> bool:
-    return bool(source) and source[0] not in "./~" and source.count("/") <= 1
+def _has_weights(folder: Path) -> bool:
+    with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
+        shards = json.loads((folder / "model.safetensors.index.json").read_bytes())["weight_map"]
+        return all(n.endswith(".safetensors") and (folder / n).is_file() for n in shards.values())
+    return (folder / "model.safetensors").is_file()
+
+
+def _cached(name: str) -> Path | None:
+    """The Hub is not asked, so this is quick with no network, and the revision stays the same."""
+    from huggingface_hub import try_to_load_from_cache
+
+    if not isinstance(found := try_to_load_from_cache(name, CONFIG), str):
+        return None
+    folder = Path(found).parent
+    return folder if _has_weights(folder) and any(folder.glob("tokenizer*")) else None
+
+
+def _downloaded(name: str) -> Path:
+    import huggingface_hub as hub
+
+    with _explained(f"{name} is not a folder, and is not in the cache or to be had from the Hub"):
+        # Unlike a download, this gives up at once.
+        hub.get_hf_file_metadata(hub.hf_hub_url(name, CONFIG), timeout=ANSWER_S)
+        return Path(hub.snapshot_download(name, allow_patterns=FILES, ignore_patterns="*/*"))
 
 
 @cache

@@ -61,6 +61,15 @@ def describe_model(
     return layout
 
 
+def describe_whole(model: nn.Module, example: Tensor) -> ModelLayout:
+    """Return the layout of a model that can be run as it is, with the costs of such examples."""
+    counted = Operations(model, len(example))
+    with probing(), counted:
+        classes = heads_of(model, example)[0].shape[-1]
+    whole = _whole(model, counted, _classifier(model, counted, classes))
+    return _with_frozen(whole, model, example)
+
+
 def _traced(probe: nn.Module, example: Tensor, trace: UnitTracer) -> tuple[Operations, int]:
     """Return what one pass costs, and the number of classes."""
     counted = Operations(probe, len(example))

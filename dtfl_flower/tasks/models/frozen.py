@@ -54,6 +54,8 @@ class Frozen:
     def __init__(self, model: nn.Module, exchanged: Collection[str]) -> None:
         self.model, sent = model, set(exchanged)
         self.tensors = {name: t for name, t in tensors_of(model).items() if name not in sent}
+        self.is_published = getattr(model, "frozen_is_published", False) is True
+        """They can be loaded again from where they came, so a run stores only their checksum."""
         self._versions = {name: tensor._version for name, tensor in self.tensors.items()}
         self._placed: dict[tuple[torch.device, torch.memory_format], dict[str, Tensor]] = {}
 

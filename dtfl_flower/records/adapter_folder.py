@@ -1,0 +1,25 @@
+"""A run's `adapter/`: what peft needs to use the result without this package."""
+
+import json
+import tempfile
+from pathlib import Path
+
+from dtfl_flower.experiment import Experiment
+from dtfl_flower.records.own_files import OwnFiles
+from dtfl_flower.tasks.adapters.adapted import Adapted
+from dtfl_flower.tasks.adapters.peft_folder import save_for_peft
+from twins.base.arrays import Arrays
+
+ADAPTER, LABELS = "adapter", "labels.json"
+
+
+def write_adapter(experiment: Experiment, trained: Arrays, files: OwnFiles) -> None:
+    """A run of any other model has none."""
+    if not isinstance(model := experiment.model, Adapted):
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        save_for_peft(model, experiment.config.model, trained, Path(scratch))
+        for path in sorted(filter(Path.is_file, Path(scratch).iterdir())):
+            files.write(f"{ADAPTER}/{path.name}", path.read_bytes())
+    if labels := experiment.classes:
+        files.write(f"{ADAPTER}/{LABELS}", json.dumps(labels, indent=2).encode())
