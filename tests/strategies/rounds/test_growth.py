@@ -16,6 +16,7 @@ from dtfl_flower.tasks.models.shrinking import shrink
 from strategies.protocol.contract import Instruction
 from strategies.rounds import growth
 from strategies.rounds.growth import Growth, muted
+from strategies.submodels.layout import ModelLayout
 from strategies.submodels.masks import Mask, input_gain
 
 
@@ -29,7 +30,7 @@ def first_round(bench):
 
 
 def widths(losses):
-    grower, found = Growth(SimpleNamespace(awake=0.25)), []
+    grower, found = Growth(SimpleNamespace(awake=0.25, layout=ModelLayout({}))), []
     for loss in losses:
         grower.after(1, ended_round([0], {0: (1.0, 10, float(loss))}))
         found.append(grower.width)
