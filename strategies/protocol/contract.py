@@ -128,6 +128,8 @@ class Instruction(Hyperparameters):
     own_classes_only: bool | None = None
     held_out: bool | None = None
     """Evaluate on the device's held-out examples rather than on those it trains on."""
+    metric: str | None = None
+    """The watched metric, which may need further sums of the held-out examples."""
     flipped_labels: bool | None = None
     added_noise: float | None = None
     """A simulated fleet sets these two, to make a device misbehave."""
