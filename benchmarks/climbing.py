@@ -13,7 +13,9 @@ from typing import Any
 import torch
 
 import dtfl_flower as dtfl
-from dtfl_flower.records.totals import Totals
+from dtfl_flower.config.metrics import Goal
+from dtfl_flower.records.outcome import metric_of, target_of
+from dtfl_flower.records.totals import Totals, evaluations_in
 
 Values = dict[str, Any]
 
@@ -61,12 +63,9 @@ class Runs:
 
 def time_to_target_s(run: dtfl.Run, target: float = 0.0) -> float:
     """Judge the run against its own target, or else against this one."""
-    evaluated = run.rounds.dropna(subset="accuracy")
-    totals = Totals(0.0)
-    totals.retarget(
-        target or run.config["target-accuracy"],
-        zip(evaluated.accuracy, evaluated.clock_s, strict=True),
-    )
+    totals = Totals()
+    goal = Goal(metric_of(run.summary), target or target_of(run.config))
+    totals.retarget(goal, evaluations_in(run.rounds))
     return totals.time_to_target_s or math.inf
 
 

@@ -14,8 +14,8 @@ import pandas as pd
 from timing import DTFL, Figures, compared, in_turns, show, timed, timed_run
 
 import dtfl_flower as dtfl
-from dtfl_flower.running import runner
-from dtfl_flower.training.clients import Clients
+from dtfl_flower.training.evaluation import Evaluator
+from dtfl_flower.training.scoring import Scoring
 from dtfl_flower.training.trainer import Trainer
 
 FIRST_ROUND = """
@@ -63,12 +63,14 @@ def split_rounds(scenario: Path, values: dict[str, Any]) -> Figures:
 
         return call
 
-    train, score, scorer_for = Trainer.train, Clients.score, runner.scorer_for
+    train, score = Trainer.train, Scoring.__call__
     with (
         tempfile.TemporaryDirectory() as out,
         mock.patch.object(Trainer, "train", clocked(lambda *given: list(train(*given)))),
-        mock.patch.object(Clients, "score", clocked(lambda *given: list(score(*given)), scoring_s)),
-        mock.patch.object(runner, "scorer_for", lambda *given: clocked(scorer_for(*given))),
+        mock.patch.object(
+            Scoring, "__call__", clocked(lambda *given: list(score(*given)), scoring_s)
+        ),
+        mock.patch.object(Evaluator, "__call__", clocked(Evaluator.__call__)),
     ):
         rounds = dtfl.run(scenario, values, out=Path(out), quiet=True, report=False).rounds
     work_s, scouts_s = sum(spent_s) / len(rounds), sum(scoring_s) / len(rounds)

@@ -17,7 +17,8 @@ def manual_table() -> str:
     lines = ["", "| Key | Default | Meaning |", "|---|---|---|"]
     for key, field in FIELDS.items():
         meaning = " ".join((field.description or "").split())
-        if choices := typing.get_args(field.annotation):
+        if typing.get_origin(field.annotation) is typing.Literal:
+            choices = typing.get_args(field.annotation)
             meaning += f" Values: {', '.join(f'`{choice}`' for choice in choices)}."
         lines.append(f"| `{key}` | `{json.dumps(field.default)}` | {meaning} |")
     return "\n".join(lines) + "\n"

@@ -43,7 +43,8 @@ class Coverage:
         channel: "Channel",
         classes: Sequence[Any],
     ) -> None:
-        by_class = zip(classes, scores["class_examples"], scores["class_correct"], strict=False)
+        counts = (scores.get(key, ()) for key in ("class_examples", "class_correct"))
+        by_class = zip(classes, *counts, strict=False)
         self.weak_classes = {
             str(name): correct / examples
             for name, examples, correct in by_class

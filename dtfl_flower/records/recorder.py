@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from dtfl_flower.config.metrics import Goal
 from dtfl_flower.config.schema import Config
 from dtfl_flower.records.config_file import write_config
 from dtfl_flower.records.evidence import write_evidence
@@ -30,7 +31,7 @@ from dtfl_flower.records.rows import (
 from dtfl_flower.records.tables import table_bytes
 from dtfl_flower.records.tabulation import Tabulator
 from dtfl_flower.records.tier_rows import edge_rows, hierarchy_rows
-from dtfl_flower.records.totals import Totals
+from dtfl_flower.records.totals import Totals, evaluations_in
 from dtfl_flower.records.weights import WEIGHTS, weights_bytes
 from simulation.grids.channel import SimulatedChannel
 from strategies.channels.channel import Channel
@@ -78,7 +79,7 @@ class Recorder:
             rows["payments.csv"] = PaymentRow
         self._tables = {name: GrowingTable(folder / name, rows[name]._fields) for name in rows}
         self.files = OwnFiles(folder)
-        self.totals = Totals(config.target_accuracy)
+        self.totals = Totals()
         self.sizes: dict[str, int] = {}
         """The bytes of each table that the last checkpoint covers."""
         self.checksums: dict[str, int] = {}
@@ -106,11 +107,14 @@ class Recorder:
             key: then if (then := self.contents.get(key, now)).endswith(now) else f"{then}+{now}"
             for key, now in self._contents_now.items()
         }
-        if self.totals.target_accuracy != config.target_accuracy:
-            evaluated = Run(self.folder).rounds.dropna(subset="accuracy")
-            pairs = zip(evaluated.accuracy, evaluated.clock_s, strict=True)
-            self.totals.retarget(config.target_accuracy, pairs)
         self._started_s = time.perf_counter() - self.totals.wall_s
+
+    def watch(self, goal: Goal) -> None:
+        """A run that resumes with another target is judged anew."""
+        self.totals.goal = goal
+        if self.totals.target != goal.target:
+            rounds = Run(self.folder).rounds if self.totals.rounds else None
+            self.totals.retarget(goal, () if rounds is None else evaluations_in(rounds))
 
     def sync(self) -> None:
         """Make the rows so far safe on disk, for a checkpoint to refer to."""
@@ -133,14 +137,16 @@ class Recorder:
         work = truths or clients  # The fleet also knows of work besides training, such as polls.
         energies_j = [each.energy_j for each in work if each.energy_j is not None]
         scores: dict[str, Any] = dict(event.evaluation or {})
+        metrics = scores.get("metrics", {})
+        loss = metrics.get("loss")
         row = RoundRow(
             round=event.server_round,
             clock_s=event.clock_s,
             wall_s=time.perf_counter() - self._started_s,
             selected=len(clients),
             completed=sum(client.outcome == "completed" for client in clients),
-            accuracy=scores.get("accuracy"),
-            loss=scores.get("loss"),
+            accuracy=metrics.get("accuracy"),
+            loss=math.inf if loss is not None and math.isnan(loss) else loss,
             bytes_up=sum(each.bytes_up for each in work),
             energy_j=math.fsum(energies_j) if energies_j or not clients else None,
             bytes_down=sum(each.bytes_down for each in work),
@@ -148,6 +154,7 @@ class Recorder:
             deadline_s=event.state.plan.deadline_s,
             note=" ".join(event.notes),
             model_width=event.state.model_width,
+            metric=metrics.get(self.totals.goal.metric.name),
         )
         if polled := event.state.plan.candidates:
             settings, name = self.config.predictor, self._channel.name
@@ -164,7 +171,7 @@ class Recorder:
             self._append("payments.csv", self._rows.payments(event, truths))
         self._append("clients.csv", clients)
         self._append("rounds.csv", [row])
-        self.totals.add(row, clients)
+        self.totals.add(row, clients, metrics)
         return row
 
     def record_unfinished(self) -> None:
@@ -173,7 +180,8 @@ class Recorder:
 
     def record_evaluation(self, server_round: int, scores: Mapping[str, Any]) -> None:
         if "devices" in scores:
-            self._append("evaluations.csv", self._rows.evaluations(server_round, scores))
+            rows = self._rows.evaluations(server_round, scores, self.totals.goal.metric.name)
+            self._append("evaluations.csv", rows)
 
     def write_twins(self, twins: TwinStore) -> None:
         known = np.flatnonzero(~np.isnan(twins.table["time_s"][:, -1]))

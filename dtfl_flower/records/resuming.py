@@ -9,6 +9,7 @@ from twins.base.errors import InputError
 CHECKPOINT = Path("checkpoint", "state.safetensors")
 MAY_CHANGE = (
     "num-server-rounds",
+    "target",
     "target-accuracy",
     "max-clock-s",
     "evaluate-every",

@@ -23,6 +23,8 @@ class RoundRow(NamedTuple):
     deadline_s: float
     note: str
     model_width: float = 1.0
+    metric: float | None = None
+    """The value of the watched metric. If the model has diverged, `loss` is infinite."""
 
 
 class ClientRow(NamedTuple):
@@ -103,15 +105,16 @@ class ExchangeRow(NamedTuple):
 
 
 class EvaluationRow(NamedTuple):
-    """A row of evaluations.csv: one node's part in a round's accuracy."""
+    """A row of evaluations.csv: one node's part in a round's evaluation."""
 
     round: int
     device: str
     examples: int
-    accuracy: float
+    accuracy: float | None
     loss: float
     final: int
     """Whether the figure waited for every node, and not just for those that were free."""
+    metric: float
 
 
 class TwinRow(NamedTuple):

@@ -79,11 +79,13 @@ class Tabulator:
                 costs_s.get(each.device),
             )
 
-    def evaluations(self, server_round: int, scores: Mapping[str, Any]) -> Iterator[EvaluationRow]:
-        keys = "devices", "device_examples", "device_accuracy", "device_loss"
-        for device, examples, accuracy, loss in zip(*(scores[key] for key in keys), strict=True):
-            name = self._name_of(device)
-            yield EvaluationRow(server_round, name, examples, accuracy, loss, scores["final"])
+    def evaluations(
+        self, server_round: int, scores: Mapping[str, Any], metric: str
+    ) -> Iterator[EvaluationRow]:
+        keys, final = ("devices", "device_examples", "device_metrics"), scores["final"]
+        for device, examples, own in zip(*(scores[key] for key in keys), strict=True):
+            name, figures = self._name_of(device), (own.get("accuracy"), own["loss"])
+            yield EvaluationRow(server_round, name, examples, *figures, final, own[metric])
 
     def telemetry(self, event: RoundEnded, channel: LiveChannel) -> Iterator[TelemetryRow]:
         state = event.state

@@ -1,18 +1,22 @@
 """How models are scored: on the server's test or validation data, or by the nodes on their own."""
 
+import logging
 import math
-from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 import numpy as np
 
+from dtfl_flower.config.metrics import Goal
 from dtfl_flower.data.validation import validation_rows
 from dtfl_flower.experiment import Experiment
 from dtfl_flower.node.own_data import load_own_data
+from dtfl_flower.running.pooling import Pooling
+from dtfl_flower.tasks.scores import Evaluation
+from dtfl_flower.tasks.scores.classes import CORRECT, EXAMPLES
 from dtfl_flower.training.evaluation import Evaluator
 from strategies.channels.channel import Channel
-from strategies.channels.scoring import Score, ask, evaluating_nodes, questions, scores_in
+from strategies.channels.scoring import ask, evaluating_nodes, examples_in, questions
 from strategies.incentives.quality import Judge
 from strategies.planning.patience import final_wait_s
 from strategies.planning.plan import RoundState
@@ -22,16 +26,46 @@ from strategies.submodels.policy import SubModel
 from twins.base.arrays import Arrays
 from twins.base.errors import InputError
 
-Scorer = Callable[[Arrays, bool], dict[str, Any] | None]
-"""Takes the model, and whether its figure is to be the run's last."""
+
+class Scorer(Protocol):
+    goal: Goal
+
+    def __call__(self, arrays: Arrays, final: bool) -> dict[str, Any] | None:
+        """Score a model. `final` says whether its figure is to be the run's last."""
+
+
+def goal_of(experiment: Experiment) -> Goal:
+    """Raise InputError if the task lacks the metric, or no model could reach the target."""
+    offered = experiment.task.scores.metrics(experiment.schema.outputs, experiment.input_shape)
+    return experiment.config.goal(offered)
 
 
 def scorer_for(experiment: Experiment, strategy: Algorithm, channel: Channel) -> Scorer:
-    config = experiment.config
-    if config.nodes_hold_data:
-        return _Federated(strategy, channel, len(experiment.classes), config.nodes.wait_s)
-    data, evaluator = experiment.data, Evaluator(experiment.model, config.device, experiment.task)
-    return lambda arrays, final: asdict(evaluator(arrays, data.x_test, data.y_test))
+    config, goal = experiment.config, goal_of(experiment)
+    if not config.nodes_hold_data:
+        return _Central(experiment, goal)
+    form = experiment.schema.outputs, experiment.input_shape
+    pooling = Pooling(experiment.task.scores, goal.metric.name, *form)
+    return _Federated(strategy, channel, goal, pooling, config.nodes.wait_s)
+
+
+def _recorded(evaluation: Evaluation) -> dict[str, Any]:
+    recorded: dict[str, Any] = {"metrics": evaluation.metrics}
+    if (held := evaluation.sums.get(EXAMPLES)) is not None:
+        correct = evaluation.sums[CORRECT]
+        recorded |= {"class_examples": held.tolist(), "class_correct": correct.tolist()}
+        recorded["worst_class_accuracy"] = float((correct[held > 0] / held[held > 0]).min())
+    return recorded
+
+
+class _Central:
+    def __init__(self, experiment: Experiment, goal: Goal) -> None:
+        self.goal, self._data = goal, experiment.data
+        self._evaluator = Evaluator(experiment.model, experiment.config.device, experiment.task)
+
+    def __call__(self, arrays: Arrays, final: bool) -> dict[str, Any] | None:
+        x, y = self._data.x_test, self._data.y_test
+        return _recorded(self._evaluator(arrays, x, y, self.goal.metric.name))
 
 
 @dataclass
@@ -40,7 +74,8 @@ class _Federated:
 
     strategy: Algorithm
     channel: Channel
-    classes: int
+    goal: Goal
+    pooling: Pooling
     wait_s: float
     silent: set[int] = field(default_factory=set)
     """Nodes that were waited for in vain."""
@@ -53,31 +88,22 @@ class _Federated:
             devices = np.setdiff1d(devices, list(self.silent.difference(channel.available())))
             wait_s = max(final_wait_s(wait_s), self.wait_s)
         asked = questions(devices, SubModel(arrays), wait_s, held_out=True)
-        scores = scores_in(ask(channel, asked, patient=final))
-        self.silent = (self.silent | set(devices.tolist() if final else ())) - scores.keys()
-        return (
-            self._pooled(dict(sorted(scores.items()))) | {"final": int(final)} if scores else None
-        )
-
-    def _pooled(self, scores: dict[int, Score]) -> dict[str, Any]:
-        examples = [score.num_examples for score in scores.values()]
-        accuracy = [float(score.accuracy) for score in scores.values()]
-        loss = [float(score.loss) for score in scores.values()]
-        tables = (s.by_class for s in scores.values() if s.by_class.shape[1] == self.classes)
-        held, correct, _ = sum(tables, np.zeros((3, self.classes)))
-        pooled = {
-            "accuracy": float(np.average(accuracy, weights=examples)),
-            "loss": float(np.average(loss, weights=examples)),
-            "class_examples": held.tolist(),
-            "class_correct": correct.tolist(),
-            "devices": list(scores),
-            "device_examples": list(map(math.ceil, examples)),
-            "device_accuracy": accuracy,
-            "device_loss": loss,
+        answers = ask(channel, asked, patient=final)
+        self.silent = (self.silent | set(devices.tolist() if final else ())) - answers.keys()
+        parts = {device: self.pooling.read(answers[device]) for device in sorted(answers)}
+        sound = {device: part for device, part in parts.items() if part}
+        for device in sorted(parts.keys() - sound.keys()):
+            logging.getLogger("dtfl").warning(
+                "No evaluation from %s: its sums are impossible or not finite", channel.name(device)
+            )
+        if not sound:
+            return None
+        return _recorded(self.pooling.pooled(list(sound.values()))) | {
+            "devices": list(sound),
+            "device_examples": [math.ceil(examples_in(answers[device])) for device in sound],
+            "device_metrics": [part.metrics for part in sound.values()],
+            "final": int(final),
         }
-        if held.any():
-            pooled["worst_class_accuracy"] = float((correct[held > 0] / held[held > 0]).min())
-        return pooled
 
 
 def judge_for(experiment: Experiment) -> Judge:

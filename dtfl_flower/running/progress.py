@@ -9,9 +9,11 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from dtfl_flower.config.idle_keys import idle_keys
+from dtfl_flower.config.metrics import Metric
 from dtfl_flower.config.schema import DEFAULTS, Config
 from dtfl_flower.records.coverage import Coverage
 from dtfl_flower.records.folder import Run
+from dtfl_flower.records.outcome import final_metric, metric_of, target_of
 from dtfl_flower.records.rows import RoundRow
 from strategies.protocol.contract import printable
 
@@ -21,8 +23,8 @@ NAMES_SHOWN = 10
 
 
 class RunProgress:
-    def __init__(self, console: Console, label: str, rounds: int) -> None:
-        self._console, self._rounds = console, rounds
+    def __init__(self, console: Console, label: str, rounds: int, metric: Metric) -> None:
+        self._console, self._rounds, self._metric = console, rounds, metric
         self._bar = Progress(
             TextColumn("{task.description}", markup=False),
             BarColumn(),
@@ -33,7 +35,7 @@ class RunProgress:
             transient=True,
         )
         self._task = self._bar.add_task(label, total=rounds, status="")
-        self._accuracy = ""
+        self._figure = ""
         self._printed_s = time.monotonic()
 
     def __enter__(self) -> Self:
@@ -48,12 +50,10 @@ class RunProgress:
     def show(self, row: RoundRow, coverage: Coverage) -> None:
         if row.note:
             self._console.print(f"Round {row.round}: {row.note}")
-        if row.accuracy is not None:
-            self._accuracy = f"  accuracy {row.accuracy:.1%}"
-            self._accuracy += f" on {_basis(coverage.evaluation)}" if coverage.evaluation else ""
-        status = (
-            f"clock {row.clock_s:,.1f} s  updates {row.completed}/{row.selected}{self._accuracy}"
-        )
+        if row.metric is not None:
+            self._figure = f"  {self._metric.label} {self._metric.text(row.metric)}"
+            self._figure += f" on {_basis(coverage.evaluation)}" if coverage.evaluation else ""
+        status = f"clock {row.clock_s:,.1f} s  updates {row.completed}/{row.selected}{self._figure}"
         self._bar.update(self._task, completed=row.round, status=status)
         milestone = row.round % max(1, self._rounds // PIPED_LINES) == 0
         overdue = time.monotonic() - self._printed_s > PIPED_SILENCE_S
@@ -79,18 +79,18 @@ def opening_lines(config: Config) -> str:
 
 
 def closing_lines(run: Run) -> str:
-    summary, target = run.summary, run.config["target-accuracy"]
+    summary, target = run.summary, target_of(run.config)
     clock = "wall" if run.config["fleet"] == "real" else "simulated"
-    accuracy = (
-        "unknown" if summary["final_accuracy"] is None else f"{summary['final_accuracy']:.1%}"
-    )
+    metric, value = metric_of(summary), final_metric(summary)
+    was_scored = "loss" in summary.get("final_metrics", ())
+    figure = "unknown" if value is None and not was_scored else metric.text(value)
     lines = [
-        f"Accuracy {accuracy} after {summary['rounds']} rounds and "
+        f"{metric.title} {figure} after {summary['rounds']} rounds and "
         f"{summary['clock_s']:,.1f} {clock} seconds; {summary['lost_share']:.1%} of updates lost."
     ]
-    if target:
+    if target is not None:
         verdict = "missed" if summary["time_to_target_s"] is None else "reached"
-        lines.append(f"The target of {target:.1%} was {verdict}.")
+        lines.append(f"The target of {metric.text(target)} was {verdict}.")
     if (width := summary.get("model_width", 1)) < 1:
         lines.append(f"The run ended with {width:.0%} of the model's width in use.")
     return "\n".join([*lines, *_omissions(summary), f"Results: {run.folder}"])
@@ -100,7 +100,7 @@ def _omissions(summary: Mapping[str, Any]) -> Iterator[str]:
     if evaluation := summary.get("evaluation"):
         number, left_out = evaluation["round"], evaluation["left_out"]
         when = "" if number == summary["rounds"] else f", in round {number}"
-        yield f"The accuracy is on {_basis(evaluation)}{when}."
+        yield f"The {metric_of(summary).label} is on {_basis(evaluation)}{when}."
         if left_out:
             yield f"It leaves out {_listed(left_out)}."
     if count := summary["never_heard_count"]:

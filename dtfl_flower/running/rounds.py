@@ -34,6 +34,7 @@ class Rounds:
         self._config, self._totals = self._recorder.config, self._recorder.totals
         self._until_s = self._config.max_clock_s or math.inf
         self._ending, self._last_note = False, ""
+        self._recorder.watch(self.score.goal)
 
     def run(self, model: Arrays, console: Console) -> Arrays:
         """Return the final model. A run that cannot finish raises InputError, and can resume."""
@@ -67,9 +68,10 @@ class Rounds:
 
     def _play(self, console: Console) -> None:
         config, first_round = self._config, self._totals.rounds + 1
+        metric = self.score.goal.metric
         with ExitStack() as stack:
             progress = stack.enter_context(
-                RunProgress(console, config.strategy, config.num_server_rounds)
+                RunProgress(console, config.strategy, config.num_server_rounds, metric)
             )
             stack.enter_context(steady_memory())
             folder = self._recorder.folder
@@ -87,7 +89,7 @@ class Rounds:
                 self._model, self._last_note = event.arrays, row.note
                 progress.show(row, self._totals.coverage)
                 if board:
-                    board.add(row)
+                    board.add(row, (event.evaluation or {}).get("metrics", {}))
                 if self.saves:
                     self.checkpoint.save_if_due(event.arrays, config.checkpoint_every_s)
                 if self._ending:
@@ -100,7 +102,7 @@ class Rounds:
             return (
                 server_round == self._config.num_server_rounds
                 or self._channel.now_s() >= self._until_s
-                or (scores is not None and self._totals.reaches_target(scores["accuracy"]))
+                or (scores is not None and self._totals.reaches_target(scores["metrics"]))
             )
 
         self._channel.charge(self._config.server_s)

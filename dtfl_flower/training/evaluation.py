@@ -1,5 +1,6 @@
 """Scores a model's weights on labelled examples."""
 
+from collections.abc import Iterator
 from typing import Self
 
 import numpy as np
@@ -24,6 +25,8 @@ from twins.base.arrays import Arrays, Shape
 BATCH_SIZES = {"cpu": 128, "cuda": 2500}
 LARGE_TEST_SET = 2000
 """So many examples are the server's, whose shapes recur, and not some device's own."""
+MOST_LOGITS = {"cpu": 2**22, "cuda": 2**27}
+"""In one piece of a test set whose answers are too many to hold."""
 
 
 class Evaluator:
@@ -75,5 +78,28 @@ class Evaluator:
         load_arrays(model, arrays, held=self._shared)
         return self
 
-    def __call__(self, arrays: Arrays, x: np.ndarray, y: np.ndarray) -> Evaluation:
-        return self._task.scores.evaluate(self.load(arrays).logits(x), y)
+    def pieces(self, x: np.ndarray, y: np.ndarray) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        """Yield answers and their targets: all at once, unless the task's scores say otherwise."""
+        if not self._task.scores.in_pieces:
+            yield self.logits(x), torch.from_numpy(y)
+            return
+        each = self._plain_answers(x[:1]).numel()
+        size = max(1, MOST_LOGITS[self._processor.type] // each)
+        for start in range(0, len(x), size):
+            rows = slice(start, start + size)
+            yield self._plain_answers(x[rows]), torch.from_numpy(y[rows])
+
+    @full_precision()
+    def _plain_answers(self, x: np.ndarray) -> torch.Tensor:
+        """They stay on the processor, and the model is not traced, which takes a large batch."""
+        model = self._model
+        batches = torch.from_numpy(x).to(self._processor).split(BATCH_SIZES[self._processor.type])
+        with torch.inference_mode():
+            answers = [self._task.outputs(model, batch)[0] for batch in batches]
+            return torch.cat(answers) if len(answers) > 1 else answers[0]
+
+    def __call__(
+        self, arrays: Arrays, x: np.ndarray, y: np.ndarray, metric: str = ""
+    ) -> Evaluation:
+        """`metric` is the watched one, which is computed even if that is slow."""
+        return self._task.scores.evaluate(self.load(arrays).pieces(x, y), metric)

@@ -11,9 +11,12 @@ from dtfl_flower.data.datasets import Dataset
 from dtfl_flower.data.partitions import Partition
 from dtfl_flower.tasks.models.shrinking import shrink
 from dtfl_flower.tasks.models.state import shapes_of
+from dtfl_flower.tasks.scores.classes import EXAMPLES, RANKS
+from dtfl_flower.tasks.scores.scores import added
 from dtfl_flower.training.evaluation import Evaluator
 from dtfl_flower.training.trainer import Trainer
 from strategies.channels.orders import Orders
+from strategies.channels.scoring import CLASS_METRICS
 from strategies.protocol.contract import (
     Instruction,
 )
@@ -37,26 +40,39 @@ class Scoring:
                 yield self._metrics(evaluator, int(orders.devices[row]), orders.instruction(row))
 
     def _metrics(self, evaluator: Evaluator, device: int, asked: Instruction) -> dict[str, Any]:
-        x, y, labels = self.data.x_test, self.data.y_test, self.data.y_test
-        if not asked.held_out:
-            labels = self.data.y_train[rows := self.partition.indices(device)]
-            if steps := asked.local_steps:
-                rng = stream(self._seed, "scoring", asked.server_round, device)
-                rows = rows[_class_by_class(labels, rng)[: steps * self._settings.batch_size]]
-            x, y = self.data.x_train[rows], self.data.y_train[rows]
+        if asked.held_out:
+            x, y = self.data.x_test, self.data.y_test
+            return self._reply(evaluator, x, y, getattr(asked, "metric", None) or "")
+        labels = self.data.y_train[rows := self.partition.indices(device)]
+        has_classes = labels.ndim == 1 and labels.dtype.kind == "i"
+        if steps := asked.local_steps:
+            rng = stream(self._seed, "scoring", asked.server_round, device)
+            order = _class_by_class(labels, rng) if has_classes else rng.permutation(len(rows))
+            rows = rows[order[: steps * self._settings.batch_size]]
+        x, y = self.data.x_train[rows], self.data.y_train[rows]
+        return self._reply(evaluator, x, y, stands_for=labels if has_classes else None)
+
+    def _reply(
+        self,
+        evaluator: Evaluator,
+        x: np.ndarray,
+        y: np.ndarray,
+        metric: str = "",
+        stands_for: Ints | None = None,
+    ) -> dict[str, Any]:
+        """A sample has the classes in other proportions than the labels that it `stands_for`."""
         if not len(y):
             return {"num-examples": 0}
-        scores = self._task.scores.evaluate(evaluator.logits(x), y)
-        # A sample has the classes in other proportions than the device's data.
-        scored = np.array(scores.class_examples)
-        weights = np.bincount(labels, minlength=len(scored)) / np.maximum(scored, 1)
+        scores = self._task.scores
+        sums = weighted = added(scores.sums(*piece, metric) for piece in evaluator.pieces(x, y))
+        if stands_for is not None and (scored := sums.get(EXAMPLES)) is not None:
+            weights = np.bincount(stands_for, minlength=len(scored)) / np.maximum(scored, 1)
+            weighted = sums | {name: weights * sums[name] for name in CLASS_METRICS}
+        figures = scores.figures({name: each for name, each in weighted.items() if name != RANKS})
         return {
             "num-examples": len(y),
-            "loss": float(weights @ scores.class_losses / (weights @ scored)),
-            "accuracy": float(weights @ scores.class_correct / (weights @ scored)),
-            "class-examples": scores.class_examples,
-            "class-correct": scores.class_correct,
-            "class-losses": scores.class_losses,
+            **{name: figures[name] for name in ("loss", "accuracy") if name in figures},
+            **{name: values.tolist() for name, values in sums.items()},
         }
 
     @cached_property

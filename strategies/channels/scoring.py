@@ -1,7 +1,6 @@
 """Asks devices how well a model fits their data."""
 
 import logging
-import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -24,7 +23,6 @@ CLASS_METRICS = ("class-examples", "class-correct", "class-losses")
 class Score:
     num_examples: float
     loss: float
-    accuracy: float
     by_class: Floats = field(default_factory=lambda: np.zeros((3, 0)))
     """Rows of examples, right answers and summed losses. Empty if the device does not say."""
 
@@ -91,10 +89,10 @@ def scores_in(answers: Mapping[int, Mapping[str, Any]]) -> dict[int, Score]:
 
 
 def score_of(metrics: Mapping[str, Any]) -> Score | None:
-    values = [metrics.get(key) for key in ("loss", "accuracy")]
-    loss, accuracy = (value if isinstance(value, int | float) else math.nan for value in values)
-    sound = (count := examples_in(metrics)) and 0 <= loss < LARGEST_REPORT and 0 <= accuracy <= 1
-    return Score(count, loss, accuracy, _by_class(metrics, count)) if sound else None
+    loss, count = metrics.get("loss"), examples_in(metrics)
+    if not (count and isinstance(loss, int | float) and 0 <= loss < LARGEST_REPORT):
+        return None
+    return Score(count, loss, _by_class(metrics, count))
 
 
 def _by_class(metrics: Mapping[str, Any], count: float) -> Floats:

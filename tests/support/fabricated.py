@@ -28,7 +28,9 @@ def make_run(folder, time_s=None, *, curve=CURVE, invited=INVITATIONS, notes=Non
         for n, (clock_s, accuracy) in enumerate(curve, start=1)
     ]
     clients = [ClientRow(n, d, p, 0.25, 0.5, 1, o, 1, 1, 0, 1, 1, 0) for n, d, p, o in invited]
-    append_bytes(folder / "rounds.csv", table_bytes([RoundRow._fields, *rounds]))
+    append_bytes(
+        folder / "rounds.csv", table_bytes([row[:-1] for row in (RoundRow._fields, *rounds)])
+    )
     append_bytes(folder / "clients.csv", table_bytes([ClientRow._fields, *clients]))
     summary = {
         "format_version": 1,

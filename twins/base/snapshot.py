@@ -2,6 +2,7 @@
 
 A class lists the attributes that change during a run in `STATE`, and inherits its bases' lists.
 An attribute holds plain data (scalars, arrays, lists, dicts), or another such object.
+`RENAMED` maps the names that earlier versions saved to today's.
 """
 
 from collections.abc import Mapping
@@ -42,7 +43,8 @@ def capture(value: Any, arrays: Arrays) -> Any:
 
 def restore(owner: Any, saved: Any, arrays: Arrays) -> None:
     """Give a newly built object the state that `capture` described."""
-    for name, value in saved["object"].items():
+    for saved_name, value in saved["object"].items():
+        name = getattr(owner, "RENAMED", {}).get(saved_name, saved_name)
         if name not in (_attributes(owner) or ()):
             raise KeyError(name)
         if isinstance(value, dict) and "object" in value:

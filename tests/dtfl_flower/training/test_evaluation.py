@@ -13,8 +13,9 @@ def test_scores_by_hand():
     chances = np.array([[0.5, 0.25, 0.25], [0.25, 0.5, 0.25], [0.1, 0.1, 0.8], [0.25, 0.25, 0.5]])
     arrays = {"weight": np.eye(3, dtype="f4"), "bias": np.zeros(3, "f4")}
     scores = Evaluator(nn.Linear(3, 3))(arrays, np.log(chances, dtype="f4"), np.array([0, 0, 2, 2]))
-    assert (scores.accuracy, scores.worst_class_accuracy) == (3 / 4, 1 / 2)
-    assert scores.loss == pytest.approx(-np.log(0.5 * 0.25 * 0.8 * 0.5) / 4)
+    assert scores.metrics["accuracy"] == 3 / 4
+    assert scores.sums["class-correct"].tolist() == [1, 0, 2]
+    assert scores.metrics["loss"] == pytest.approx(-np.log(0.5 * 0.25 * 0.8 * 0.5) / 4)
 
 
 @pytest.mark.parametrize("normalised", [False, True])
@@ -30,9 +31,9 @@ def test_scores_over_several_batches_are_scikit_learns(normalised):
     scores = Evaluator(own)(arrays, x, y)
 
     chances = scored(torch.from_numpy(x)).detach().double().softmax(1).numpy()
-    assert scores.accuracy == metrics.accuracy_score(y, chances.argmax(1))
-    assert scores.loss == pytest.approx(metrics.log_loss(y, chances), rel=1e-5)
+    assert scores.metrics["accuracy"] == metrics.accuracy_score(y, chances.argmax(1))
+    assert scores.metrics["loss"] == pytest.approx(metrics.log_loss(y, chances), rel=1e-5)
     recalls = metrics.recall_score(y, chances.argmax(1), average=None)
-    assert scores.worst_class_accuracy == pytest.approx(recalls.min())
+    assert scores.metrics["balanced-accuracy"] == pytest.approx(recalls.mean())
     assert own.training
     torch.testing.assert_close(own.state_dict(), model(0).state_dict())

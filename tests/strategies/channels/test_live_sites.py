@@ -11,8 +11,11 @@ from sklearn.datasets import load_digits
 from torch import nn
 
 import dtfl_flower as dtfl
+from dtfl_flower.config.metrics import Goal
 from dtfl_flower.records.coverage import Coverage
 from dtfl_flower.running.evaluators import _Federated
+from dtfl_flower.running.pooling import Pooling
+from dtfl_flower.tasks.scores import ClassScores
 from strategies.channels import live
 from strategies.channels.scoring import score_of
 from strategies.faces.grid import LocalGrid
@@ -58,6 +61,8 @@ class Sites(LocalGrid):
             elif not query:
                 scores = {"num-examples": 20, "loss": site.loss, "accuracy": sum(site.correct) / 20}
                 by_class = {"class-examples": [10, 10], "class-correct": list(site.correct)}
+                first = site.correct[0] + 10 - site.correct[1]
+                by_class["class-predicted"] = [first, 20 - first]
                 content["metrics"] = MetricRecord(scores | by_class | {"class-losses": [1.0, 1.0]})
             said = Introduction(site.name, "first", 64).to_scalars()
             content["report"] = ConfigRecord({**content.get("report", {}), **said})
@@ -125,12 +130,13 @@ def test_the_final_figure_waits_for_busy_nodes_and_says_what_it_covers(strategy_
     strategy = strategy_on(grid, rounds=dtfl.RoundSettings(deadline_s=20.0))
     (event,) = play(strategy, grid, 1)
     channel, coverage = strategy.live, Coverage()
-    score = _Federated(strategy, channel, classes=2, wait_s=120.0)
-    assert score(event.arrays, False)["accuracy"] == 12 / 20
+    score = _Federated(strategy, channel, Goal(), Pooling(ClassScores(), "", 2, (1,)), 120.0)
+    assert score(event.arrays, False)["metrics"]["accuracy"] == 12 / 20
 
     began_s, final = grid.time_s, score(event.arrays, True)
     assert grid.time_s - began_s == pytest.approx(UNTIMED_PATIENCE_S, abs=2)
-    assert (final["accuracy"], final["worst_class_accuracy"]) == pytest.approx((18 / 40, 2 / 20))
+    assert final["metrics"]["accuracy"] == pytest.approx(18 / 40)
+    assert final["worst_class_accuracy"] == pytest.approx(2 / 20)
     coverage.add_evaluation(1, final, channel, ["benign", "malignant"])
     assert coverage.weak_classes == {"malignant": 0.1}
     expected = {"round": 1, "examples": 40, "nodes": ["a", "busy"], "left_out": ["hung"]}

@@ -147,7 +147,7 @@ def holders_over_time(loss_when_seated, rounds=120):
         if found[-1]:
             seats.note_loss(number, 0, loss_when_seated, 1.9)
         elif number % 5 == 0:
-            seats.hear(number, Answer(0, Score(32, 6.0, 0.0), number), 1.9)
+            seats.hear(number, Answer(0, Score(32, 6.0), number), 1.9)
     return np.flatnonzero(np.diff(found)).tolist()
 
 

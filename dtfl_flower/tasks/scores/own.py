@@ -1,0 +1,81 @@
+"""A user's metrics and loss, on top of the scores of a built-in task."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from dtfl_flower.config.metrics import AUTO, Metric, metric_named
+from dtfl_flower.tasks.scores.scores import Figures, Scores, Sums, ratio
+from twins.base.arrays import Shape
+from twins.base.errors import InputError
+
+OWN, COUNT = "own:", "own-examples"
+
+
+@dataclass(frozen=True)
+class OwnScores(Scores):
+    """Where examples are scored in parts, as on nodes, a user's metric is the mean of its values on
+    the parts, weighted by their examples."""
+
+    base: Scores
+    measure: Callable[[Tensor, Tensor], Mapping[str, Any]] | None = None
+    """From answers and targets in the user's units, to metrics. The first is the default."""
+    lower_is_better: Collection[str] = ()
+    loss: Callable[[Tensor, Tensor], Tensor] | None = None
+    """From answers and targets as training sees them, to each example's loss."""
+
+    @property
+    def in_pieces(self) -> bool:
+        return self.base.in_pieces
+
+    def metrics(self, outputs: int, input_shape: Shape) -> dict[str, Metric]:
+        built_in, lower = self.base.metrics(outputs, input_shape), self.lower_is_better
+        names = list(self._measured(*self.made_up(outputs, input_shape)))
+        lower = {lower} if isinstance(lower, str) else set(lower)
+        if taken := sorted({*built_in, AUTO}.intersection(names)):
+            raise InputError(f"task: the name {taken[0]!r} is taken, so give your metric another")
+        if unknown := sorted(lower.difference(names)):
+            raise InputError(f"task: {unknown[0]!r} is to be low, but is none of its own metrics")
+        if self.loss:
+            built_in["loss"] = replace(built_in["loss"], least=-np.inf)
+        return {name: metric_named(name, name in lower) for name in names} | built_in
+
+    def made_up(self, outputs: int, input_shape: Shape) -> tuple[Tensor, Tensor]:
+        return self.base.made_up(outputs, input_shape)
+
+    def sums(self, answers: Tensor, y: Tensor, pooled: str = "") -> Sums:
+        answers = answers.cpu()
+        means = self._measured(answers, y)
+        if self.loss:
+            means["loss"] = float(self.loss(answers, y).double().mean())
+        own = {OWN + name: np.array([mean * len(y)]) for name, mean in means.items()}
+        return self.base.sums(answers, y, pooled) | own | {COUNT: np.array([len(y)])}
+
+    def figures(self, sums: Sums) -> Figures:
+        own = (name for name in sums if name.startswith(OWN))
+        means = {name.removeprefix(OWN): ratio(sums[name], sums[COUNT]) for name in own}
+        return self.base.figures(sums) | means
+
+    def are_possible(self, sums: Sums, examples: float) -> bool:
+        return bool(sums[COUNT][0] == examples) and self.base.are_possible(sums, examples)
+
+    def exact(self, answers: Tensor, y: Tensor, metric: str) -> Figures:
+        return self.base.exact(answers, y, metric)
+
+    def _measured(self, answers: Tensor, y: Tensor) -> Figures:
+        if not self.measure:
+            return {}
+        pair = self.base.in_units(answers), self.base.in_units(y)
+        if answers.isnan().any() or answers.isposinf().any():
+            # A library would refuse a diverged model's answers, but the names are still needed.
+            return dict.fromkeys(self.measure(pair[0].new_zeros(pair[0].shape), pair[1]), np.nan)
+        found = self.measure(*pair)
+        try:
+            if found and all(isinstance(name, str) and name for name in found):
+                return {name: float(value) for name, value in found.items()}
+        except (AttributeError, TypeError, ValueError, RuntimeError):
+            pass
+        raise InputError(f"task: its metrics must be a dict of names and numbers: {found!r:.80}")
