@@ -53,11 +53,13 @@ def explain(run: Run | str | os.PathLike[str], device: str, server_round: int) -
 
 
 def _rows(table: pd.DataFrame, kind: type[Row], server_round: int) -> list[Row]:
+    # An earlier version's table may lack the last columns, which have defaults.
+    columns = [name for name in kind._fields if name in table or name not in kind._field_defaults]
     try:
-        part = table.loc[table["round"] == server_round, list(kind._fields)]
+        part = table.loc[table["round"] == server_round, columns]
     except KeyError as error:
         raise InputError(f"a table of the run lacks a column: {error}") from error
-    return [kind._make(None if pd.isna(v) else v for v in row) for row in part.to_numpy(object)]
+    return [kind(*(None if pd.isna(v) else v for v in row)) for row in part.to_numpy(object)]
 
 
 def _require_known(run: Run, config: Config, device: str) -> None:
