@@ -10,11 +10,13 @@ from rich.console import Console
 from dtfl_flower.config.registry import require_strategy
 from dtfl_flower.config.schema import Config, require_files
 from dtfl_flower.data.stored_task import TASK
+from dtfl_flower.records.adapter_folder import write_adapter
 from dtfl_flower.records.checkpoint import Checkpoint
 from dtfl_flower.records.fingerprints import Fingerprints
 from dtfl_flower.records.folder import Run, claim_folder, locked
 from dtfl_flower.records.recorder import Recorder
 from dtfl_flower.records.resuming import require_same_run
+from dtfl_flower.records.weights import to_store
 from dtfl_flower.running.engines import connect
 from dtfl_flower.running.evaluators import scorer_for
 from dtfl_flower.running.factories import build_strategy
@@ -71,7 +73,8 @@ def run_config(
         if isinstance(planner := getattr(strategy, "planner", None), TwinPlanner):
             planner.foresight.save_predictor(folder / "predictor.safetensors")
             recorder.write_twins(planner.estimator.twins)
-        recorder.finish(experiment.frozen.whole(model), experiment.data_fingerprint)
+        write_adapter(experiment, model, recorder.files)
+        recorder.finish(to_store(experiment.frozen, model), experiment.data_fingerprint)
     run = Run(folder)
     if report:
         from dtfl_flower.report.page import write_run_report
