@@ -5,6 +5,7 @@ from typing import Literal
 
 from pydantic import Field, ValidationInfo, field_validator
 
+from dtfl_flower.config.references import is_reference
 from twins.settings import Settings
 
 
@@ -30,8 +31,17 @@ class TrainingSettings(Settings):
     `num-server-rounds`."""
     schedule_floor: float = Field(0.1, gt=0, le=1)
     """The share of the learning rate at which the schedule ends."""
+    client: str = "plain"
+    """The client's side of an algorithm: `plain`, `scaffold` or `module:callable`."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """Where training and evaluation run; `auto` takes a GPU if there is one."""
+
+    @field_validator("client")
+    @classmethod
+    def _check_client(cls, name: str) -> str:
+        if name not in ("plain", "scaffold") and not is_reference(name):
+            raise ValueError("it should be 'plain', 'scaffold' or module:callable")
+        return name
 
     @field_validator("schedule_rounds")
     @classmethod
