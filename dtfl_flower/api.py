@@ -5,8 +5,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from dtfl_flower.config.conflicts import require_fit
 from dtfl_flower.config.registry import require_strategy
 from dtfl_flower.config.schema import Config, flatten, make_config, read_values, require_files
+from dtfl_flower.config.task_kinds import kind_of
 from dtfl_flower.console import messages_to, plain_console
 from dtfl_flower.records.folder import Run, require_unused
 from dtfl_flower.records.resuming import saved_values
@@ -21,6 +23,7 @@ def load_config(source: ConfigSource = None, overrides: Mapping[str, Any] | None
     config = make_config({**flatten(values), **flatten(overrides or {})})
     require_files(config)
     require_strategy(config.strategy)
+    require_fit(config, kind_of(config))
     return config
 
 

@@ -98,7 +98,7 @@ def predict(
     ],
     out: Annotated[Path, typer.Option(help="The CSV file to write.")],
 ) -> None:
-    """Classify new examples with a run's model. The training data is not needed."""
+    """Apply a run's model to new examples. The training data is not needed."""
     _require_new(out)
     if not out.name.lower().endswith((".csv", ".csv.gz")):
         raise InputError(f"--out {out} must end in .csv or .csv.gz")

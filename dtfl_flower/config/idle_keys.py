@@ -1,5 +1,6 @@
 """Finds the keys that a config does not use, so that no experiment is labelled by one."""
 
+from dtfl_flower.config.learning import PRETRAINED
 from dtfl_flower.config.registry import FLOWER_STRATEGIES, STRATEGIES
 from dtfl_flower.config.schema import FIELDS, NAMED_FLEETS, Config
 
@@ -27,6 +28,7 @@ def _why_idle(key: str, config: Config) -> str | None:
     guided = config.has_edges and config.hierarchy.guidance and topic in ("twin", "pruning")
     paying = (topic == "incentive" and key != "incentive.scheme") or key in PAYMENT_KEYS
     others = topic in STRATEGY_TOPICS and topic not in READ_BY.get(strategy, [topic])
+    adapted = config.model.startswith(PRETRAINED)
     reasons = {
         f"partition is {config.partition}": PARTITION_OF.get(key, config.partition)
         != config.partition,
@@ -36,6 +38,9 @@ def _why_idle(key: str, config: Config) -> str | None:
         "the fleet is real": (topic == "participants" or key in NETWORK_KEYS) and fleet == "real",
         "the paper's allocation has no scouts": key in ("twin.scouts", "twin.fair-cohort")
         and config.twin.allocation == "least-pruning",
+        "the model is not pre-trained": topic == "lora" and not adapted,
+        "adapters have one scaling for all ranks": key.endswith(".scaling") and adapted,
+        "schedule is constant": key.startswith("schedule-") and config.schedule == "constant",
         "incentive.scheme is none": paying and config.incentive.scheme == "none",
         f"strategy is {strategy}": (others and not guided)
         or (config.has_edges and key in ("cohort-size", "local-epochs"))

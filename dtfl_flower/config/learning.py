@@ -1,7 +1,7 @@
 """Settings of the data, and its split over devices."""
 
 import re
-from typing import Literal
+from typing import Literal, get_args
 
 from pydantic import Field, field_validator
 
@@ -11,12 +11,20 @@ BUILT_IN_DATASETS = ("digits", "mnist", "fashion-mnist", "cifar10")
 ON_NODES = "on-nodes"
 PARQUET_SUFFIXES = (".parquet", ".pq")
 TABLE_SUFFIXES = (".csv", ".tsv", ".data", ".csv.gz", ".tsv.gz", *PARQUET_SUFFIXES)
-BUILT_IN_MODELS = ("mlp", "2nn", "lenet", "cnn", "resnet18")
+GRU = "gru"
+BUILT_IN_MODELS = ("mlp", "2nn", "lenet", "cnn", "resnet18", GRU)
 PRETRAINED = "hf:"
 """Begins the name of a model of Hugging Face's, or of a folder that holds one."""
 
 
+Kind = Literal["auto", "classification", "regression", "next-token"]
+KINDS: tuple[Kind, ...] = get_args(Kind)
+
+
 class DataSettings(Settings):
+    task: str = "auto"
+    """`classification`, `regression`, `next-token` or `module:callable`. `auto` tells the first two
+    apart by the labels."""
     dataset: str = "digits"
     """`digits`, `mnist`, `fashion-mnist`, `cifar10`, a Hugging Face name, a `.npz`, CSV or Parquet
     file, a folder or `module:callable`. It becomes `on-nodes` if SuperNodes hold their own."""
@@ -26,7 +34,12 @@ class DataSettings(Settings):
     """Scale inputs to zero mean and unit deviation; `false` leaves images in [0, 1]. Token ids
     are never scaled."""
     label_column: str = ""
-    """The column that holds the labels, if it is not called `label`, `target` or `class`."""
+    """The column that holds the labels, if it is not called `label`, `target` or `class`.
+    Regression takes several, as in `"height, weight"`."""
+    text_column: str = ""
+    """The column of text that the model reads. By default it is the only one with sentences."""
+    text_length: int = Field(0, ge=0, le=2**16)
+    """The most tokens or characters in an example. 0 is 128 tokens, or 80 characters."""
     client_column: str = ""
     """The column, array or folder level that names each example's client. With it, `partition`
     defaults to `column`."""
@@ -34,7 +47,9 @@ class DataSettings(Settings):
     """A table's inputs, such as `"age, dose"`. `*` stands for the default, which is every column
     but the label, the client and identifiers."""
 
-    @field_validator("input_columns", "input_shape", "classes", mode="before", check_fields=False)
+    @field_validator(
+        "label_column", "input_columns", "input_shape", "classes", mode="before", check_fields=False
+    )
     @classmethod
     def _as_text(cls, value: object) -> object:
         if isinstance(value, list):

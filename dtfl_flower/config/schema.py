@@ -14,6 +14,7 @@ from dtfl_flower.config.leaf_folders import leaf_splits
 from dtfl_flower.config.learning import (
     BUILT_IN_DATASETS,
     ON_NODES,
+    PRETRAINED,
     TABLE_SUFFIXES,
     PartitionSettings,
     TaskSettings,
@@ -21,6 +22,7 @@ from dtfl_flower.config.learning import (
 from dtfl_flower.config.lora import LoraSettings
 from dtfl_flower.config.metrics import MetricSettings
 from dtfl_flower.config.migration import OLD_CLOCK, as_stored, upgraded
+from dtfl_flower.config.suited import with_suited_training
 from dtfl_flower.config.training import TrainingSettings
 from predictor.settings import PredictorSettings
 from simulation.conduct import ParticipantSettings
@@ -152,7 +154,14 @@ def _fields(settings: type[Settings], prefix: str = "") -> Iterator[tuple[str, F
 FIELDS = dict(_fields(Config))
 DEFAULTS: Values = {key: field.default for key, field in FIELDS.items()}
 NOT_SET = "default"
-IMPLIED_KEYS = {"partition", "latency-s", *(key for preset in PRESETS.values() for key in preset)}
+IMPLIED_KEYS = {
+    "partition",
+    "latency-s",
+    "model",
+    "optimiser",
+    "learning-rate",
+    *(key for preset in PRESETS.values() for key in preset),
+}
 """Their defaults follow from other keys."""
 FLOWER_DEFAULTS: Values = DEFAULTS | dict.fromkeys(IMPLIED_KEYS, NOT_SET) | {"engine": "flower"}
 """Flower passes every key, whether or not the user set it, so these must tell the two apart."""
@@ -197,6 +206,10 @@ def anchored(values: Mapping[str, Any], folder: Path) -> Values:
     name = values.get("dataset")
     if name and name not in (*BUILT_IN_DATASETS, ON_NODES) and (folder / str(name)).is_dir():
         values = {**values, "dataset": str((folder / name).absolute())}  # Not a hub name.
+    model = str(values.get("model", ""))
+    place = folder / Path(model.removeprefix(PRETRAINED)).expanduser()
+    if model.startswith(PRETRAINED) and model != PRETRAINED and place.is_dir():
+        values = {**values, "model": f"{PRETRAINED}{place.resolve()}"}
     return {
         key: str((folder / Path(value).expanduser()).resolve()) if is_path(key, value) else value
         for key, value in values.items()
@@ -253,6 +266,7 @@ def make_config(values: Mapping[str, Any]) -> Config:
     for key in values:
         _require_known(key)
     preset = PRESETS.get(str(values.get("strategy")), {})
+    values = with_suited_training(values)
     if values.get("client-column") or _is_leaf(values):
         preset = {**preset, "partition": "column"}
     if values.get("fleet") in ("ideal", "square"):

@@ -2,11 +2,12 @@
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
 from dtfl_flower.config.learning import TaskSettings
+from dtfl_flower.config.task_kinds import kind_of, reads_text
 from dtfl_flower.data.census import (
     MAX_CATEGORIES,
     Census,
@@ -29,6 +30,8 @@ from dtfl_flower.data.schema import (
     widths_of,
 )
 from dtfl_flower.data.sources.columns import listed
+from dtfl_flower.data.targets import pooled_targets
+from dtfl_flower.data.text import agreed_text, example_length
 from twins.base.errors import InputError
 
 Columns = dict[str, list[str] | None]
@@ -45,10 +48,17 @@ def agree(censuses: Mapping[str, Census], task: TaskSettings, model: str, source
     """The majority decides on the form of the data, and only those that fit it are pooled."""
     # In order of name, so that nothing depends on who answered first.
     named = {name: censuses[name] for name in sorted(censuses)}
-    voters = _alike(list(named.values()), task)
+    voters = [each for each in named.values() if bool(each.text) == reads_text(task, model)]
+    if not voters:
+        raise InputError(f"{source}: no node's census is of the inputs that {model} takes")
+    voters = _alike(voters, task)
     labels = [each.label for each in voters if each.label] or [""]
     label = _favourite(labels, voters, lambda each, choice: each.label == choice)
     voters = [each for each in voters if each.label in ("", label)]
+    if writers := [each for each in voters if each.text]:
+        length, meaning = example_length(task, model), _outputs(writers, task, source)
+        text = agreed_text(writers, model, length)
+        return Schema(input_shape=(length,), label=label, text=text, ids=True, **meaning)
     shape, (draft, identifiers) = _shape(voters, task), _columns(voters, source)
     fitting = [each for each in voters if not input_misfit(draft, shape, each)]
     if not fitting and len(named) > 1:
@@ -58,12 +68,13 @@ def agree(censuses: Mapping[str, Census], task: TaskSettings, model: str, source
             "Mend the files, or set input-columns"
         )
     fitting = fitting or voters  # A lone holder's fault is named, with its cell, on encoding.
-    classes = declared_classes(task) if task.classes else _classes(fitting, source)
+    meaning = _outputs(fitting, task, source)
+    outputs = sum(map(len, meaning.values()))
     columns, hashed, moments = _pooled_columns(draft, fitting)
     pixel_max: PixelMax = 0
     if draft:
         shape = (sum(widths_of(columns, hashed).values()),)
-    elif all(each.features for each in fitting) and takes_sequences(model, shape[1:], len(classes)):
+    elif all(each.features for each in fitting) and takes_sequences(model, shape[1:], outputs):
         shape, moments = shape[1:], pooled_moments([each.features for each in fitting])
     else:
         pixel_max = _pixel_max(fitting)
@@ -72,11 +83,11 @@ def agree(censuses: Mapping[str, Census], task: TaskSettings, model: str, source
         raise InputError(f"input-shape is {task.shape}, but {source} gives examples of {shape}")
     if not shape[0]:
         raise InputError(f"{source}: no text in {listed(draft)} recurs, so there are no inputs")
-    ids = looks_inputs_up(model, shape, len(classes))
+    ids = looks_inputs_up(model, shape, outputs)
     deviation = [float(np.sqrt(each.variance)) or 1.0 for each in moments]
     return Schema(
         input_shape=shape,
-        classes=classes,
+        **meaning,
         columns=columns,
         hashed=hashed,
         label=label,
@@ -88,6 +99,18 @@ def agree(censuses: Mapping[str, Census], task: TaskSettings, model: str, source
         white=1 if task.standardise or ids else pixel_max or 1,
         ids=ids,
     )
+
+
+def _outputs(fitting: list[Census], task: TaskSettings, source: str) -> dict[str, Any]:
+    """Return the schema's classes or targets. Each holder has judged its own labels."""
+    if task.classes:
+        return {"classes": declared_classes(task)}
+    if kind_of(task) == "next-token":
+        return {}
+    counts = sorted((len(each.targets) for each in fitting), reverse=True)
+    count = _favourite(counts, fitting, lambda each, choice: len(each.targets) == choice)
+    alike = [each for each in fitting if len(each.targets) == count]
+    return {"targets": pooled_targets(alike)} if count else {"classes": _classes(alike, source)}
 
 
 def _favourite(
@@ -107,7 +130,7 @@ def _alike(voters: list[Census], task: TaskSettings) -> list[Census]:
 
     def kind(census: Census) -> tuple[bool, bool]:
         words = (not label_key(each).removeprefix("-").isdecimal() for each in census.classes)
-        return bool(census.columns), not task.classes and all(words)
+        return bool(census.columns), not (task.classes or census.targets) and all(words)
 
     if task.shape:
         flat = len(task.shape) == 1

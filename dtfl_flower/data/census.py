@@ -8,6 +8,8 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 from dtfl_flower.data.preprocessing import PixelMax
 
 MAX_CATEGORIES = 256
+MAX_CHARACTERS = 4096
+MAX_TARGETS = 10_000
 
 Count = Annotated[int, Field(ge=0, le=2**53)]
 Label = bool | int | str
@@ -55,10 +57,25 @@ class ColumnCensus(Stated):
     """Why its numbers cannot be read."""
 
 
+class TextCensus(Stated):
+    column: str
+    usual_length: Count
+    """To which a batch is typically padded."""
+    cut: Count = 0
+    """How many rows are longer than an example may be."""
+    characters: dict[Annotated[str, Field(min_length=1, max_length=1)], Count] = Field(
+        {}, max_length=MAX_CHARACTERS
+    )
+    """How many rows have each, unless the model has a tokeniser of its own."""
+
+
 class Census(Stated):
     examples: Count
     unlabelled: Count = 0
     classes: list[Label] = []
+    targets: dict[str, Moment] = Field({}, max_length=MAX_TARGETS)
+    """In place of classes, where the labels are measurements."""
+    text: TextCensus | None = None
     label: str = ""
     """The label's column, if it has one."""
     numbered: Count = 0
@@ -73,8 +90,8 @@ class Census(Stated):
 
     @model_validator(mode="after")
     def _fits_together(self) -> Self:
-        if bool(self.columns) == bool(self.shape):
-            raise ValueError("it needs either columns or a shape")
+        if bool(self.columns) + bool(self.shape) + bool(self.text) != 1:
+            raise ValueError("it needs one of columns, a shape and text")
         first, last = (self.shape[0], self.shape[-1]) if self.shape else (0, 0)
         if len(self.channels) != first or len(self.features) not in (0, last):
             raise ValueError("its sums do not fit its shape")

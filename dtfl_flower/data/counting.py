@@ -6,13 +6,40 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from dtfl_flower.config.learning import DataSettings, Kind
+from dtfl_flower.config.task_kinds import reads_text
 from dtfl_flower.data.census import MAX_CATEGORIES, Census, ColumnCensus, Moment
 from dtfl_flower.data.identifiers import has_identifying_title, identifies, tally_of
 from dtfl_flower.data.preprocessing import moments_of, pixel_max_of
+from dtfl_flower.data.sources.columns import Examples, label_source
+from dtfl_flower.data.targets import target_names
+from dtfl_flower.data.text import example_length, text_census
 from simulation.tables.errors import DataError
 
 if TYPE_CHECKING:
     from dtfl_flower.data.table import Table
+
+
+def examples_census(
+    found: Examples,
+    kind: Kind,
+    classes: list[Any],
+    settings: DataSettings,
+    model: str,
+    kept: Collection[str],
+    sequences: bool,
+    fewest_rows: int = 1,
+) -> Census:
+    """Return the census of the training examples' inputs and of their labels."""
+    inputs, said = found["x_train"], label_source(found)
+    if kind == "regression":
+        moments = _moments(found["y_train"], fewest_rows)
+        said["targets"] = dict(zip(target_names(said["label"], len(moments)), moments, strict=True))
+    if reads_text(settings, model):
+        text = text_census(inputs, model, example_length(settings, model), fewest_rows)
+        return Census(examples=len(inputs), classes=classes, text=text, **said)
+    census = take_census(inputs, classes, kept=kept, sequences=sequences, fewest_rows=fewest_rows)
+    return census.model_copy(update=said)
 
 
 def take_census(

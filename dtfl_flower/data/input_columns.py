@@ -1,21 +1,27 @@
-"""Applies `input-columns` to a table."""
+"""Applies `input-columns` or `text-column` to a table."""
 
 import numpy as np
 
 from dtfl_flower.config.learning import DataSettings
 from dtfl_flower.config.references import is_reference
 from dtfl_flower.config.schema import suggestion
+from dtfl_flower.config.task_kinds import reads_text
 from dtfl_flower.data.sources.columns import ID_COLUMNS, Examples, listed
+from dtfl_flower.data.text import with_text_only
 from simulation.tables.errors import DataError
 
 THE_USUAL = "*"
 
 
-def chosen_inputs(found: Examples, settings: DataSettings, rules: int) -> tuple[Examples, set[str]]:
+def chosen_inputs(
+    found: Examples, settings: DataSettings, model: str, rules: int
+) -> tuple[Examples, set[str]]:
     """Return the examples with only the columns that may be inputs, and those that must be.
 
     Version 1 of the `rules` knew no identifiers but a file's row numbers.
     """
+    if reads_text(settings, model):
+        return with_text_only(found, settings), set()
     table, wanted = found["x_train"], [part.strip() for part in settings.input_columns.split(",")]
     if isinstance(table, np.ndarray):
         if any(wanted):

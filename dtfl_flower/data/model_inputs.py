@@ -2,12 +2,16 @@
 
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from dtfl_flower.config.learning import TaskSettings
 from dtfl_flower.config.references import is_reference
 from dtfl_flower.data.preprocessing import Inputs
 from dtfl_flower.data.schema import Schema, declared_classes
+from dtfl_flower.data.targets import scaled_targets
+from dtfl_flower.data.text import Encoder, text_table, texts_of
+from twins.base.arrays import Ints
 from twins.base.errors import InputError
 
 if TYPE_CHECKING:
@@ -16,18 +20,18 @@ if TYPE_CHECKING:
     from dtfl_flower.data.table import Table
 
 
-def _built(model: str, shape: tuple[int, ...], num_classes: int) -> "nn.Module":
+def _built(model: str, shape: tuple[int, ...], outputs: int) -> "nn.Module":
     from dtfl_flower.tasks.models.built_in import build_model
 
-    return build_model(model, shape, num_classes, seed=0)
+    return build_model(model, shape, outputs, seed=0)
 
 
-def takes_sequences(model: str, shape: tuple[int, ...], num_classes: int) -> bool:
+def takes_sequences(model: str, shape: tuple[int, ...], outputs: int) -> bool:
     """Grey images and sequences look alike, and only images get a channel axis."""
     errors = []
     for tried in ((1, *shape), shape):
         try:
-            _built(model, tried, num_classes)
+            _built(model, tried, outputs)
             return tried == shape
         except InputError as error:
             errors.append(str(error))
@@ -36,13 +40,13 @@ def takes_sequences(model: str, shape: tuple[int, ...], num_classes: int) -> boo
     )
 
 
-def looks_inputs_up(model: str, shape: tuple[int, ...], num_classes: int) -> bool:
+def looks_inputs_up(model: str, shape: tuple[int, ...], outputs: int) -> bool:
     """Only the model can tell: token ids and counts look alike."""
     if not is_reference(model):
         return False
     from dtfl_flower.tasks.models.examples import takes_ids
 
-    return takes_ids(_built(model, shape, num_classes), shape)
+    return takes_ids(_built(model, shape, outputs), shape)
 
 
 def declared_schema(task: TaskSettings, model: str) -> Schema:
@@ -54,11 +58,32 @@ def declared_schema(task: TaskSettings, model: str) -> Schema:
     return Schema(input_shape=task.shape, classes=classes, ids=ids, is_agreed=False)
 
 
+def texts_in(examples: "NDArray[Any] | Table", schema: Schema, source: str) -> list[str]:
+    """A table that lacks the run's column of text may have its own under another title."""
+    usual = schema.text.column if schema.text else ""
+    wanted = usual if usual in getattr(examples, "columns", ()) else ""
+    return texts_of(text_table(examples, wanted, source))
+
+
 def prepared(examples: "NDArray[Any] | Table", schema: Schema, model: str, source: str) -> Inputs:
     """Return a batch of examples, as their source gives them, as the model takes them."""
+    if schema.text:
+        return Encoder(schema, model).beginnings(texts_in(examples, schema, source))
     inputs = schema.filled(schema.encoded(examples, source))
     if not schema.ids:
         return schema.scaled(inputs)
     from dtfl_flower.tasks.models.examples import as_ids
 
-    return as_ids(_built(model, schema.input_shape, len(schema.classes)), inputs, source)
+    return as_ids(_built(model, schema.input_shape, schema.outputs), inputs, source)
+
+
+def prepared_pairs(
+    examples: "NDArray[Any] | Table", labels: NDArray[Any], schema: Schema, model: str, source: str
+) -> tuple[Inputs, NDArray[Any], Ints]:
+    """Return the model's inputs and targets, and the example that each is from.
+
+    Classes are numbered already. A long text gives several, for next-token prediction."""
+    if schema.kind == "next-token":
+        return Encoder(schema, model).windows(texts_in(examples, schema, source))
+    y = scaled_targets(labels, schema.targets) if schema.targets else labels
+    return prepared(examples, schema, model, source), y, np.arange(len(y))

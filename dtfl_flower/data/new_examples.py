@@ -9,13 +9,14 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from dtfl_flower.config.learning import TABLE_SUFFIXES
+from dtfl_flower.data.identifiers import has_identifying_title
 from dtfl_flower.data.schema import Schema
 from dtfl_flower.data.sources.columns import listed
 from dtfl_flower.data.sources.files import read_npy, read_npz
 from dtfl_flower.data.sources.images import IMAGE_SUFFIXES, pixels_like
 from dtfl_flower.data.sources.reading import part_of
 from dtfl_flower.data.sources.table_files import read_table
-from dtfl_flower.data.table import Table, TextCells
+from dtfl_flower.data.table import Table
 from twins.base.errors import InputError
 from twins.base.folders import visible_files
 
@@ -42,15 +43,15 @@ def read_examples(path: Path, schema: Schema) -> Iterator[Batch]:
 
 
 def _table(path: Path, schema: Schema) -> Batch:
-    table, _ = read_table(path, list(schema.columns)[:TITLES_TRIED], used=schema.columns)
-    if table.is_numbered and not all(name.isdecimal() for name in schema.columns):
-        raise InputError(f"{path}: needs a header that names the columns {listed(schema.columns)}")
+    used = [schema.text.column] if schema.text else list(schema.columns)
+    table, _ = read_table(path, used[:TITLES_TRIED], used=used)
+    if table.is_numbered and not all(name.isdecimal() for name in used):
+        raise InputError(f"{path}: needs a header that names the columns {listed(used)}")
+    titled = (name for name, cells in table.columns.items() if has_identifying_title(cells))
     origins: dict[str, Any] = {"row": table.rows}
-    for name in schema.identifiers:
+    for name in titled if schema.text else schema.identifiers:
         if (cells := table.columns.get(name)) and not table.is_numbered:
-            texts, codes = cells.texts
-            if isinstance(cells, TextCells):
-                texts = cells.column.texts.tolist()
+            texts, codes = cells.spellings
             origins[cells.title] = np.array(texts, object)[codes]
     return table, pd.DataFrame(origins)
 

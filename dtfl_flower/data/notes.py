@@ -1,7 +1,7 @@
 """Says what was decided about the user's data."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 from dtfl_flower.data.census import Census, Moment
 from dtfl_flower.data.preprocessing import pixel_gain
@@ -12,13 +12,16 @@ from dtfl_flower.data.sources.columns import listed
 
 def node_notes(schema: Schema, censuses: Mapping[str, Census]) -> list[str]:
     examples = sum(each.examples for each in censuses.values())
-    inputs = f"the columns {listed(schema.columns)}"
+    inputs = f"the shape {schema.input_shape}"
+    if schema.text or schema.columns:
+        inputs = "text" if schema.text else f"the columns {listed(schema.columns)}"
     notes = [
-        f"{listed(censuses)} hold {examples:,} training examples, with "
-        f"{inputs if schema.columns else f'the shape {schema.input_shape}'}.",
-        f"The classes are {listed(list(map(str, schema.classes)))}.",
+        f"{listed(censuses)} hold {examples:,} training examples, with {inputs}.",
+        *[f"The classes are {listed(list(map(str, schema.classes)))}."] * bool(schema.classes),
     ]
-    held = {name: set(map(label_key, each.classes)) for name, each in censuses.items()}
+    held = {
+        name: set(map(label_key, each.classes)) for name, each in censuses.items() if schema.classes
+    }
     holders = Counter(key for keys in held.values() for key in keys)
     apart = [name for name, keys in held.items() if all(holders[key] == 1 for key in keys)]
     if 0 < len(apart) < len(held) or len(apart) == 2:
@@ -57,7 +60,8 @@ def scale_notes(
     return notes
 
 
-def schema_notes(schema: Schema, censuses: Iterable[Census]) -> list[str]:
+def schema_notes(schema: Schema, censuses: Collection[Census], chosen: bool) -> list[str]:
+    """`chosen` says that the labels decided on the task."""
     gaps: Counter[str] = Counter()
     unused: dict[str, None] = {}
     unlabelled = 0
@@ -83,7 +87,7 @@ def schema_notes(schema: Schema, censuses: Iterable[Census]) -> list[str]:
             f"The training mean fills in {gaps.total():,} missing "
             f"value{'s' * (gaps.total() > 1)} in {listed(gaps)}."
         )
-    notes = [" ".join(encoding)] if encoding else []
+    notes = [*_task_notes(schema, censuses, chosen), *[" ".join(encoding)] * bool(encoding)]
     if unlabelled:
         notes.append(f"Rows without a label are left out: {unlabelled:,}.")
     if schema.identifiers:
@@ -94,3 +98,20 @@ def schema_notes(schema: Schema, censuses: Iterable[Census]) -> list[str]:
     if unused:
         notes.append(f"Left out as empty, or absent from too many nodes: {listed(unused)}.")
     return notes
+
+
+def _task_notes(schema: Schema, censuses: Collection[Census], chosen: bool) -> Iterator[str]:
+    if chosen and schema.targets:
+        advice = ' If they are classes, set task = "classification".' * (len(schema.targets) == 1)
+        yield f"The task is regression, as the labels look like measurements.{advice}"
+    elif chosen and schema.classes:
+        doubt = len(schema.classes) > 2 and schema.label and isinstance(schema.classes[0], int)
+        advice = ' If they are measurements, set task = "regression".' if doubt else ""
+        yield f"The task is classification, with {len(schema.classes):,} classes.{advice}"
+    if not (text := schema.text):
+        return
+    unit = "characters" if text.characters else "tokens"
+    if schema.kind == "next-token":
+        yield f"The task is next-token prediction, in examples of {schema.input_shape[0]} {unit}."
+    elif cut := sum(each.text.cut for each in censuses if each.text):
+        yield f"Texts cut to their first {schema.input_shape[0]} {unit} (text-length): {cut:,}."

@@ -8,15 +8,19 @@ from importlib.metadata import version
 from typing import Any, Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
 from dtfl_flower.config.cache import cache_dir
 from dtfl_flower.config.learning import PartitionSettings
 from dtfl_flower.data.datasets import Owners
 from dtfl_flower.data.sources.hub import quiet_datasets
+from dtfl_flower.data.targets import strata_of
 from twins.base.arrays import Arrays, Ints
 from twins.base.errors import InputError
 from twins.base.storage import cached_arrays
 from twins.base.streams import stream
+
+BY_LABEL = ("dirichlet", "shards", "labels")
 
 
 class Partition(Protocol):
@@ -68,13 +72,19 @@ class WholeSet:
 
 
 def partition(
-    labels: Ints,
+    y: NDArray[Any],
     settings: PartitionSettings,
     num_clients: int,
     seed: int,
     owners: Owners | None = None,
 ) -> Partition:
-    """Split the examples that have these `labels` over `num_clients` devices."""
+    """Split the examples that have the labels `y` over `num_clients` devices."""
+    labels = strata_of(y)
+    if y.ndim > 1 and y.dtype.kind != "f" and settings.partition in BY_LABEL:
+        raise InputError(
+            f"partition: {settings.partition!r} goes by labels, which next-token prediction lacks; "
+            "use 'iid', or client-column"
+        )
     if settings.partition == "column":
         return _by_owner(owners, settings.samples_per_client or len(labels), num_clients, seed)
     _require_possible(labels, settings, num_clients)

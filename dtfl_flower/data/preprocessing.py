@@ -56,8 +56,9 @@ def with_gaps(values: list[Any]) -> list[Any]:
 
 
 def is_labelled(labels: NDArray[Any]) -> Bools:
-    """A missing label is NaN or empty."""
-    return np.reshape(labels != "" if labels.dtype.kind == "U" else labels == labels, -1)
+    """A missing label is NaN or empty. An example needs all of its targets."""
+    present = labels != "" if labels.dtype.kind == "U" else labels == labels
+    return np.all(present, axis=tuple(range(1, labels.ndim)))
 
 
 def without_unlabelled(examples: Examples) -> tuple[Examples, int]:
@@ -65,20 +66,24 @@ def without_unlabelled(examples: Examples) -> tuple[Examples, int]:
     kept, dropped = dict(examples), 0
     for split in ("train", "test") if "y_test" in examples else ("train",):
         labels = examples[f"y_{split}"]
-        if labels.size == len(labels) and not (labelled := is_labelled(labels)).all():
+        if not (labelled := is_labelled(labels)).all():
             kept |= {n: each[labelled] for n, each in examples.items() if n.endswith(f"_{split}")}
             dropped += int((~labelled).sum())
     return kept, dropped
 
 
 def hold_out(arrays: Examples, every: int) -> Examples:
-    """Move one in `every` of each class's training examples to a test set, the same each time."""
-    labels = arrays["y_train"].reshape(-1)
+    """Move one in `every` of each class's training examples to a test set, the same each time.
+
+    Measurements are taken evenly along the first target."""
+    labels = arrays["y_train"]
+    labels = labels if labels.ndim == 1 else labels[:, 0]
     rows = np.random.default_rng(0).permutation(len(labels))
     held = np.zeros(len(labels), bool)
     held[rows[np.argsort(labels[rows], kind="stable")][every - 1 :: every]] = True
-    test = {f"{part}_test": arrays[f"{part}_train"][held] for part in "xy"}
-    return arrays | {n: each[~held] for n, each in arrays.items() if n.endswith("_train")} | test
+    train = {name: each for name, each in arrays.items() if name.endswith("_train")}
+    test = {name.replace("_train", "_test"): each[held] for name, each in train.items()}
+    return arrays | {name: each[~held] for name, each in train.items()} | test
 
 
 def encode_labels(
@@ -110,7 +115,9 @@ def checked_labels(labels: NDArray[Any], source: str) -> NDArray[Any]:
     if labels.dtype.kind == "f":
         wrong = np.flatnonzero(~np.isfinite(labels) | (labels != labels.round()))
         if len(wrong):
-            rule = "but a class is a whole number or text"
+            rule = (
+                'but a class is a whole number or text; for measurements, set task = "regression"'
+            )
             raise DataError(
                 f"{source}[{wrong[0]}] is {labels[wrong[0]]}, {rule}",
                 f"label {wrong[0]} is a fraction, {rule}",

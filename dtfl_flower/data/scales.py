@@ -22,7 +22,7 @@ def channel_moments(census: Census, channels: int, pixel_max: int) -> list[Momen
 
 def input_moments(schema: Schema, census: Census) -> dict[str, Moment]:
     """Return a fitting holder's moments, by the names of the run's inputs."""
-    if schema.columns:
+    if schema.columns or schema.text:
         numbers = (name for name, categories in schema.columns.items() if categories is None)
         found = {f"the column {name}": census.columns[name].numbers for name in numbers}
     elif len(schema.input_shape) == 2:

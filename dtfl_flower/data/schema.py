@@ -2,14 +2,14 @@
 
 import hashlib
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt, model_serializer, model_validator
 
-from dtfl_flower.config.learning import TaskSettings
+from dtfl_flower.config.learning import Kind, TaskSettings
 from dtfl_flower.data.census import Census, Label, Stated
 from dtfl_flower.data.preprocessing import (
     Inputs,
@@ -30,10 +30,30 @@ if TYPE_CHECKING:
 COLOURS = 3
 
 
+class Target(Stated):
+    """What regression predicts. The model learns it less `mean`, and divided by `deviation`."""
+
+    name: str
+    mean: float
+    deviation: PositiveFloat
+
+
+class TextFormat(Stated):
+    column: str
+    characters: str = ""
+    """In the order of their ids. There are none if the model has a tokeniser of its own."""
+    vocabulary: PositiveInt
+    usual_length: PositiveInt
+    """To which a batch is typically padded."""
+
+
 class Schema(Stated):
     input_shape: tuple[PositiveInt, ...] = Field(min_length=1, max_length=3)
     """Of one example, as the model takes it."""
-    classes: list[Label] = Field(min_length=2)
+    classes: list[Label] = Field(default_factory=list)
+    targets: list[Target] = Field(default_factory=list)
+    """With neither classes nor targets, the model predicts the text's next token."""
+    text: TextFormat | None = None
     columns: dict[str, list[str] | None] = Field(default_factory=dict)
     """A table's inputs in order. A text column has its categories, each of which is one input."""
     hashed: dict[str, PositiveInt] = Field(default_factory=dict)
@@ -65,12 +85,27 @@ class Schema(Stated):
             raise ValueError("mean and deviation do not fit input_shape")
         if self.columns and shape != (sum(self.widths.values()),):
             raise ValueError("the columns do not fit input_shape")
+        if len(self.classes) == 1 or not (self.classes or self.targets or self.text):
+            raise ValueError("it needs two classes, a target or text")
         return self
+
+    @model_serializer(mode="wrap")
+    def _without_unused(self, dump: Callable[[Self], dict[str, Any]]) -> dict[str, Any]:
+        """A classifier's schema is stored and checksummed as it was before there were others."""
+        return {k: v for k, v in dump(self).items() if v or k not in ("targets", "text")}
+
+    @property
+    def kind(self) -> Kind:
+        return "classification" if self.classes else "regression" if self.targets else "next-token"
 
     @property
     def outputs(self) -> int:
         """How many numbers the model gives for an example."""
-        return len(self.classes)
+        return len(self.classes or self.targets) or self.vocabulary
+
+    @property
+    def vocabulary(self) -> int:
+        return self.text.vocabulary if self.text else 0
 
     @property
     def widths(self) -> dict[str, int]:
@@ -80,8 +115,14 @@ class Schema(Stated):
         """Say why the examples of this census cannot be used, if they cannot."""
         if self.label and census.label not in ("", self.label):
             return f"its label is the column {census.label}, but the run's is {self.label}"
-        if cause := input_misfit(self.columns, self.input_shape, census):
+        if bool(self.text) != bool(census.text):
+            return "it and the run differ in whether they read text"
+        if cause := "" if self.text else input_misfit(self.columns, self.input_shape, census):
             return cause
+        if self.targets:
+            return target_misfit(len(self.targets), census)
+        if census.targets:
+            return f"{label_place(census.label)} holds measurements, not classes; set task"
         numbers = zip(census.classes, class_numbers(census.classes, self.classes), strict=True)
         if unknown := [str(label) for label, number in numbers if number < 0]:
             return (
@@ -186,6 +227,14 @@ def input_misfit(columns: dict[str, list[str] | None], shape: Sequence[int], cen
         if categories and own.kind == "numbers" and not has_digits(categories):
             return f"the column {name} holds numbers, but the run's holds {listed(categories)}"
     return ""
+
+
+def target_misfit(targets: int, census: Census) -> str:
+    """A holder of a few whole numbers takes them for classes, but they will do as one target."""
+    if any(isinstance(label, str) for label in census.classes):
+        return f"{label_place(census.label)} holds text, but the run's holds measurements"
+    own = len(census.targets) or 1
+    return "" if own == targets else f"it has {own} targets, but the run has {targets}"
 
 
 def _lacks(names: list[str]) -> str:

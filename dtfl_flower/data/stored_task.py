@@ -11,9 +11,10 @@ from twins.base.errors import InputError
 
 FORMAT_VERSION = 1
 TASK = "task.json"
-RULES = 2
+RULES = 3
 """How data is read. Version 1 took identifiers for inputs and any first row for a header, and
-gave clients to devices in order. A run keeps the version that it began with."""
+gave clients to devices in order. Until version 3, all labels were classes. A run keeps the version
+that it began with."""
 
 
 class StoredTask(Stated):

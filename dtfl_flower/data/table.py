@@ -55,6 +55,10 @@ class NumberCells:
         values, codes = np.unique(self._values, return_inverse=True)
         return ["" if v != v else str(v).removesuffix(".0") for v in values.tolist()], codes
 
+    @property
+    def spellings(self) -> tuple[list[str], Ints]:
+        return self.texts
+
 
 class TextCells:
     """A column of text, which may spell numbers."""
@@ -96,6 +100,11 @@ class TextCells:
     def texts(self) -> tuple[list[str], Ints]:
         texts = self.column.texts
         return texts.mask(texts.str.lower().isin(MISSING), "").tolist(), self.column.codes
+
+    @property
+    def spellings(self) -> tuple[list[str], Ints]:
+        """As `texts`, but a cell such as `None` or `?` stands for itself."""
+        return self.column.texts.tolist(), self.column.codes
 
 
 Cells = NumberCells | TextCells

@@ -11,6 +11,7 @@ from flwr.serverapp import Grid
 from pydantic import ValidationError
 
 from dtfl_flower.config.schema import DEFAULTS, Config
+from dtfl_flower.config.task_kinds import kind_of
 from dtfl_flower.data.agreement import agree
 from dtfl_flower.data.census import Census
 from dtfl_flower.data.notes import node_notes, scale_notes, schema_notes
@@ -73,7 +74,8 @@ class AdmittingChannel(LiveChannel):
             raise InputError(f"no node holds usable data: {cause}")
         self.adopt(schema := agree(censuses, config, config.model, "the nodes' data"))
         fitting = {name: each for name, each in sorted(censuses.items()) if not schema.misfit(each)}
-        notes = [*node_notes(schema, fitting), *schema_notes(schema, fitting.values())]
+        chosen = kind_of(config) == "auto" and not config.classes
+        notes = [*node_notes(schema, fitting), *schema_notes(schema, fitting.values(), chosen)]
         self.notes = [printable(note, len(note)) for note in notes]
         return schema
 
@@ -149,7 +151,17 @@ class AdmittingChannel(LiveChannel):
             return _Holding(stamp, fault=fault)
         if len(census.classes) > MAX_CLASSES and not self._config.classes:
             return _Holding(stamp, fault=f"it has over {MAX_CLASSES:,} classes; set classes")
-        names = map(str, (census.label, *census.classes, *census.columns))
+        text_column = census.text.column if census.text else ""
+        names = map(
+            str,
+            (
+                *census.label.split(", "),
+                text_column,
+                *census.classes,
+                *census.targets,
+                *census.columns,
+            ),
+        )
         if not all(name.isprintable() and len(name) <= LONGEST_NAME for name in names):
             fault = f"its columns and classes need printable names of up to {LONGEST_NAME} letters"
             return _Holding(stamp, fault=fault)

@@ -11,6 +11,7 @@ from typing import Any
 from flwr.app import Context
 
 from dtfl_flower.config.schema import Config, config_from_flower
+from dtfl_flower.config.task_kinds import reads_text
 from dtfl_flower.data.datasets import Dataset, shared_dataset
 from dtfl_flower.data.partitions import Partition, WholeSet, partition
 from dtfl_flower.data.schema import Schema
@@ -50,8 +51,12 @@ def own_clients(context: Context, checksum: str = "") -> tuple[Clients, int]:
 
 
 def own_frozen(context: Context, input_shape: Shape, outputs: int) -> Frozen:
-    """Return the frozen weights of the model that this node will train. It needs no data."""
-    return _built(_config_of(context), input_shape, outputs)
+    """Return the frozen weights of the model that this node will train."""
+    agreed, config = agreed_schema(context), _config_of(context)
+    vocabulary = Schema.model_validate_json(agreed).vocabulary if agreed else 0
+    if not agreed and reads_text(config, config.model):
+        vocabulary = shared_dataset(config).schema.vocabulary
+    return _built(config, input_shape, outputs, vocabulary)
 
 
 def _config_of(context: Context) -> Config:
@@ -65,13 +70,13 @@ def _config(folder: Path, *run_config: tuple[str, Any]) -> Config:
 
 
 @lru_cache(maxsize=1)
-def _built(config: Config, input_shape: Shape, outputs: int) -> Frozen:
-    model = builder_of(config)(config.model, input_shape, outputs, config.seed)
+def _built(config: Config, input_shape: Shape, outputs: int, vocabulary: int) -> Frozen:
+    model = builder_of(config, vocabulary)(config.model, input_shape, outputs, config.seed)
     return Frozen(model, exchanged_names(model))
 
 
 def _clients(config: Config, data: Dataset, split: Partition) -> _Kept:
-    frozen = _built(config, data.input_shape, data.schema.outputs)
+    frozen = _built(config, data.input_shape, data.schema.outputs, data.schema.vocabulary)
     task = task_of(config, data.schema)
     return Clients(frozen.model, data, split, config, config.seed, task), frozen
 

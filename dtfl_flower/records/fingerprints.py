@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
+from dtfl_flower.config.learning import PRETRAINED
 from dtfl_flower.config.references import references_in
 from dtfl_flower.config.user_code import running_code_digest
 from dtfl_flower.experiment import Experiment
 from dtfl_flower.records.resuming import FIXED_CONTENTS
-from dtfl_flower.tasks.models.built_in import build_model
 from simulation.fleets.trace_logs import log_files
 from twins.base.folders import visible_files
 
@@ -34,6 +34,8 @@ class Fingerprints:
                 given = _given_to_model(experiment) if key == "model" else ()
                 code = running_code_digest(key, reference).encode()
                 self.contents[key] = _checksum([code, *given])
+        if experiment.config.model.startswith(PRETRAINED):
+            self.contents["model"] = experiment.frozen.checksum[:8]
         if not experiment.config.nodes_hold_data and (owners := experiment.data.owners):
             self.contents["client-column"] = _checksum([owners.codes])
 
@@ -55,8 +57,8 @@ class Fingerprints:
 def _given_to_model(experiment: Experiment) -> Iterator[Any]:
     """Yield what a factory may have read from files: sizes, and weights that no seed changes."""
     yield repr(experiment.layout.shapes).encode()
-    config, classes = experiment.config, len(experiment.classes)
-    reseeded = build_model(config.model, experiment.input_shape, classes, config.seed + 1)
+    config, build, schema = experiment.config, experiment.task.build_model, experiment.schema
+    reseeded = build(config.model, schema.input_shape, schema.outputs, config.seed + 1)
     for own, other in zip(experiment.model.parameters(), reseeded.parameters(), strict=False):
         if own is not other and torch.equal(own, other):
             yield own.detach().cpu().flatten().view(torch.uint8).numpy()

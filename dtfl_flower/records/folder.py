@@ -82,7 +82,7 @@ class Run:
         return export_model(make_config(self.config), self.data, weights, width, awake)
 
     def predict(self, examples: Any) -> "pd.DataFrame":
-        """Classify a batch of examples in the source's form, or those in a file or folder."""
+        """Apply the model to examples in the source's form, or to those in a file or folder."""
         from dtfl_flower.records.prediction import predict
 
         return predict(self.model(), self.data, examples)
@@ -140,6 +140,11 @@ class Run:
     def evaluations(self) -> "pd.DataFrame":
         """Each node's part in each round's accuracy, where the nodes hold the data."""
         return self._table("evaluations.csv")
+
+    @cached_property
+    def devices(self) -> "pd.DataFrame":
+        """The final model's metric on each device's own held-out examples."""
+        return self._table("devices.csv")
 
     @cached_property
     def hierarchy(self) -> "pd.DataFrame":

@@ -10,9 +10,10 @@ from dtfl_flower.config.schema import Config, is_path
 from dtfl_flower.data.datasets import Dataset, Owners, shared_dataset
 from dtfl_flower.data.model_inputs import declared_schema, prepared
 from dtfl_flower.data.preprocessing import Inputs
-from dtfl_flower.data.schema import Schema
+from dtfl_flower.data.schema import Schema, Target
 from dtfl_flower.data.sources.reading import as_inputs
 from dtfl_flower.data.stored_task import read_task
+from dtfl_flower.data.text import Encoder
 from twins.base.arrays import Ints
 from twins.base.errors import InputError
 
@@ -41,13 +42,28 @@ class RunData:
         """The source's label for each of the model's outputs."""
         return self.schema.classes
 
+    @property
+    def targets(self) -> list[Target]:
+        """For regression, each output's name and how it is scaled."""
+        return self.schema.targets
+
+    @property
+    def encoder(self) -> Encoder:
+        """For a model of text."""
+        return Encoder(self.schema, self._config.model)
+
     def prepare(self, examples: Any, source: str = "examples") -> Inputs:
         """Treat a batch of new examples, in the source's form, as the training set was."""
         return prepared(self.inputs(examples, source), self.schema, self._config.model, source)
 
     def inputs(self, examples: Any, source: str) -> "np.ndarray | Table":
         """Return a batch as an array or a table, still unprepared."""
-        if not self.schema.columns or hasattr(examples, "is_numbered"):
+        are_rows = (
+            self.schema.text
+            and isinstance(examples, list)
+            and isinstance(next(iter(examples), None), dict)
+        )
+        if not (self.schema.columns or are_rows) or hasattr(examples, "is_numbered"):
             return as_inputs(examples, source)
         import pandas as pd
 

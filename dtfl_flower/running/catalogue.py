@@ -83,7 +83,9 @@ def halving(run: Experiment) -> Planned:
         scaling=config.heterofl.scaling,
     )
     policy = run.policy(pruning, rates)
-    return planned(run, HeteroFlPlanner(run.estimator(policy), config, config.heterofl), policy)
+    masked_loss = config.heterofl.masked_loss and bool(run.classes)
+    settings = config.heterofl.model_copy(update={"masked_loss": masked_loss})
+    return planned(run, HeteroFlPlanner(run.estimator(policy), config, settings), policy)
 
 
 def dropout(run: Experiment) -> Planned:

@@ -1,6 +1,7 @@
 """Classification: logits and cross-entropy."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -8,15 +9,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from dtfl_flower.tasks.scores import ClassScores
-from dtfl_flower.tasks.task import Labelling, Objective, Task
-
-SIDE_HEAD_WEIGHT = 0.3
-"""In the loss, as GoogLeNet was trained."""
+from dtfl_flower.tasks.task import Labelling, Loss, Objective, Task, objective_of
 
 
-def _objective(devices: Sequence[Labelling], processor: torch.device) -> Objective:
+def class_objective(loss: Loss, devices: Sequence[Labelling], processor: torch.device) -> Objective:
     """The logits of classes that a device lacks become 0, if it names those that it holds."""
-    kept = flips = None
+    plain, kept, flips = objective_of(loss)(devices, processor), None, None
     if held := [each.classes for each in devices if each.classes is not None]:
         every = np.ones_like(held[0])
         rows = [every if each.classes is None else each.classes for each in devices]
@@ -30,8 +28,7 @@ def _objective(devices: Sequence[Labelling], processor: torch.device) -> Objecti
             y = (flips[: len(y)] - y).abs()
         if kept is not None:
             heads = [head * kept[: len(y)] for head in heads]
-        main, *side = (_cross_entropy(head, y) for head in heads)
-        return main, (main + SIDE_HEAD_WEIGHT * sum(side) if side else main)
+        return plain(heads, y)
 
     return losses
 
@@ -41,4 +38,4 @@ def _cross_entropy(logits: Tensor, y: Tensor) -> Tensor:
     return functional.cross_entropy(logits.mT, y, reduction="none")
 
 
-CLASSIFICATION = Task(_objective, ClassScores())
+CLASSIFICATION = Task(partial(class_objective, _cross_entropy), ClassScores())

@@ -16,10 +16,15 @@ from dtfl_flower.tasks.optimisers import Optimiser, local_optimiser
 from dtfl_flower.tasks.scores import Scores
 from twins.base.arrays import Bools, Ints, Shape
 
+SIDE_HEAD_WEIGHT = 0.3
+"""In the loss, as GoogLeNet was trained."""
+
 Objective = Callable[[Sequence[Tensor], Tensor], tuple[Tensor, Tensor]]
 """From a model's outputs and the targets, to the losses to report and the losses to minimise.
 
 Each tensor is [device, example, ...], for the first devices of those that it was made for."""
+Loss = Callable[[Tensor, Tensor], Tensor]
+"""From answers and targets, [device, example, ...], to each example's loss."""
 Builder = Callable[[str, Shape, int, int], nn.Module]
 """From a model's name, one example's shape, the number of outputs and a seed, to a new model whose
 weights depend on those alone."""
@@ -39,12 +44,25 @@ class Labelling(Protocol):
     def flip_around(self) -> int | None: ...
 
 
+ObjectiveFor = Callable[[Sequence[Labelling], torch.device], Objective]
+"""Returns the losses of devices that train together."""
+
+
+def objective_of(loss: Loss) -> ObjectiveFor:
+    """Return the objective of devices that all minimise `loss`, also on a model's side heads."""
+
+    def losses(heads: Sequence[Tensor], y: Tensor) -> tuple[Tensor, Tensor]:
+        main, *side = (loss(head, y) for head in heads)
+        return main, (main + SIDE_HEAD_WEIGHT * sum(side) if side else main)
+
+    return lambda devices, processor: losses
+
+
 @dataclass(frozen=True)
 class Task:
     """A kind of model or a user's own task replaces some of these parts."""
 
-    objective: Callable[[Sequence[Labelling], torch.device], Objective]
-    """Returns the losses of devices that train together."""
+    objective: ObjectiveFor
     scores: Scores
     build_model: Builder = build_model
     exchanged: Callable[[nn.Module], list[str]] = exchanged_names

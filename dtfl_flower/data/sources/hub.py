@@ -26,7 +26,7 @@ from twins.base.errors import InputError
 
 
 def read_hub(name: str, settings: DataSettings) -> Examples:
-    """Return the inputs and labels of the classification data set at a hub name or folder."""
+    """Return the inputs and labels of the data set at a hub name or folder."""
     source, found = f"dataset {name!r}", _splits(name)
     from datasets import ClassLabel, Image, Value, concatenate_datasets
 
@@ -49,7 +49,7 @@ def read_hub(name: str, settings: DataSettings) -> Examples:
     roles = replace(roles, inputs=images[:1] or ids or roles.inputs)
     arrays: Examples = {LABEL: roles.label}
     for name, split in splits.items():
-        labels = _column(split, roles.label, source)
+        labels = roles.joined([_column(split, each, source) for each in roles.labels], len(split))
         secret = roles.label in typed and (labels == -1).any()
         arrays[f"y_{name}"] = np.where(labels == -1, np.nan, labels) if secret else labels
     if roles.client:

@@ -15,6 +15,7 @@ from dtfl_flower.config.leaf_folders import leaf_splits
 from dtfl_flower.config.learning import BUILT_IN_DATASETS, TABLE_SUFFIXES, DataSettings
 from dtfl_flower.config.references import is_reference, load_callable
 from dtfl_flower.config.schema import suggestion
+from dtfl_flower.config.task_kinds import kind_of
 from dtfl_flower.data.preprocessing import with_gaps
 from dtfl_flower.data.sources.columns import CLIENTS, LABEL, NOTES, Examples, find_column
 from dtfl_flower.data.sources.files import read_cifar10, read_idx, read_npz
@@ -97,6 +98,7 @@ def _download(name: str, settings: DataSettings) -> Examples:
 
     # Earlier versions kept a table's columns without their names, but images as they are now.
     columns = [settings.label_column, settings.client_column]
+    columns += ["no label"] * (kind_of(settings) == "next-token")
     key = name if name in HUB_NAMES.values() and not any(columns) else [name, *columns, FRAME]
     found: Examples = {}
     for stored, values in cached_arrays(cache_dir(), "dataset", key, build).items():

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Collection, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from dtfl_flower.config.learning import PARQUET_SUFFIXES, DataSettings
+from dtfl_flower.config.learning import PARQUET_SUFFIXES, DataSettings, Kind
+from dtfl_flower.config.task_kinds import kind_of
 from dtfl_flower.data.preprocessing import is_labelled, require_room
 from dtfl_flower.data.sources.columns import (
     CLIENTS,
@@ -22,6 +24,8 @@ from dtfl_flower.data.sources.columns import (
     roles_of,
 )
 from dtfl_flower.data.table import LARGEST, Cells, NumberCells, Table, TextCells
+from dtfl_flower.data.targets import FEW_CLASSES, are_measurements
+from dtfl_flower.data.text import TEXT_TITLES
 from simulation.tables.errors import DataError
 from simulation.tables.file import Column, column_name, read_every_column
 from simulation.tables.values import MISSING, NUMBER, decimal_mark, read_numbers
@@ -31,20 +35,28 @@ MAX_TABLE_BYTES = 2**30
 MAX_COLUMNS = 10_000
 UNNAMED = [word for word in MISSING if word != "none"]
 """`None` may well be a class."""
+NOT_A_CLASS = 'is not a class: a whole number or text. For measurements, set task = "regression"'
 
 
 def read_labelled(path: Path, settings: DataSettings, always_header: bool = False) -> Examples:
     label, client = map(column_name, (settings.label_column, settings.client_column))
-    table, untitled = read_table(path, [label] if label else LABEL_COLUMNS, always_header)
+    parts, kind = list(map(column_name, settings.label_column.split(","))), kind_of(settings)
+    titles = [*dict.fromkeys([label, parts[0]])] if label else LABEL_COLUMNS
+    if kind == "next-token":
+        titles = [*filter(None, (column_name(settings.text_column), client)), *TEXT_TITLES]
+    table, untitled = read_table(path, titles, always_header)
     names = list(table.columns)
-    if table.is_numbered and (label not in names or settings.label_column.startswith("-")):
+    label = label if label in names else ",".join(parts)
+    is_unnamed = parts[0] not in names or settings.label_column.startswith("-")
+    if table.is_numbered and is_unnamed and kind != "next-token":
         cause = (
             f"has no header, so its columns are numbered from 0 to {names[-1]}; "
             "set label-column to the label's number"
         )
         raise DataError(f"{path}: {cause}", f"it {cause}")
+    spelt = {"label_column": label, "client_column": client}
     try:
-        roles = roles_of(names, DataSettings(label_column=label, client_column=client), str(path))
+        roles = roles_of(names, settings.model_copy(update=spelt), str(path))
     except DataError as error:  # What passed for a header may be a row of data.
         wanted = " and ".join(filter(None, (label or "label", client)))
         raise DataError(
@@ -52,12 +64,15 @@ def read_labelled(path: Path, settings: DataSettings, always_header: bool = Fals
         ) from None
     if not roles.inputs:
         raise InputError(f"{path}: has no columns of inputs beside {', '.join(names)}")
+    kind = "regression" if roles.labels[1:] else kind
     examples: Examples = {
         "x_train": table.only(roles.inputs),
-        "y_train": _labels(table.columns[roles.label]),
+        "y_train": roles.joined(
+            [_labels(table.columns[n], kind) for n in roles.labels], len(table)
+        ),
         LABEL: roles.label,
         NUMBERED: len(names) * table.is_numbered,
-        NOTES: [roles.note(names, untitled)],
+        NOTES: [*filter(None, [roles.note(names, untitled)])],
     }
     if roles.client:
         examples[CLIENTS] = _clients(table.columns[roles.client], examples["y_train"])
@@ -128,16 +143,18 @@ def _spread(column: Any, source: str) -> list[Any]:
     return [compute.list_element(column, position) for position in range(lengths[0])]
 
 
-def _labels(cells: Cells) -> NDArray[Any]:
+def _labels(cells: Cells, kind: Kind) -> NDArray[Any]:
     """A missing label is NaN or empty."""
     if isinstance(cells, NumberCells):
         return cells.numbers
     column = cells.column
+    if kind == "regression" or (kind == "auto" and _holds_measurements(cells)):
+        return cells.numbers
     labels, named = _names(column), ~column.texts.str.lower().isin(UNNAMED)
     if column.texts[named].str.fullmatch(NUMBER).all():
         labels = read_numbers(column, cells.mark, -LARGEST, LARGEST)
         first_cells = np.unique(column.codes, return_index=True)[1]
-        column.reject(labels[first_cells] % 1 > 0, "is not a class: a whole number or text")
+        column.reject(labels[first_cells] % 1 > 0, NOT_A_CLASS)
     _, first_cells, counts = np.unique(labels, return_index=True, return_counts=True)
     if lone := [cell for cell in first_cells[counts == 1] if named[column.codes[cell]]]:
         logging.getLogger("dtfl").warning(
@@ -147,6 +164,18 @@ def _labels(cells: Cells) -> NDArray[Any]:
             column.texts[column.codes[lone[0]]],
         )
     return labels
+
+
+def _holds_measurements(cells: TextCells) -> bool:
+    """Also if a few are words or all have a unit, which reading them will then point out."""
+    column = cells.column
+    is_plain = column.texts.str.fullmatch(NUMBER).to_numpy(bool)
+    if cells.is_text or cells.is_flag:
+        return False
+    if not is_plain.any():
+        return len(column.texts) > max(FEW_CLASSES, len(column.codes) / 3)
+    plain = replace(column, texts=column.texts.where(is_plain, ""))
+    return are_measurements(read_numbers(plain, cells.mark, -LARGEST, LARGEST), column.name)
 
 
 def _clients(cells: Cells, labels: NDArray[Any]) -> NDArray[Any]:

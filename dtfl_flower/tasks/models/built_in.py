@@ -2,13 +2,14 @@
 
 import inspect
 import math
+from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
 
-from dtfl_flower.config.learning import BUILT_IN_MODELS
+from dtfl_flower.config.learning import BUILT_IN_MODELS, GRU
 from dtfl_flower.config.references import is_reference, load_callable
 from dtfl_flower.config.schema import suggestion
 from dtfl_flower.tasks.models.calling import heads_in, heads_of, in_mode, study, tensors_in
@@ -16,6 +17,7 @@ from dtfl_flower.tasks.models.copying import copy_model
 from dtfl_flower.tasks.models.draws import drawn_from_seed
 from dtfl_flower.tasks.models.examples import example_for
 from dtfl_flower.tasks.models.frozen import note_moving
+from dtfl_flower.tasks.models.gru import CharacterGru
 from dtfl_flower.tasks.models.probing import same_draws
 from dtfl_flower.tasks.models.state import arrays_of, load_arrays
 from strategies.aggregation.intake import LARGEST_BUFFER
@@ -36,23 +38,36 @@ UNPADDED_FROM_PX = 28
 SMALL_STEM_UP_TO_PX = 64
 
 
-def build_model(name: str, input_shape: tuple[int, ...], num_classes: int, seed: int) -> nn.Module:
-    """Return a new model whose weights depend on `seed` alone."""
+def build_model(
+    name: str,
+    input_shape: Shape,
+    num_classes: int,
+    seed: int,
+    vocabulary: int = 0,
+    per_position: bool = False,
+) -> nn.Module:
+    """Return a new model whose weights depend on `seed` alone.
+
+    A model of text looks up a `vocabulary`, and may answer at each position."""
     with same_draws(int(stream(seed, "model").integers(2**63))):
+        if name == GRU:
+            model: nn.Module = CharacterGru(vocabulary, num_classes, per_position)
+            study(model, torch.ones(1, *input_shape, dtype=torch.int64))
+            return model
         if name in BUILT_IN_MODELS:
             build = partial(_sequential, name) if name in LAYER_WIDTHS else _resnet18
             study(model := build(input_shape, num_classes), torch.ones(1, *input_shape))
             return model
         if is_reference(name):
-            model = _call_factory(name, input_shape, num_classes)
+            model = _call_factory(name, input_shape, num_classes, vocabulary)
             example = example_for(model, input_shape)
             _keep_masks_local(model)
-            _require_logits(name, model, example, num_classes)
+            _require_logits(name, model, example, (*input_shape * per_position, num_classes))
             _require_training(name, in_mode(model, True), example)
             return model
     raise InputError(
         f"model: unknown name {name!r}{suggestion(name, BUILT_IN_MODELS) or '.'} "
-        f"Choose from {', '.join(BUILT_IN_MODELS)} or module:callable"
+        f"Choose from {', '.join(BUILT_IN_MODELS)}, hf:OWNER/NAME or module:callable"
     )
 
 
@@ -98,16 +113,16 @@ def _require_images(name: str, input_shape: tuple[int, ...], smallest_px: int) -
         )
 
 
-def _call_factory(reference: str, input_shape: tuple[int, ...], num_classes: int) -> nn.Module:
+def _call_factory(reference: str, input_shape: Shape, outputs: int, vocabulary: int) -> nn.Module:
     factory = load_callable("model", reference)
-    offered = {"input_shape": input_shape, "num_classes": num_classes}
+    offered = {"input_shape": input_shape, "num_classes": outputs, "num_outputs": outputs}
+    offered |= {"vocabulary": vocabulary} if vocabulary else {}
     try:
         named = inspect.signature(factory).parameters
         model = factory(**{name: value for name, value in offered.items() if name in named})
     except Exception as error:
         raise InputError(
-            f"model: calling {reference!r} failed ({error!r}); "
-            "it may take input_shape and num_classes"
+            f"model: calling {reference!r} failed ({error!r}); it may take {', '.join(offered)}"
         ) from error
     if not isinstance(model, nn.Module):
         raise InputError(
@@ -125,7 +140,8 @@ def _keep_masks_local(model: nn.Module) -> None:
                 layer.register_buffer(name, buffer, persistent=False)
 
 
-def _require_logits(reference: str, model: nn.Module, example: Tensor, num_classes: int) -> None:
+def _require_logits(reference: str, model: nn.Module, example: Tensor, answer: Shape) -> None:
+    num_classes = answer[-1]
     try:
         output = study(model, example, num_classes)
     except Exception as error:
@@ -133,12 +149,12 @@ def _require_logits(reference: str, model: nn.Module, example: Tensor, num_class
         raise InputError(
             f"model: {reference!r} cannot take examples of shape {shape} ({error})"
         ) from error
-    needed = len(example), num_classes
+    needed = len(example), *answer
     if [head.shape for head in heads_in(output, num_classes)[:1]] != [needed]:
         shapes = ", ".join(str(tuple(each.shape)) for each in tensors_in(output))
         raise InputError(
             f"model: {reference!r} gives {shapes or type(output).__name__} for {len(example)} "
-            f"examples, but the data's {num_classes} classes need a tensor of shape {needed}"
+            f"examples, but the data needs a tensor of shape {needed}"
         )
 
 
@@ -171,8 +187,10 @@ def require_repeatable(name: str, model: nn.Module, again: nn.Module, input_shap
         )
 
 
-def starts_at_random(name: str, input_shape: tuple[int, ...], num_classes: int) -> bool:
+def starts_at_random(
+    name: str, input_shape: Shape, outputs: int, build: Callable[..., nn.Module] = build_model
+) -> bool:
     """Weights that a factory loads, copies, trains or perturbs are the user's own."""
     return name in BUILT_IN_MODELS or drawn_from_seed(
-        lambda seed: build_model(name, input_shape, num_classes, seed)
+        lambda seed: build(name, input_shape, outputs, seed)
     )

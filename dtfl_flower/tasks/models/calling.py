@@ -47,15 +47,17 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
 
 
 def heads_in(output: Any, classes: int | None = None) -> list[Tensor]:
-    """Return the outputs of shape [example, class]. One that is called `logits` comes first."""
+    """Return the outputs of shape [example, class], or else those of shape [example, position,
+    class]. One that is called `logits` comes first."""
     if isinstance(output, Tensor):
-        return [output]
+        return [output.reshape(-1, 1) if classes == 1 and output.ndim < 2 else output]
     if not isinstance(output, Mapping):
         output = getattr(output, "_asdict", lambda: getattr(output, "__dict__", output))()
     named = output.get("logits") if isinstance(output, Mapping) else None
     found = dict.fromkeys(tensors_in([named, output]))
     tables = [each for each in found if each.ndim == 2 and each.is_floating_point()]
-    return [each for each in tables if each.shape[1] == (classes or tables[0].shape[1])]
+    heads = [each for each in tables if each.shape[1] == (classes or tables[0].shape[1])]
+    return heads or [each for each in found if each.ndim == 3 and each.shape[2] == classes][:1]
 
 
 def heads_of(model: nn.Module, x: Tensor) -> list[Tensor]:

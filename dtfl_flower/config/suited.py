@@ -1,0 +1,29 @@
+"""The task, model, optimiser and learning rate that suit each other, where a user names only some."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from dtfl_flower.config.learning import GRU, PRETRAINED
+
+LEARNING_RATES = {("", "adamw"): 0.001, (PRETRAINED, "adamw"): 0.002, (GRU, "sgd"): 1.0}
+"""The defaults that differ from the key's own, by model ("" for any) and optimiser."""
+
+
+def usual_optimiser(values: Mapping[str, Any]) -> str:
+    """SCAFFOLD's controls are defined for SGD alone."""
+    is_pretrained = str(values.get("model")).startswith(PRETRAINED)
+    return "adamw" if is_pretrained and values.get("client") != "scaffold" else "sgd"
+
+
+def with_suited_training(given: Mapping[str, Any]) -> dict[str, Any]:
+    values = dict(given)
+    if values.get("task") == "next-token":
+        values.setdefault("model", GRU)
+    model = str(values.get("model"))
+    if model == GRU and values.get("task", "auto") == "auto" and not values.get("label-column"):
+        values["task"] = "next-token"
+    family = PRETRAINED if model.startswith(PRETRAINED) else model
+    optimiser = str(values.setdefault("optimiser", usual_optimiser(values)))
+    if rate := LEARNING_RATES.get((family, optimiser)) or LEARNING_RATES.get(("", optimiser)):
+        values.setdefault("learning-rate", rate)
+    return values
