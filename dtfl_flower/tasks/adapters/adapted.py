@@ -27,7 +27,7 @@ class Adapted(nn.Module):
     frozen_is_published = True
 
     def __init__(self, inner: nn.Module, stack: str, heads: list[str], next_token: bool) -> None:
-        """`stack` names the list of layers in `inner`, and `heads` what is trained in full."""
+        """`stack` names the list of layers in `inner`, and `heads` the parts that follow it."""
         super().__init__()
         self.inner: Any = inner.eval()
         self.stack, self.heads, self.next_token = stack, heads, next_token
@@ -48,9 +48,9 @@ class Adapted(nn.Module):
         x = x.long()
         depth = self._idle_depth() if self.keeps_outputs and x.is_cpu else 0
         if torch.is_grad_enabled() or len(x) <= SCORED_TOGETHER or not x.is_cpu:
-            return self._answers(x, depth)
+            return self.answers(x, depth)
         order = (x >= 0).sum(1).argsort(stable=True)
-        groups = [self._answers(x[rows], depth) for rows in order.split(SCORED_TOGETHER)]
+        groups = [self.answers(x[rows], depth) for rows in order.split(SCORED_TOGETHER)]
         return torch.cat(groups)[order.argsort()]
 
     def _idle_depth(self) -> int:
@@ -60,7 +60,8 @@ class Adapted(nn.Module):
                 return depth
         return len(lower)
 
-    def _answers(self, x: Tensor, depth: int) -> Tensor:
+    def answers(self, x: Tensor, depth: int = 0) -> Tensor:
+        """Run one batch, from the kept outputs of its lowest `depth` layers."""
         lengths = (x >= 0).sum(1).clamp(min=1).tolist()
         tokens = x[:, : max(lengths, default=1)]
         if depth:
@@ -113,9 +114,9 @@ class Adapted(nn.Module):
             self._extra_outputs = None if isinstance(output, Tensor) else len(output) - 1
 
         with self.layers[0].register_forward_hook(note):
-            whole = self._answers(x, 0)
+            whole = self.answers(x, 0)
         try:
-            skipping = self._answers(x, len(self.layers) - 1)
+            skipping = self.answers(x, len(self.layers) - 1)
         except Exception:  # A model that needs more may raise anything.
             return
         real = x >= 0 if self.next_token else ...

@@ -3,19 +3,18 @@
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from dtfl_flower.config.lora import LoraSettings
 from dtfl_flower.tasks.adapters.adapted import Adapted
-from dtfl_flower.tasks.adapters.hub import config_of, load, tokenizer_of
+from dtfl_flower.tasks.adapters.head import PLAIN_TEXTS, CentredHead, pass_through
+from dtfl_flower.tasks.adapters.hub import config_of, load, longest_input, tokenizer_of
 from dtfl_flower.tasks.adapters.low_rank import LowRank, is_dense
 from dtfl_flower.tasks.models.calling import NOTES, Notes
 from dtfl_flower.tasks.processors import seeded
 from twins.base.arrays import Shape
 from twins.base.errors import InputError
 from twins.base.streams import stream
-
-TRIAL_TEXTS = ["the match was good", "a bad score for the team in the match"]
 
 
 def build_adapted(
@@ -27,14 +26,10 @@ def build_adapted(
     layers = inner.get_submodule(stack)
     if settings.layers > len(layers):
         raise InputError(f"lora.layers: {name} has only {len(layers)} layers")
-    heads = [] if next_token else _heads_of(inner, untrained)
+    heads = [] if next_token else _heads_of(inner)
+    if lacking := [n for n in untrained if not n.startswith(tuple(f"{head}." for head in heads))]:
+        raise InputError(f"model: the files of {name} have no weights that fit {min(lacking)}")
     inner.requires_grad_(False)
-    for head in heads:
-        inner.get_submodule(head).requires_grad_()
-    if lacking := [
-        n for n, p in inner.named_parameters() if n in untrained and not p.requires_grad
-    ]:
-        raise InputError(f"model: the files of {name} have no weights that fit {lacking[0]}")
     for at in range(len(layers))[-settings.layers :]:
         rng = stream(seed, "adapters", at)
         if not (dense := [path for path, each in layers[at].named_modules() if is_dense(each)]):
@@ -44,7 +39,13 @@ def build_adapted(
             layers[at].set_submodule(path, adapter)
     model = Adapted(inner, stack, heads, next_token)
     vars(model)[NOTES] = Notes(scalable=[])
-    _try_out(model, name)
+    x = _plain_tokens(name)
+    try:
+        model.keep_outputs_if_exact(x[:2])
+        if heads:
+            _make_head(model, untrained, x)
+    except Exception as error:  # It may want images, or read a dense layer's parts itself.
+        raise InputError(f"model: {name} cannot read text with adapters ({error!r})") from error
     return model
 
 
@@ -83,16 +84,39 @@ def _stack_of(inner: Any, name: str) -> str:
     raise InputError(f"model: {name} has no stack of separate layers to put adapters in")
 
 
-def _heads_of(inner: Any, untrained: set[str]) -> list[str]:
-    """Name what follows the base model, and its pooler if that was never trained."""
-    base, pooler = inner.base_model, f"{inner.base_model_prefix}.pooler"
-    heads = [n for n, each in inner.named_children() if each is not base and [*each.parameters()]]
-    return [*heads, *[pooler] * any(name.startswith(f"{pooler}.") for name in untrained)]
+def _heads_of(inner: Any) -> list[str]:
+    """Name what follows the layers, in order."""
+    base = inner.base_model
+    pooler = [f"{inner.base_model_prefix}.pooler"] * bool(getattr(base, "pooler", None))
+    others = [n for n, each in inner.named_children() if each is not base and [*each.parameters()]]
+    return [*pooler, *others]
 
 
-def _try_out(model: Adapted, name: str) -> None:
-    batch = tokenizer_of(name)(TRIAL_TEXTS, padding=True, return_tensors="pt")
-    try:
-        model.keep_outputs_if_exact(batch["input_ids"].where(batch["attention_mask"] > 0, -1))
-    except Exception as error:  # It may want images, or read a dense layer's parts itself.
-        raise InputError(f"model: {name} cannot read text with adapters ({error!r})") from error
+def _make_head(model: Adapted, untrained: set[str], x: Tensor) -> None:
+    """Only the last dense layer learns, and whatever else the files lack. If they have a last
+    layer that fits, it goes on from there."""
+    inner = model.inner
+    parts = [part for n in model.heads for part in inner.get_submodule(n).named_modules(prefix=n)]
+    *hidden, (path, last) = [(n, each) for n, each in parts if isinstance(each, nn.Linear)]
+    for name, part in parts:
+        for key, weight in part.named_parameters(name, recurse=False):
+            weight.requires_grad_(key in untrained or part is last)
+    if f"{path}.weight" not in untrained:
+        return
+    for _, layer in hidden:
+        if layer.in_features == layer.out_features:
+            pass_through(layer.requires_grad_(False))
+    seen: list[Tensor] = []
+    with torch.no_grad(), last.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
+        model.answers(x)
+    features = torch.cat(seen)
+    if features.ndim == 3:  # A causal model answers at the last token.
+        features = features[torch.arange(len(x)), (x >= 0).sum(1) - 1]
+    inner.set_submodule(path, CentredHead(last, features))
+
+
+def _plain_tokens(name: str) -> Tensor:
+    batch = tokenizer_of(name)(
+        list(PLAIN_TEXTS), padding=True, truncation=True, max_length=longest_input(name)
+    )
+    return torch.tensor(batch.input_ids).where(torch.tensor(batch.attention_mask) > 0, -1)

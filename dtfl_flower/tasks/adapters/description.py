@@ -29,10 +29,11 @@ def describe_adapted(model: Adapted, length: int) -> AdapterLayout:
         if adapters:
             ranks.append(len(units))
             layers.append(tuple(name for name in tensors if name.startswith(f"{prefix}.")))
+    last = [n for n in tensors if n.endswith((".slopes", ".intercepts"))] or whole.classifier
     return AdapterLayout(
         tensors,
         tuple(ranks),
-        () if model.next_token else whole.classifier,
+        tuple(name for name in last if tensors[name].trainable),
         attention_multiply_adds=whole.attention_multiply_adds,
         attention_passes=whole.attention_passes,
         layers=tuple(layers),

@@ -2,27 +2,27 @@
 
 from pathlib import Path
 
-from safetensors.numpy import save_file
+from safetensors.torch import save_file
+from torch import Tensor
 
 from dtfl_flower.tasks.adapters.adapted import Adapted
+from dtfl_flower.tasks.adapters.head import CentredHead
 from dtfl_flower.tasks.adapters.hub import source_of, tokenizer_of
 from dtfl_flower.tasks.adapters.low_rank import ALPHA, LowRank, is_transposed
-from twins.base.arrays import Arrays
 
 THEIR_PREFIX = "base_model.model."
 
 
-def save_for_peft(model: Adapted, name: str, trained: Arrays, folder: Path) -> None:
-    """`trained` holds the second factors and the head."""
+def save_for_peft(model: Adapted, name: str, folder: Path) -> None:
     import peft
 
     adapters = {n: m for n, m in model.inner.named_modules() if isinstance(m, LowRank)}
-    arrays = {key.removeprefix("inner."): values for key, values in trained.items()}
+    tensors = _of_heads(model)
     for path, adapter in adapters.items():
-        arrays[f"{path}.lora_A.weight"] = adapter.first.numpy(force=True)
-        arrays[f"{path}.lora_B.weight"] = arrays.pop(f"{path}.second")
+        tensors[f"{path}.lora_A.weight"] = adapter.first
+        tensors[f"{path}.lora_B.weight"] = adapter.second
     save_file(
-        {f"{THEIR_PREFIX}{key}": values.copy() for key, values in arrays.items()},
+        {THEIR_PREFIX + key: each.detach().contiguous() for key, each in tensors.items()},
         folder / "adapter_model.safetensors",
         {"format": "pt"},
     )
@@ -38,3 +38,12 @@ def save_for_peft(model: Adapted, name: str, trained: Arrays, folder: Path) -> N
     config.target_modules = list(adapters)  # It would make a set of them, in no fixed order.
     config.save_pretrained(str(folder))
     tokenizer_of(name).save_pretrained(folder)
+
+
+def _of_heads(model: Adapted) -> dict[str, Tensor]:
+    tensors: dict[str, Tensor] = {}
+    for head in model.heads:
+        for path, layer in model.inner.get_submodule(head).named_modules(prefix=head):
+            own = layer.plain() if isinstance(layer, CentredHead) else layer
+            tensors |= dict(own.named_parameters(path, recurse=False))
+    return tensors
