@@ -25,10 +25,12 @@ from dtfl_flower.tasks.models.copying import copy_model
 from dtfl_flower.tasks.models.description import describe_model
 from dtfl_flower.tasks.models.frozen import Frozen
 from dtfl_flower.tasks.task import Task
+from dtfl_flower.training.algorithms.choice import algorithm_of
 from dtfl_flower.training.clients import Clients
 from dtfl_flower.training.task_choice import task_of
 from simulation.fleets.fleet import Fleet, ideal_fleet, square_fleet, synthetic_fleet, trace_fleet
 from strategies.planning.estimator import Estimator
+from strategies.protocol.client_algorithm import Load
 from strategies.rounds.growth import why_no_growth
 from strategies.settings import PruningSettings
 from strategies.submodels.layout import ModelLayout
@@ -121,7 +123,8 @@ class Experiment:
             layout = describe_model(self.model, self.input_shape, prunable)
         layout = layout.sending(set(self.task.exchanged(self.model)))
         true_mbit = layout.cost(None, 1).upload_bytes * 8e-6
-        return replace(layout, wire_scale=self.config.model_mbit / true_mbit or 1.0)
+        load = Load.of(algorithm_of(self.config))
+        return replace(layout, wire_scale=self.config.model_mbit / true_mbit or 1.0, load=load)
 
     def policy(
         self, pruning: PruningSettings | None = None, choices: tuple[float, ...] = ()

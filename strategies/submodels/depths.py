@@ -51,6 +51,7 @@ class AdapterLayout(ModelLayout):
         return ModelLayout(
             self.tensors | {n: replace(self.tensors[n], passes=own) for n, own in passes.items()},
             wire_scale=self.wire_scale,
+            load=self.load,
             attention_multiply_adds=self.attention_multiply_adds,
             attention_passes=1 + (self.attention_passes - 1) * (1 - lowest / len(self.layers)),
         )

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from strategies.protocol.client_algorithm import Load
 from strategies.protocol.codecs import PLAIN, Codec
 from strategies.submodels.masks import Mask
 from twins.base.arrays import Arrays, Floats, Ints, Shape
@@ -78,6 +79,8 @@ class ModelLayout:
     """As `TensorLayout.passes`, on average."""
     starts_silent: bool = False
     """A unit adds nothing to the output until it has been trained, so growth need mute none."""
+    load: Load = field(default_factory=Load)
+    """What the client algorithm adds to training."""
 
     @cached_property
     def shapes(self) -> dict[str, Shape]:
@@ -133,11 +136,13 @@ class ModelLayout:
                 passing = max(passing, outputs)
         example_bytes = BYTES_PER_ACTIVATION * activations + BYTES_PER_FLOAT * passing
         upload_bytes = size_bytes - weight_bytes + codec.size_bytes(weights, weight_bytes)
+        download_bytes = size_bytes + len(mask.packed if mask else "")
+        down, up, held = (count * weights * BYTES_PER_FLOAT for count in self.load)
         return Cost(
-            download_bytes=round(self.wire_scale * (size_bytes + len(mask.packed if mask else ""))),
-            upload_bytes=round(self.wire_scale * upload_bytes),
+            download_bytes=round(self.wire_scale * (download_bytes + down)),
+            upload_bytes=round(self.wire_scale * (upload_bytes + up)),
             flops_per_sample=2 * training,
-            memory_bytes=state_bytes + example_bytes * batch_size,
+            memory_bytes=state_bytes + held + example_bytes * batch_size,
             pruning_ratio=1 - codec.kept(weights) / self.weight_count,
             forward_flops_per_sample=2 * forward,
         )
