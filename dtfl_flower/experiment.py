@@ -117,8 +117,8 @@ class Experiment:
 
     def _described(self, prunable: bool) -> ModelLayout:
         layout: ModelLayout
-        if isinstance(self.model, Adapted):
-            layout = describe_adapted(self.model, self.input_shape[0])
+        if isinstance(self.model, Adapted) and (text := self.schema.text):
+            layout = describe_adapted(self.model, text.usual_length)
         else:
             layout = describe_model(self.model, self.input_shape, prunable)
         layout = layout.sending(set(self.task.exchanged(self.model)))
@@ -154,7 +154,7 @@ class Experiment:
     @property
     def _is_new(self) -> bool:
         return self._coupled_layout.starts_silent or starts_at_random(
-            self.config.model, self.input_shape, self.schema.outputs
+            self.config.model, self.input_shape, self.schema.outputs, self.task.build_model
         )
 
     def estimator(self, policy: SubModelPolicy) -> Estimator:

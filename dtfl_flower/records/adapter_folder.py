@@ -30,5 +30,6 @@ def write_adapter(experiment: Experiment, trained: Arrays, files: OwnFiles) -> N
         save_for_peft(model, experiment.config.model, Path(scratch))
         for path in sorted(filter(Path.is_file, Path(scratch).iterdir())):
             files.write(f"{ADAPTER}/{path.name}", path.read_bytes())
-    if labels := experiment.classes:
+    schema = experiment.schema
+    if labels := schema.classes or [target.model_dump() for target in schema.targets]:
         files.write(f"{ADAPTER}/{LABELS}", json.dumps(labels, indent=2).encode())
