@@ -1,4 +1,4 @@
-"""The task, model, optimiser and learning rate that suit each other, where a user names only some."""
+"""The task, model, optimiser and learning rate that suit those that a user has named."""
 
 from collections.abc import Mapping
 from typing import Any

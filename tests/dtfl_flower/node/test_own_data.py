@@ -77,7 +77,7 @@ def test_a_table_as_people_save_it(table, text):
         (TABLE.replace("3.5,north", "3.5,"), "row 5, column site is missing"),
         (TABLE.replace(",3.5", ",big"), "row 5, column size: 'big' is not a number"),
         (TABLE.replace("west,odd", "west,Odd"), "row 21.*letter case"),
-        (TABLE.replace("odd", "0.5").replace("even", "1"), "row 3.*not a class"),
+        (TABLE.replace("odd", "0.5").replace("even", "inf"), "row 2, column label"),
     ],
     ids=range(9),
 )
@@ -228,6 +228,7 @@ def test_a_tables_choices_are_announced_and_its_columns_found_by_name(table):
     assert data.notes == [
         "The label is the column target. Columns left out: 1 without a title.",
         "The data has no test set, so a fifth (2 examples) is held out.",
+        "The task is classification, with 2 classes.",
         'Left out as identifiers or free text: #. To use one, set input-columns = "*, #".',
     ]
     data = RunData(
