@@ -14,6 +14,7 @@ from dtfl_flower.config.schema import Config
 from dtfl_flower.node.admission import AdmittingChannel
 from dtfl_flower.node.fetching import FROZEN, FROZEN_ARRAYS
 from dtfl_flower.node.frozen_cache import LACKING
+from dtfl_flower.node.holding import DATA
 from dtfl_flower.tasks.models.frozen import Frozen
 from strategies.channels.live import _Sent
 from strategies.faces.grid import LocalGrid
@@ -76,6 +77,8 @@ class SupplyingChannel(AdmittingChannel):
         for message, asks in zip(messages, asking, strict=True):
             if asks:  # Building the model may take long, and so may the copy.
                 message.metadata.ttl = max(self._settings.wait_s, UNTIMED_PATIENCE_S)
+                if self._told:  # A model of text also depends on the vocabulary.
+                    message.content = RecordDict({**message.content, DATA: self._told})
             elif self._supply and INTRODUCE not in message.content:
                 message.content = RecordDict({**message.content, **self._supply.records()})
         pushed = super()._push(messages)
