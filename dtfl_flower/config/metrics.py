@@ -28,8 +28,24 @@ class Metric:
     def title(self) -> str:
         return self.label[0].upper() + self.label[1:] if self.name in METRICS else self.label
 
+    @property
+    def unit(self) -> str:
+        """As it follows a heading or an axis label."""
+        return " (%)" * self.percent
+
+    @property
+    def scale(self) -> int:
+        return 100 if self.percent else 1
+
+    @property
+    def worst(self) -> float:
+        """What a model that has diverged counts as."""
+        return math.inf if self.lower_is_better else -math.inf
+
     def number(self, value: float) -> str:
         """Spell a value without its unit."""
+        if math.isinf(value):
+            return "diverged"
         if self.percent:
             return f"{100 * value:.1f}"
         return f"{value:,.0f}" if 1e3 <= abs(value) < 1e9 else f"{value:.4g}"
@@ -44,6 +60,9 @@ class Metric:
         if value is None or not math.isfinite(value):
             return math.inf
         return value if self.lower_is_better else -value
+
+    def target_text(self, target: float) -> str:
+        return f"{self.scale * target:g}{'%' * self.percent}"
 
     def why_no_target(self, target: float) -> str | None:
         if self.lower_is_better and target <= self.least:
@@ -99,6 +118,10 @@ class MetricSettings(Settings):
     this."""
     target_accuracy: float = Field(0.0, ge=0, le=1)
     """Short for `metric = "accuracy"` with this `target`; 0 is off."""
+    evaluate_devices: bool = False
+    """When the run ends, also score the model on each device's own held-out examples."""
+    fine_tune_steps: int = Field(0, ge=0, le=100_000)
+    """Score it there again after so many local steps, on a copy. Implies `evaluate-devices`."""
 
     @field_validator("target", mode="before")
     @classmethod

@@ -59,7 +59,8 @@ def _rows(table: pd.DataFrame, kind: type[Row], server_round: int) -> list[Row]:
         part = table.loc[table["round"] == server_round, columns]
     except KeyError as error:
         raise InputError(f"a table of the run lacks a column: {error}") from error
-    return [kind(*(None if pd.isna(v) else v for v in row)) for row in part.to_numpy(object)]
+    rows: list[Any] = [[None if pd.isna(v) else v for v in row] for row in part.to_numpy(object)]
+    return [kind(*row) for row in rows]
 
 
 def _require_known(run: Run, config: Config, device: str) -> None:

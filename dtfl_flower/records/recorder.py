@@ -12,6 +12,7 @@ import numpy as np
 from dtfl_flower.config.metrics import Goal
 from dtfl_flower.config.schema import Config
 from dtfl_flower.records.config_file import write_config
+from dtfl_flower.records.devices import DEVICES, DeviceScores, device_row, device_summary
 from dtfl_flower.records.evidence import write_evidence
 from dtfl_flower.records.folder import Run
 from dtfl_flower.records.growing_table import GrowingTable, edited_table
@@ -19,6 +20,7 @@ from dtfl_flower.records.own_files import OwnFiles
 from dtfl_flower.records.rows import (
     CandidateRow,
     ClientRow,
+    DeviceRow,
     EdgeRow,
     EvaluationRow,
     ExchangeRow,
@@ -80,6 +82,7 @@ class Recorder:
         self._tables = {name: GrowingTable(folder / name, rows[name]._fields) for name in rows}
         self.files = OwnFiles(folder)
         self.totals = Totals()
+        self._on_devices: dict[str, Any] = {}
         self.sizes: dict[str, int] = {}
         """The bytes of each table that the last checkpoint covers."""
         self.checksums: dict[str, int] = {}
@@ -97,6 +100,7 @@ class Recorder:
         # Nothing is refused from here on, and nothing was changed before.
         write_config(config, self.folder / "config.toml")
         self.files.remove("summary.json")
+        self.files.remove(DEVICES)
         self.files.make_way([PREDICTOR])
         for table, content in covered.items():
             table.open(content)
@@ -183,6 +187,12 @@ class Recorder:
             rows = self._rows.evaluations(server_round, scores, self.totals.goal.metric.name)
             self._append("evaluations.csv", rows)
 
+    def record_devices(self, found: DeviceScores) -> None:
+        metric = self.totals.goal.metric
+        rows = [device_row(self._channel.name(own.device), own, metric) for own in found.scores]
+        self.files.write(DEVICES, table_bytes([DeviceRow._fields, *rows]))
+        self._on_devices = device_summary(rows, found.are_own, metric)
+
     def write_twins(self, twins: TwinStore) -> None:
         known = np.flatnonzero(~np.isnan(twins.table["time_s"][:, -1]))
         rows = twins.table[known]
@@ -204,7 +214,7 @@ class Recorder:
         if (self.folder / PREDICTOR).exists():
             self.files.claim(PREDICTOR, (self.folder / PREDICTOR).read_bytes())
         self.files.write(WEIGHTS, weights_bytes(arrays))
-        summary = self.totals.summary(len(self._channel.roster()))
+        summary = self.totals.summary(len(self._channel.roster())) | self._on_devices
         if data_fingerprint:
             summary["data_fingerprint"] = data_fingerprint
         summary["contents"] = self.contents

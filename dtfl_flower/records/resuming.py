@@ -13,6 +13,8 @@ MAY_CHANGE = (
     "target-accuracy",
     "max-clock-s",
     "evaluate-every",
+    "evaluate-devices",
+    "fine-tune-steps",
     "checkpoint-every-s",
     "engine",
     "device",

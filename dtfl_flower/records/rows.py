@@ -117,6 +117,18 @@ class EvaluationRow(NamedTuple):
     metric: float
 
 
+class DeviceRow(NamedTuple):
+    """A row of devices.csv: the final model on one device's own held-out examples."""
+
+    device: str
+    examples: int
+    metric: float
+    """Empty where it is undefined, and infinite if the model has diverged."""
+    loss: float
+    fine_tuned_metric: float | None = None
+    fine_tuned_loss: float | None = None
+
+
 class TwinRow(NamedTuple):
     """A row of twins.csv: what a twin believed when the run ended."""
 

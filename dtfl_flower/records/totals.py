@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from dtfl_flower.config.metrics import Goal
 from dtfl_flower.records.coverage import Coverage
+from dtfl_flower.records.outcome import evaluated, metric_column
 from dtfl_flower.records.rows import FORMAT_VERSION, ClientRow, RoundRow
 
 if TYPE_CHECKING:
@@ -28,15 +29,10 @@ def finite(value: float | None) -> float | None:
     return value if value is not None and math.isfinite(value) else None
 
 
-def metric_column(rounds: "pd.DataFrame") -> str:
-    """A table that an earlier version began has only accuracy."""
-    return "metric" if "metric" in rounds else "accuracy"
-
-
 def evaluations_in(rounds: "pd.DataFrame") -> Iterator[tuple[float, float]]:
     """Yield the watched metric and the clock for each round that was evaluated."""
-    evaluated = rounds.dropna(subset=[column := metric_column(rounds), "loss"], how="all")
-    return zip(evaluated[column], evaluated.clock_s, strict=True)
+    rounds = evaluated(rounds)
+    return zip(rounds[metric_column(rounds)], rounds.clock_s, strict=True)
 
 
 @dataclass
@@ -116,7 +112,7 @@ class Totals:
     def summary(self, population: int) -> dict[str, Any]:
         invited = sum(self.outcomes.values())
         metric, last = self.goal.metric, self.recent[-1] if self.recent else None
-        metrics = self.metrics or {metric.name: last}
+        metrics = self.metrics or ({metric.name: last} if self.recent else {})
         summary: dict[str, Any] = {
             "format_version": FORMAT_VERSION,
             "rounds": self.rounds,

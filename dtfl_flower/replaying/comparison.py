@@ -3,17 +3,22 @@
 import numpy as np
 import pandas as pd
 
+from dtfl_flower.config.metrics import ACCURACY, Metric
 from dtfl_flower.records.folder import Run
+from dtfl_flower.records.outcome import final_metrics, metric_of
 
 
-def compare(real: Run, replayed: Run, with_accuracy: bool) -> pd.DataFrame:
+def compare(real: Run, replayed: Run, with_metric: bool) -> pd.DataFrame:
     """Return the columns `observed` and `predicted`, with a row for each measure."""
     common = int(min(real.rounds["round"].max(), replayed.rounds["round"].max()))
     runs = {"observed": real, "predicted": replayed}
-    return pd.DataFrame({name: _measures(run, common, with_accuracy) for name, run in runs.items()})
+    metric = metric_of(replayed.summary) if with_metric else None
+    times = pd.DataFrame({name: _measures(run, common, metric) for name, run in runs.items()})
+    times.attrs["metric"] = metric
+    return times
 
 
-def _measures(run: Run, common: int, with_accuracy: bool) -> dict[str, float]:
+def _measures(run: Run, common: int, metric: Metric | None) -> dict[str, float]:
     clock_s, clients = run.rounds.groupby("round").clock_s.last(), run.clients
     completed = clients.outcome == "completed"
     measures = {
@@ -27,9 +32,10 @@ def _measures(run: Run, common: int, with_accuracy: bool) -> dict[str, float]:
         "invitations": len(clients),
         "lost_share": 1 - completed.mean(),
     }
-    if with_accuracy:  # A run that was stopped has no summary.
+    if metric:  # A run that was stopped has no summary.
         summary = run.summary if (run.folder / "summary.json").exists() else {}
         measures |= {name: summary.get(name) for name in ("time_to_target_s", "final_accuracy")}
+        measures["final_metric"] = final_metrics(summary).get(metric.name)
     return {name: np.nan if value is None else float(value) for name, value in measures.items()}
 
 
@@ -48,6 +54,8 @@ def comparison_lines(times: pd.DataFrame) -> str:
         "lost_share": ("Updates lost", ".1%"),
         "final_accuracy": ("Accuracy", ".1%"),
     }
+    if (metric := times.attrs.get("metric")) not in (None, ACCURACY):
+        labels["final_metric"] = metric.title, ".1%" if metric.percent else ",.4g"
     if common == 1 or common == times.loc["rounds"].max():
         del labels["common_rounds_s"]
     lines = [f"{'':<28}{'observed':>12}{'predicted':>12}{'difference':>12}"]

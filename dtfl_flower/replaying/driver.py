@@ -22,10 +22,10 @@ from dtfl_flower.replaying.stand_in import write_stand_in
 from twins.base.errors import InputError
 from twins.base.storage import replacing
 
-FLEET, STAND_IN = "fleet.csv", "stand-in.npz"
+FLEET = "fleet.csv"
 STAND_IN_NOTE = (
     "The nodes held their own data, so the replay trains on as many random examples. Its times "
-    "are predictions, but its accuracy, and whatever a strategy decides by losses, mean nothing."
+    "are predictions, but its metrics, and whatever a strategy decides by losses, mean nothing."
 )
 
 
@@ -66,8 +66,7 @@ def replay(
     try:
         values["fleet"] = _write_fleet(fitted, folder / FLEET, "latency-s" in overrides)
         if stands_in:
-            write_stand_in(folder / STAND_IN, real.data.schema, fitted.examples)
-            values["dataset"] = str(folder / STAND_IN)
+            values["dataset"] = str(write_stand_in(folder, real.data.schema, fitted.examples))
         config = api.load_config(values)
         _require_growth_possible(config)
         write_config(config, folder / "config.toml")

@@ -76,6 +76,8 @@ def exchanges_of(run: Run) -> pd.DataFrame:
     # A node's word on its computing counts only if that fits into the time that it had.
     table["compute_s"] = table.compute_s.where(table.compute_s.between(1e-9, table.took_s))
     table["outside_s"] = table.took_s - table.compute_s.fillna(0)
+    if run.config.get("fine-tune-steps"):  # Its time would pass for that of a slow download.
+        table = table[(table.kind != "evaluate") | (table.sent_s < run.rounds.clock_s.max())]
     return table[table.took_s > 0].sort_values("sent_s", kind="stable", ignore_index=True)
 
 

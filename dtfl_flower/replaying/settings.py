@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
+from dtfl_flower.config.metrics import OFF
 from dtfl_flower.config.schema import DEFAULTS, IMPLIED_KEYS, Values, make_config
 from dtfl_flower.records.folder import Run
 from dtfl_flower.replaying.fit import FittedFleet
-from dtfl_flower.replaying.stand_in import CLIENTS
+from dtfl_flower.replaying.stand_in import CLIENTS, target_columns
 from twins.base.errors import InputError
 
 OF_THE_FLEET = ("fleet", "resume", "trace.", "hardware.gflops")
@@ -58,7 +59,11 @@ def replay_values(run: Run, fitted: FittedFleet, overrides: Mapping[str, Any]) -
         values["model-mbit"] = DEFAULTS["model-mbit"]
     if needs_stand_in(run, overrides):
         values = {key: value for key, value in values.items() if key not in OF_A_SOURCE}
-        values |= {"client-column": CLIENTS, "target-accuracy": 0.0}
+        values |= {"client-column": CLIENTS, "target": OFF, "target-accuracy": 0.0}
+        values |= {"evaluate-devices": False, "fine-tune-steps": 0, "text-column": ""}
+        if real.task == "auto":  # Random labels would not tell.
+            values["task"] = run.data.schema.kind
+        values["label-column"] = ", ".join(target_columns(run.data.schema))
         values["num-server-rounds"] = int(run.rounds["round"].max())
     values |= overrides
     return values | {"num-clients": values["num-clients"] or len(fitted.examples)}

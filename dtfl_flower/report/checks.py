@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from dtfl_flower.config.metrics import OFF
 from dtfl_flower.config.schema import DEFAULTS
+from dtfl_flower.records.devices import SPREAD_KEYS
 from dtfl_flower.records.folder import Run
 from dtfl_flower.records.rows import OUTCOMES
 from twins.base.errors import InputError
@@ -35,11 +37,28 @@ def check_config_and_summary(run: Run) -> None:
         value = run.summary.get(key, "")
         if not (_is_number(value) or (value is None and key in MAYBE_MEASURED)):
             raise InputError(f"{run.folder / 'summary.json'}: {key} is missing or not a number")
+    _check_metrics(run)
+
+
+def _check_metrics(run: Run) -> None:
+    """Earlier versions wrote none of these keys. A metric may be negative."""
+    if (target := run.config.get("target", OFF)) != OFF and not _is_finite(target):
+        raise InputError(f"{run.folder / 'config.toml'}: target is not a number")
+    path, finals = run.folder / "summary.json", run.summary.get("final_metrics", {})
+    if not isinstance(finals, dict):
+        raise InputError(f"{path}: final_metrics is not a table of numbers")
+    figures = {key: run.summary.get(key) for key in ("final_metric", *SPREAD_KEYS)}
+    for key, value in (finals | figures).items():
+        if value is not None and not _is_finite(value):
+            raise InputError(f"{path}: {key} is not a number")
 
 
 def check_tables(run: Run) -> None:
     path = run.folder / "rounds.csv"
     _check_columns(path, run.rounds, ("round", "clock_s"), ("accuracy",), ("note",))
+    watched = run.rounds.get("metric", pd.Series())
+    if pd.to_numeric(watched, errors="coerce").count() != watched.count():
+        raise InputError(f"{path}: metric holds something that is not a number")
     _check_count(path, len(run.rounds), run.summary["rounds"], "rounds")
     if not (run.rounds["round"].is_monotonic_increasing and run.rounds["round"].is_unique):
         raise InputError(f"{path}: its rounds are out of order")
@@ -55,7 +74,11 @@ def check_tables(run: Run) -> None:
 
 
 def _is_number(value: Any) -> bool:
-    return isinstance(value, int | float) and math.isfinite(value) and value >= 0
+    return _is_finite(value) and value >= 0
+
+
+def _is_finite(value: Any) -> bool:
+    return isinstance(value, int | float) and math.isfinite(value)
 
 
 def _check_count(path: Path, rows: int, expected: int, what: str) -> None:

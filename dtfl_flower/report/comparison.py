@@ -1,12 +1,14 @@
 """The main table: each series' medians over seeds, and its speed-up to the target."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from dtfl_flower.config.metrics import ACCURACY, Metric
+from dtfl_flower.records.devices import SPREAD_KEYS
 from dtfl_flower.records.folder import Run
 from dtfl_flower.report.series import BOUND, Series, group_runs
 from dtfl_flower.report.tasks import task
@@ -15,7 +17,6 @@ from twins.base.errors import InputError
 
 BASELINE = "fedavg"
 MEDIANS = (
-    "final_accuracy",
     "worst_class_accuracy",
     "rounds",
     "clock_s",
@@ -36,8 +37,9 @@ def comparison_table(runs: Sequence[Run]) -> pd.DataFrame:
 
 def compare(series: Sequence[Series]) -> pd.DataFrame:
     tasks = [task(each) for each in series]
+    metrics = dict.fromkeys([ACCURACY, *(each.metric for each in series)])
     return pd.DataFrame(
-        _row(each, [other for other, its in zip(series, tasks, strict=True) if its == own])
+        _row(each, [other for other, its in zip(series, tasks, strict=True) if its == own], metrics)
         for each, own in zip(series, tasks, strict=True)
     )
 
@@ -67,12 +69,15 @@ def _baseline(peers: Sequence[Series]) -> Series | None:
     return max(reached, key=_median_time_s, default=None)
 
 
-def _row(series: Series, peers: Sequence[Series]) -> dict[str, Any]:
+def _row(series: Series, peers: Sequence[Series], metrics: Iterable[Metric]) -> dict[str, Any]:
     row: dict[str, Any] = {
         "series": series.label,
         "strategy": series.strategy,
         "runs": len(series.runs),
         "clock": series.clock,
+        "metric": series.metric.name,
+        "lower_is_better": series.metric.lower_is_better,
+        "target": math.nan,
         "target_accuracy": math.nan,
         "reached": math.nan,
         "time_to_target_s": math.nan,
@@ -82,10 +87,11 @@ def _row(series: Series, peers: Sequence[Series]) -> dict[str, Any]:
         "speed_up_is_lower_bound": False,
         "baseline": "",
     }
-    if series.target_accuracy:
+    if series.target is not None:
         times_s, median_s = times_to_target_s(series), _median_time_s(series)
         row |= {
-            "target_accuracy": series.target_accuracy,
+            "target": series.target,
+            "target_accuracy": series.target if series.metric == ACCURACY else math.nan,
             "reached": int(np.isfinite(times_s).sum()),
             "time_to_target_s": median_s,
             "time_to_target_min_s": times_s.min(),
@@ -97,7 +103,10 @@ def _row(series: Series, peers: Sequence[Series]) -> dict[str, Any]:
                 missed = math.isinf(_median_time_s(baseline))
                 baseline_s = (_least_median_time_s if missed else _median_time_s)(baseline)
                 row |= {"speed_up": baseline_s / median_s, "speed_up_is_lower_bound": missed}
-    for key in MEDIANS:
-        values = series.measured(key)
-        row[key] = float(np.median(values)) if len(values) else math.nan
-    return row
+    figures = {
+        "final_metric": series.finals(series.metric),
+        **{f"final_{metric.name}": series.finals(metric) for metric in metrics},
+        **{key: series.measured(key) for key in MEDIANS},
+        **{key: series.on_devices(key) for key in SPREAD_KEYS},
+    }
+    return row | {k: float(np.median(v)) if len(v) else math.nan for k, v in figures.items()}

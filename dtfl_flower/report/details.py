@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
 from dtfl_flower.report.comparison import BASELINE
@@ -23,6 +24,8 @@ def remarks(series: Sequence[Series], comparison: pd.DataFrame) -> Iterator[str]
         yield f"Times are {series[0].clock} time."
     if comparison["runs"].max() > 1:
         yield "Values are medians over seeds; a missed target counts as an infinite time."
+    if any(np.isinf(each.finals(each.metric)).any() for each in series):
+        yield "A run whose model has diverged counts as the worst."
     baselines = set(comparison["baseline"]) - {""}
     if len(baselines) == 1:
         yield f"Speed-ups are against {baselines.pop()}."

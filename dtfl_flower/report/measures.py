@@ -7,11 +7,13 @@ import numpy as np
 import pandas as pd
 
 from dtfl_flower.records.folder import Run
+from dtfl_flower.records.outcome import evaluated, metric_column, metric_of
 from dtfl_flower.records.rows import OUTCOMES
 from predictor.bins import calibration_bins
 from twins.base.arrays import Floats
 
 MOST_GRID_POINTS = 600
+LARGEST_DRAWN = 1e30
 MOST_DEVICES = 60
 MOST_ROUNDS = 200
 
@@ -23,12 +25,13 @@ class Band:
     median: Floats
     high: Floats
     first_end: float
-    """Past this, some run has stopped and stands at its last accuracy."""
+    """Past this, some run has stopped and stands at its last value."""
 
 
-def accuracy_band(runs: Sequence[Run], against: str) -> Band | None:
-    """Step-interpolate the runs on one grid, which starts once all of them have an accuracy."""
-    curves = [run.rounds[[against, "accuracy"]].dropna().to_numpy(float).T for run in runs]
+def metric_band(runs: Sequence[Run], against: str) -> Band | None:
+    """Step-interpolate the runs on one grid, which starts once all of them have a value.
+    Where a model has diverged, its value is infinitely bad."""
+    curves = [_curve(run, against) for run in runs]
     curves = [curve for curve in curves if curve.size]
     if not curves:
         return None
@@ -41,6 +44,13 @@ def accuracy_band(runs: Sequence[Run], against: str) -> Band | None:
         grid = np.union1d(grid[picks.round().astype(int) - 1], max(start, first_end))
     values = np.array([y[np.searchsorted(x, grid, side="right") - 1] for x, y in curves])
     return Band(grid, values.min(0), np.median(values, 0), values.max(0), float(first_end))
+
+
+def _curve(run: Run, against: str) -> Floats:
+    rounds = evaluated(run.rounds)
+    values = rounds[metric_column(rounds)].to_numpy(float)
+    values = np.where(np.abs(values) < LARGEST_DRAWN, values, metric_of(run.summary).worst)
+    return np.array([rounds[against].to_numpy(float), values])
 
 
 def pooled(runs: Sequence[Run], column: str) -> Floats:

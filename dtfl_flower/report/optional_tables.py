@@ -1,4 +1,4 @@
-"""Reads and checks the tables that only some runs have: payments and the hierarchy."""
+"""Reads and checks the tables that only some runs have: payments, the hierarchy and devices."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from dtfl_flower.records.devices import DEVICES
 from dtfl_flower.records.folder import Run
 from dtfl_flower.report.series import Series
 from simulation.conduct import BEHAVIOURS
@@ -44,6 +45,19 @@ def hierarchy(run: Run) -> pd.DataFrame | None:
 
 def edges(run: Run) -> pd.DataFrame | None:
     return _read(run, "edges", ("x_m", "y_m"), (), ("edge",))
+
+
+def devices(run: Run) -> pd.DataFrame | None:
+    """Its values may be infinite, where a model has diverged."""
+    figures = ("metric", "fine_tuned_metric")
+    table = _read(run, "devices", (), (), ("device", *figures))
+    if table is None:
+        return None
+    for column in figures:
+        values = pd.to_numeric(table[column], errors="coerce")
+        is_valid = values.notna() | table[column].isna()
+        _require(run.folder / DEVICES, table[column], is_valid, "a number")
+    return table
 
 
 def tables_by_series(

@@ -15,6 +15,7 @@ from dtfl_flower.report.charts import hierarchy as hierarchy_charts
 from dtfl_flower.report.charts import incentives as incentive_charts
 from dtfl_flower.report.charts import rows as row_charts
 from dtfl_flower.report.charts.canvas import Chart, paper_style
+from dtfl_flower.report.charts.devices import devices_chart
 from dtfl_flower.report.charts.timeline import timeline_chart
 from dtfl_flower.report.checks import check_tables
 from dtfl_flower.report.comparison import compare, comparison_table
@@ -30,6 +31,8 @@ PAGE_NAME = "report.html"
 FIGURE_FORMATS = ("pdf", "png")
 CHARTS = {
     "accuracy": curve_charts.accuracy_chart,
+    "metric": curve_charts.metric_chart,
+    "devices": devices_chart,
     "time-to-target": row_charts.target_chart,
     "lost-updates": row_charts.losses_chart,
     "costs": row_charts.costs_chart,

@@ -1,14 +1,16 @@
 """Groups runs that differ only in seed, and names each group."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 
+from dtfl_flower.config.metrics import Metric
 from dtfl_flower.config.schema import DEFAULT_NUM_CLIENTS, DEFAULTS, Values
 from dtfl_flower.records.folder import Run
+from dtfl_flower.records.outcome import final_metric, final_metrics, metric_of, target_of
 from dtfl_flower.report.checks import ALWAYS_MEASURED, MAYBE_MEASURED, check_config_and_summary
 from dtfl_flower.report.contents import by_contents
 from twins.base.arrays import Floats
@@ -38,8 +40,12 @@ class Series:
         return str(self.settings["strategy"])
 
     @property
-    def target_accuracy(self) -> float:
-        return float(self.settings["target-accuracy"])
+    def metric(self) -> Metric:
+        return metric_of(self.runs[0].summary)
+
+    @property
+    def target(self) -> float | None:
+        return target_of(self.settings)
 
     @property
     def clock(self) -> str:
@@ -53,6 +59,20 @@ class Series:
         """Return a summary value for each run that has it."""
         return np.array([r.summary[key] for r in self.runs if r.summary[key] is not None], float)
 
+    def finals(self, metric: Metric) -> Floats:
+        """Return the final model's `metric` for each run that has it."""
+        return _or_worst([final_metrics(run.summary) for run in self.runs], metric.name, metric)
+
+    def on_devices(self, key: str) -> Floats:
+        """Return a summary's figure over devices for each run that has it."""
+        return _or_worst([run.summary for run in self.runs], key, self.metric)
+
+
+def _or_worst(figures: Sequence[Mapping[str, Any]], key: str, metric: Metric) -> Floats:
+    """To leave out the runs that diverged would flatter a series."""
+    values = [each[key] for each in figures if key in each]
+    return np.array([metric.worst if value is None else value for value in values], float)
+
 
 def group_runs(runs: Sequence[Run]) -> list[Series]:
     """Return the series in order of strategy, then settings; the bound comes last."""
@@ -64,6 +84,7 @@ def group_runs(runs: Sequence[Run]) -> list[Series]:
     for run, values in zip(runs, configs, strict=True):
         settings = {key: value for key, value in values.items() if key not in REPEAT_KEYS}
         identity = repr(sorted((key, setting_text(value)) for key, value in settings.items()))
+        identity += repr(metric_of(run.summary))
         groups.setdefault(identity, (settings, []))[1].append(run)
     series = []
     for settings, members in sorted(groups.values(), key=lambda group: _order(group[0])):
@@ -101,7 +122,8 @@ def _seed(run: Run) -> int:
 
 
 def _outcome(run: Run) -> tuple[Any, ...]:
-    return _seed(run), *(run.summary[key] for key in ALWAYS_MEASURED + MAYBE_MEASURED)
+    figures = (run.summary[key] for key in ALWAYS_MEASURED + MAYBE_MEASURED)
+    return _seed(run), final_metric(run.summary), *figures
 
 
 def _order(settings: Values) -> tuple[Any, ...]:

@@ -8,6 +8,8 @@ from typing import Any
 
 import pandas as pd
 
+from dtfl_flower.config.metrics import ACCURACY, Metric, metric_named
+from dtfl_flower.records.devices import SPREAD_KEYS
 from dtfl_flower.records.tables import table_bytes
 
 EMPTY = "\N{EN DASH}"
@@ -24,7 +26,11 @@ _LATEX = {
     "`": r"\textasciigrave{}",
     EMPTY: "--",
     TIMES: r"$\times$",
+    "²": "$^2$",
 }
+SPREAD_TITLES = ("Median device", "Worst tenth", "Fine-tuned median", "Fine-tuned worst tenth")
+Column = tuple[str, str, Callable[[Any], str]]
+"""A heading, the key without which a cell is empty, and how to spell a row's cell."""
 
 
 @dataclass(frozen=True)
@@ -58,19 +64,50 @@ def _range_text(row: Any) -> str:
     return " to ".join(ends)
 
 
+def _metric(row: Any) -> Metric:
+    return metric_named(row.metric, row.lower_is_better)
+
+
+def watched_metrics(comparison: pd.DataFrame) -> list[Metric]:
+    return list(dict.fromkeys(map(_metric, comparison.itertuples())))
+
+
+def heading(metric: Metric) -> str:
+    return printable(metric.title + metric.unit)
+
+
+def _final_column(metric: Metric) -> Column:
+    key = f"final_{metric.name}"
+    return heading(metric), key, lambda row: metric.number(row[key])
+
+
 def readable(comparison: pd.DataFrame) -> TextTable:
     """Round the numbers, and leave out the columns that say nothing."""
     repeats, baselines = comparison["runs"].max() > 1, set(comparison["baseline"]) - {""}
-    columns: list[tuple[str, str, Callable[[Any], str]] | None] = [
+    watched = watched_metrics(comparison)
+    unit = watched[0].unit if len(watched) == 1 else ""
+
+    def named(row: Any, number: str) -> str:
+        """A column that holds several metrics says which."""
+        own = _metric(row)
+        return (
+            number if len(watched) == 1 else printable(f"{own.label} {number}{'%' * own.percent}")
+        )
+
+    def spread_column(title: str, key: str) -> Column:
+        return title + unit, key, lambda r: named(r, _metric(r).number(r[key]))
+
+    columns: list[Column | None] = [
         ("Series", "series", lambda r: printable(r.series)),
         ("Runs", "runs", lambda r: str(r.runs)) if repeats else None,
-        ("Target (%)", "target_accuracy", lambda r: f"{100 * r.target_accuracy:g}"),
+        (f"Target{unit}", "target", lambda r: named(r, f"{_metric(r).scale * r.target:g}")),
         ("Reached", "reached", lambda r: f"{r.reached:.0f}/{r.runs}"),
         ("Time to target (s)", "time_to_target_s", lambda r: time_text(r.time_to_target_s)),
         ("Range (s)", "time_to_target_s", _range_text) if repeats else None,
         ("Speed-up", "speed_up", speed_up_text),
         ("Against", "speed_up", lambda r: printable(r.baseline)) if len(baselines) > 1 else None,
-        ("Accuracy (%)", "final_accuracy", lambda r: f"{100 * r.final_accuracy:.1f}"),
+        *map(_final_column, dict.fromkeys([*watched, ACCURACY])),
+        *(spread_column(title, key) for title, key in zip(SPREAD_TITLES, SPREAD_KEYS, strict=True)),
         (
             "Worst class (%)",
             "worst_class_accuracy",
@@ -89,8 +126,8 @@ def readable(comparison: pd.DataFrame) -> TextTable:
     shown = [column for column in columns if column and known[column[1]].notna().any()]
     header = [title for title, _, _ in shown]
     rows = [
-        [EMPTY if pd.isna(getattr(row, key)) else spell(row) for _, key, spell in shown]
-        for row in known.itertuples()
+        [EMPTY if pd.isna(row[key]) else spell(row) for _, key, spell in shown]
+        for _, row in known.iterrows()
     ]
     names = tuple(i for i, title in enumerate(header) if title in ("Series", "Against"))
     return TextTable(header, rows, names)

@@ -16,7 +16,6 @@ HIERARCHY_KEYS = (
     "hierarchy.cloud-s",
 )
 TASK_KEYS = {
-    "target-accuracy",
     "evaluate-every",  # The target is judged on three evaluations in a row.
     "model",
     "model-mbit",
@@ -43,4 +42,6 @@ def task(series: Series) -> dict[str, str]:
         # Under a strategy that has edges and payments, only the task can make a key idle.
         everything = {"strategy": "hierarchical", "incentive.scheme": "ebflim"}
         idle.update(idle_keys(make_config(settings | everything)))
+    # A target can be spelt in two ways.
+    settings |= {"metric": series.metric.name, "target": series.target}
     return {key: setting_text(value) for key, value in settings.items() if key not in idle}

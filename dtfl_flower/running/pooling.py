@@ -1,6 +1,6 @@
 """Pools the sums that nodes send of their held-out examples. None of them is trusted."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -31,6 +31,6 @@ class Pooling:
             return None
         return Evaluation(self._scores.figures(sums), sums)
 
-    def pooled(self, parts: list[Evaluation]) -> Evaluation:
+    def pooled(self, parts: Iterable[Evaluation]) -> Evaluation:
         sums = added(part.sums for part in parts)
         return Evaluation(self._scores.figures(sums), sums)

@@ -12,8 +12,9 @@ from dtfl_flower.config.idle_keys import idle_keys
 from dtfl_flower.config.metrics import Metric
 from dtfl_flower.config.schema import DEFAULTS, Config
 from dtfl_flower.records.coverage import Coverage
+from dtfl_flower.records.devices import SPREAD
 from dtfl_flower.records.folder import Run
-from dtfl_flower.records.outcome import final_metric, metric_of, target_of
+from dtfl_flower.records.outcome import final_metric, final_metrics, metric_of, target_of
 from dtfl_flower.records.rows import RoundRow
 from strategies.protocol.contract import printable
 
@@ -82,8 +83,8 @@ def closing_lines(run: Run) -> str:
     summary, target = run.summary, target_of(run.config)
     clock = "wall" if run.config["fleet"] == "real" else "simulated"
     metric, value = metric_of(summary), final_metric(summary)
-    was_scored = "loss" in summary.get("final_metrics", ())
-    figure = "unknown" if value is None and not was_scored else metric.text(value)
+    was_scored = metric.name in final_metrics(summary)
+    figure = metric.text(value) if was_scored else "unknown"
     lines = [
         f"{metric.title} {figure} after {summary['rounds']} rounds and "
         f"{summary['clock_s']:,.1f} {clock} seconds; {summary['lost_share']:.1%} of updates lost."
@@ -91,9 +92,26 @@ def closing_lines(run: Run) -> str:
     if target is not None:
         verdict = "missed" if summary["time_to_target_s"] is None else "reached"
         lines.append(f"The target of {metric.text(target)} was {verdict}.")
+    if was_scored and final_metrics(summary).get("loss", 0) is None:
+        lines.append("The model has diverged. Try a lower learning-rate.")
+    lines += _on_devices(summary, metric)
     if (width := summary.get("model_width", 1)) < 1:
         lines.append(f"The run ended with {width:.0%} of the model's width in use.")
     return "\n".join([*lines, *_omissions(summary), f"Results: {run.folder}"])
+
+
+def _on_devices(summary: Mapping[str, Any], metric: Metric) -> Iterator[str]:
+    def spread(prefix: str) -> str:
+        median, worst = (metric.text(summary[f"{prefix}_{key}"]) for key in SPREAD)
+        return f"median {median}, worst tenth {worst}"
+
+    if count := summary.get("devices_evaluated"):
+        whose = "own held-out" if summary["device_examples"] == "own" else "shares of the test"
+        yield f"On {count:,} devices' {whose} examples: {spread('device')}."
+    elif count == 0:
+        yield f"No device's held-out examples gave a value of {metric.label}."
+    if "fine_tuned_median" in summary:
+        yield f"After fine-tuning on each: {spread('fine_tuned')}."
 
 
 def _omissions(summary: Mapping[str, Any]) -> Iterator[str]:

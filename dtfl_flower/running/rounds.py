@@ -64,6 +64,8 @@ class Rounds:
                 f"the run has failed: no usable update came in {totals.rounds} rounds, so the "
                 f"model is untrained. {note}".strip()
             )
+        if self._config.evaluate_devices or self._config.fine_tune_steps:
+            self._recorder.record_devices(self.score.on_devices(self._model))
         return self._model
 
     def _play(self, console: Console) -> None:

@@ -136,10 +136,10 @@ def _setting(sweep: Sweep, strategy: str, point: Values, own: Values) -> Setting
     try:
         config = make_config({**given, "seed": max(sweep.seeds + tuning_seeds)})
         _require_runnable(config)
-        if tuning and tuning.metric == "time_to_target_s" and not config.target_accuracy:
+        if tuning and tuning.metric == "time_to_target_s" and config.target_value is None:
             raise InputError(
-                'tuning on time_to_target_s needs a target-accuracy; or use "final_accuracy" '
-                "as tuning.metric"
+                "tuning on time_to_target_s needs a target or target-accuracy; or use "
+                '"final_metric" as tuning.metric'
             )
     except InputError as error:
         raise InputError(f"{error} (in the cells of {describe(strategy, swept)})") from None

@@ -7,9 +7,9 @@ from rich.console import Console
 
 from dtfl_flower.records.folder import Run
 from dtfl_flower.report.comparison import comparison_table
-from dtfl_flower.report.tables import printable, readable
+from dtfl_flower.report.tables import heading, printable, readable, watched_metrics
 
-SHOWN_COLUMNS = ("Series", "Reached", "Time to target (s)", "Speed-up", "Accuracy (%)", "Lost (%)")
+SHOWN_COLUMNS = ("Series", "Reached", "Time to target (s)", "Speed-up", "Lost (%)")
 MOST_FAILURES_SHOWN = 10
 
 
@@ -37,8 +37,9 @@ def _reported(table: pd.DataFrame) -> list[str]:
 
 
 def _comparison(runs: list[Run]) -> list[str]:
-    text = readable(comparison_table(runs))
-    shown = [index for index, title in enumerate(text.header) if title in SHOWN_COLUMNS]
+    text = readable(comparison := comparison_table(runs))
+    titles = {*SHOWN_COLUMNS, *map(heading, watched_metrics(comparison))}
+    shown = [index for index, title in enumerate(text.header) if title in titles]
     rows = [text.header, *text.rows]
     widths = {index: max(len(row[index]) for row in rows) for index in shown}
     return [

@@ -6,13 +6,15 @@ from typing import Any
 import pandas as pd
 
 from dtfl_flower.records.folder import Run
+from dtfl_flower.records.outcome import final_metric, final_metrics, metric_of
 from dtfl_flower.records.tables import table_bytes
 from dtfl_flower.sweep.cells import Cell
 from dtfl_flower.sweep.store import CellStore
 
 LEADING_COLUMNS = ("folder", "phase", "status", "error", "strategy", "seed")
-MAIN_METRICS = ("rounds", "final_accuracy", "time_to_target_s")
+MAIN_METRICS = ("rounds", "final_metric", "final_accuracy", "time_to_target_s")
 """Present even when every cell failed."""
+NOT_RESULTS = ("format_version", "seed", "lower_is_better")
 
 
 def tabulate(
@@ -22,7 +24,8 @@ def tabulate(
     rows, metrics = [], dict.fromkeys(MAIN_METRICS)
     for cell in cells:
         folder, error = store.folder_of(cell), errors[cell.name]
-        scalars = {} if error else _scalars(Run(folder).summary)
+        summary = {} if error else Run(folder).summary
+        scalars = _scalars(summary)
         metrics |= dict.fromkeys(scalars)
         rows.append(
             {
@@ -34,10 +37,13 @@ def tabulate(
                     key: cell.swept.get(key, cell.values[key])
                     for key in ("strategy", "seed", *swept_keys)
                 },
+                **({"metric": metric_of(summary).name} if summary else {}),
                 **scalars,
             }
         )
-    table = pd.DataFrame(rows, columns=[*LEADING_COLUMNS, *swept_keys, *metrics])
+    table = pd.DataFrame(
+        rows, columns=list(dict.fromkeys([*LEADING_COLUMNS, *swept_keys, "metric", *metrics]))
+    )
     return table.assign(**{metric: pd.to_numeric(table[metric]) for metric in metrics})
 
 
@@ -46,8 +52,9 @@ def as_csv(table: pd.DataFrame) -> bytes:
 
 
 def _scalars(summary: Mapping[str, Any]) -> dict[str, Any]:
+    finals = {f"final_{name}": value for name, value in final_metrics(summary).items()}
     return {
         key: value
-        for key, value in summary.items()
-        if isinstance(value, int | float | None) and key not in ("format_version", "seed")
+        for key, value in {**summary, **finals, "final_metric": final_metric(summary)}.items()
+        if isinstance(value, int | float | None) and key not in NOT_RESULTS
     }

@@ -25,7 +25,8 @@ Axes = dict[str, list[Any]]
 
 MAX_CELLS = 50_000
 SECTIONS = ("base", "seeds", "config", "grid", "strategies", "tuning")
-METRICS = ("time_to_target_s", "final_accuracy")
+METRICS = ("time_to_target_s", "final_metric", "final_accuracy")
+JUDGING = ("metric", "target", "target-accuracy")
 NOT_SWEPT = {
     "resume": "start the sweep again to resume it",
     "seed": "list the seeds in `seeds`",
@@ -110,6 +111,9 @@ def _parse(table: Mapping[str, Any], pinned: Values, name: str, folder: Path) ->
     strategies = {strategy: own_axes.get(strategy, {}) for strategy in names}
     tuning = _tuning(table["tuning"], seeds) if "tuning" in table else None
     sweep = Sweep(name, folder, shared, seeds, grid, strategies, tuning)
+    for strategy in filter(sweep.is_tuned, strategies):
+        for key in (key for key in JUDGING if len(strategies[strategy].get(key, ())) > 1):
+            raise InputError(f"strategies.{strategy}.{key}: tuning judges by it; move it to [grid]")
     if (count := sweep.count_cells()) > MAX_CELLS:
         raise InputError(f"the sweep has {count:,} cells; the limit is {MAX_CELLS:,}")
     return sweep

@@ -1,6 +1,6 @@
 """What devices do when they are asked how well a model fits their examples."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property, lru_cache
 from itertools import groupby
 from typing import Any
@@ -14,6 +14,7 @@ from dtfl_flower.tasks.models.state import shapes_of
 from dtfl_flower.tasks.scores.classes import EXAMPLES, RANKS
 from dtfl_flower.tasks.scores.scores import added
 from dtfl_flower.training.evaluation import Evaluator
+from dtfl_flower.training.jobs import Job
 from dtfl_flower.training.trainer import Trainer
 from strategies.channels.orders import Orders
 from strategies.channels.scoring import CLASS_METRICS
@@ -21,7 +22,7 @@ from strategies.protocol.contract import (
     Instruction,
 )
 from strategies.submodels.masks import Mask
-from twins.base.arrays import Ints
+from twins.base.arrays import Arrays, Ints
 from twins.base.streams import stream
 
 
@@ -37,12 +38,33 @@ class Scoring:
             evaluator = self._narrow_evaluator(model.mask.packed) if model.mask else self.evaluator
             evaluator.load(model.arrays)
             for row in rows:
-                yield self._metrics(evaluator, int(orders.devices[row]), orders.instruction(row))
+                device, asked = int(orders.devices[row]), orders.instruction(row)
+                if asked.held_out and asked.local_steps and not model.mask:
+                    ((_, tuned),) = self.fine_tuned(model.arrays, [device], asked.local_steps)
+                    evaluator.load(tuned)
+                    metrics = self._metrics(evaluator, device, asked)
+                    evaluator.load(model.arrays)
+                    yield metrics
+                else:
+                    yield self._metrics(evaluator, device, asked)
+
+    def fine_tuned(
+        self, arrays: Arrays, devices: Sequence[int], steps: int
+    ) -> Iterator[tuple[int, Arrays]]:
+        """Yield each device with a copy of the model that it has trained, in no set order. No
+        client algorithm takes part, so no device's state changes."""
+        jobs = [
+            Job(arrays, self.partition.indices(d), steps, stream(self._seed, "fine-tuning", d))
+            for d in devices
+        ]
+        for trained in self._trainer.train(jobs):
+            for place, position in enumerate(trained.positions):
+                yield devices[position], trained.arrays_of(place)
 
     def _metrics(self, evaluator: Evaluator, device: int, asked: Instruction) -> dict[str, Any]:
         if asked.held_out:
             x, y = self.data.x_test, self.data.y_test
-            return self._reply(evaluator, x, y, getattr(asked, "metric", None) or "")
+            return self._reply(evaluator, x, y, asked.metric or "")
         labels = self.data.y_train[rows := self.partition.indices(device)]
         has_classes = labels.ndim == 1 and labels.dtype.kind == "i"
         if steps := asked.local_steps:

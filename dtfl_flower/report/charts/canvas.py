@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import matplotlib as mpl
 import numpy as np
@@ -21,13 +21,16 @@ from matplotlib.font_manager import FontProperties
 from matplotlib.textpath import text_to_path
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
+from dtfl_flower.config.metrics import Metric
 from dtfl_flower.report.series import BOUND, Series
 from dtfl_flower.report.tables import printable
+from twins.base.arrays import Floats
 
 WIDTH_IN = 7.0
 FONT_PT = 8
 LINE_IN = 1.2 * FONT_PT / 72
 LOG_RATIO = 30
+LEAST_R2 = -1
 # Okabe and Ito's colours. Seven colours against six markers give 42 different looks.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#555555")
 MARKERS = "os^DvP"
@@ -200,6 +203,25 @@ def scale_x(axes: Axes, least: float, most: float, *, whole: bool = False) -> bo
         axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10], integer=whole))
     axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.10g}"))
     return is_log
+
+
+def scale_metric(axes: Axes, along: Literal["x", "y"], metric: Metric, values: Floats) -> None:
+    """Label an axis, and keep an untrained or diverging model from flattening the rest."""
+    values, axis = values[np.isfinite(values)], axes.xaxis if along == "x" else axes.yaxis
+    least, most = (values.min(), values.max()) if len(values) else (0, 0)
+    is_log = metric.lower_is_better and 0 < LOG_RATIO * least < most
+    if is_log:
+        axes.set(**{f"{along}scale": "log"})
+        axis.set_minor_locator(NullLocator())
+    elif metric.name == "r2" and least < LEAST_R2 < most:
+        axes.set(**{f"{along}lim": (LEAST_R2, 1)})
+    tiny = 0 if is_log else 1e-9 * max(abs(least), abs(most))  # A tick at 0 may be rounded.
+    axis.set_major_formatter(
+        FuncFormatter(lambda value, _: f"{0 if abs(value) < tiny else value:,.6g}")
+    )
+    axis.set_label_text(
+        printable(f"Test {metric.label}{metric.unit}{', log scale' * bool(is_log)}")
+    )
 
 
 def clock_name(series: Sequence[Series]) -> str:

@@ -11,12 +11,13 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
+from dtfl_flower.config.metrics import ACCURACY, Metric
 from dtfl_flower.report.charts import canvas
 from dtfl_flower.report.charts.canvas import OUTCOME_COLOURS, Chart, looks
 from dtfl_flower.report.comparison import compare, times_to_target_s
 from dtfl_flower.report.measures import outcome_shares, pooled
 from dtfl_flower.report.series import Series
-from dtfl_flower.report.tables import speed_up_text, time_text
+from dtfl_flower.report.tables import printable, speed_up_text, time_text
 
 Measure = tuple[str, str, float]
 """A summary's key, its axis label, and the factor to that label's unit."""
@@ -64,11 +65,14 @@ def labelled_rows(
 
 
 def target_chart(series: Sequence[Series]) -> Chart | None:
-    look, aiming = looks(series), [each for each in series if each.target_accuracy]
+    look, aiming = looks(series), [each for each in series if each.target is not None]
     if sum(len(each.runs) for each in aiming) < 2:
         return None
-    several_targets = len({each.target_accuracy for each in aiming}) > 1
-    verdicts = [_verdict(row, several_targets) for row in compare(aiming).itertuples()]
+    several_targets = len({(each.metric, each.target) for each in aiming}) > 1
+    verdicts = [
+        _verdict(row, each.metric if several_targets else None)
+        for each, row in zip(aiming, compare(aiming).itertuples(), strict=True)
+    ]
     figure, (axes,) = _rows(aiming, 1, right_in=canvas.width_in(verdicts) + 0.2)
     axes.grid(axis="y")
     drawn_s: list[float] = []
@@ -94,11 +98,13 @@ def target_chart(series: Sequence[Series]) -> Chart | None:
     return Chart("Time to target", caption, figure)
 
 
-def _verdict(row: Any, name_target: bool) -> str:
+def _verdict(row: Any, named: Metric | None) -> str:
+    """The target is spelt out if its metric is `named`."""
     parts = [time_text(row.time_to_target_s) + (" s" if row.time_to_target_s < math.inf else "")]
     if not math.isnan(row.speed_up):
         parts.append(speed_up_text(row))
-    target = f" {100 * row.target_accuracy:g}%" if name_target else ""
+    label = f" {printable(named.label)}" if named and named != ACCURACY else ""
+    target = f"{label} {named.target_text(row.target)}" if named else ""
     return ", ".join([*parts, f"{row.reached:.0f}/{row.runs} reached{target}"])
 
 
@@ -128,12 +134,12 @@ def costs_chart(series: Sequence[Series]) -> Chart | None:
 
 
 def equity_chart(series: Sequence[Series]) -> Chart | None:
-    caption = (
-        "Fairness is 1 when every device contributed equally many updates. Worst-class accuracy "
-        f"is the final model's. {_MEDIANS}"
-    )
+    title, caption = "Fairness", "Fairness is 1 when every device contributed equally many updates."
+    if any(len(each.measured("worst_class_accuracy")) for each in series):
+        title += " and the worst class"
+        caption += " Worst-class accuracy is the final model's."
     figure = _medians(series, EQUITY)
-    return Chart("Fairness and the worst class", caption, figure) if figure else None
+    return Chart(title, f"{caption} {_MEDIANS}", figure) if figure else None
 
 
 def _medians(series: Sequence[Series], measures: Sequence[Measure]) -> Figure | None:

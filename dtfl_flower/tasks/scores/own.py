@@ -1,7 +1,9 @@
 """A user's metrics and loss, on top of the scores of a built-in task."""
 
+import logging
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -12,7 +14,8 @@ from dtfl_flower.tasks.scores.scores import Figures, Scores, Sums, ratio
 from twins.base.arrays import Shape
 from twins.base.errors import InputError
 
-OWN, COUNT = "own:", "own-examples"
+OWN = "own:"
+"""Before the name of a metric: its sum over examples, and their number."""
 
 
 @dataclass(frozen=True)
@@ -39,8 +42,6 @@ class OwnScores(Scores):
             raise InputError(f"task: the name {taken[0]!r} is taken, so give your metric another")
         if unknown := sorted(lower.difference(names)):
             raise InputError(f"task: {unknown[0]!r} is to be low, but is none of its own metrics")
-        if self.loss:
-            built_in["loss"] = replace(built_in["loss"], least=-np.inf)
         return {name: metric_named(name, name in lower) for name in names} | built_in
 
     def made_up(self, outputs: int, input_shape: Shape) -> tuple[Tensor, Tensor]:
@@ -48,34 +49,59 @@ class OwnScores(Scores):
 
     def sums(self, answers: Tensor, y: Tensor, pooled: str = "") -> Sums:
         answers = answers.cpu()
-        means = self._measured(answers, y)
+        means = self._defined(answers, y)
         if self.loss:
             means["loss"] = float(self.loss(answers, y).double().mean())
-        own = {OWN + name: np.array([mean * len(y)]) for name, mean in means.items()}
-        return self.base.sums(answers, y, pooled) | own | {COUNT: np.array([len(y)])}
+        own = {
+            OWN + name: np.zeros(2) if np.isnan(mean) else np.array([mean, 1]) * len(y)
+            for name, mean in means.items()
+        }
+        return self.base.sums(answers, y, pooled) | own
 
     def figures(self, sums: Sums) -> Figures:
-        own = (name for name in sums if name.startswith(OWN))
-        means = {name.removeprefix(OWN): ratio(sums[name], sums[COUNT]) for name in own}
+        means = {name.removeprefix(OWN): ratio(*pair) for name, pair in _own(sums).items()}
         return self.base.figures(sums) | means
 
     def are_possible(self, sums: Sums, examples: float) -> bool:
-        return bool(sums[COUNT][0] == examples) and self.base.are_possible(sums, examples)
+        counted = all(0 <= count <= examples for _, count in _own(sums).values())
+        return counted and self.base.are_possible(sums, examples)
 
     def exact(self, answers: Tensor, y: Tensor, metric: str) -> Figures:
         return self.base.exact(answers, y, metric)
 
+    def _defined(self, answers: Tensor, y: Tensor) -> Figures:
+        """A library raises ValueError where its metric is undefined, as on a single class. Those
+        of a model that has diverged are undefined too."""
+        if not self.measure:
+            return {}
+        try:
+            if answers.max().isfinite():
+                return self._measured(answers, y)
+        except (ValueError, InputError) as error:
+            if not isinstance(cause := error.__cause__ or error, ValueError):
+                raise
+            _warn(str(cause))
+        usual = self.made_up(answers.shape[-1], tuple(y.shape[1:]))
+        return dict.fromkeys(self._measured(*usual), np.nan)
+
     def _measured(self, answers: Tensor, y: Tensor) -> Figures:
         if not self.measure:
             return {}
-        pair = self.base.in_units(answers), self.base.in_units(y)
-        if answers.isnan().any() or answers.isposinf().any():
-            # A library would refuse a diverged model's answers, but the names are still needed.
-            return dict.fromkeys(self.measure(pair[0].new_zeros(pair[0].shape), pair[1]), np.nan)
-        found = self.measure(*pair)
+        found = self.measure(self.base.in_units(answers), self.base.in_units(y))
         try:
             if found and all(isinstance(name, str) and name for name in found):
                 return {name: float(value) for name, value in found.items()}
         except (AttributeError, TypeError, ValueError, RuntimeError):
             pass
         raise InputError(f"task: its metrics must be a dict of names and numbers: {found!r:.80}")
+
+
+def _own(sums: Sums) -> Sums:
+    return {name: pair for name, pair in sums.items() if name.startswith(OWN)}
+
+
+@lru_cache
+def _warn(cause: str) -> None:
+    logging.getLogger("dtfl").warning(
+        "The task's metrics are undefined on some examples: %s", cause
+    )

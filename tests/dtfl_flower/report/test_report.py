@@ -103,7 +103,7 @@ def test_the_band_steps_and_says_where_a_seed_is_held(tmp_path):
         make_run(tmp_path / "a", curve=[(10, 0.2), (30, 0.6)]),
         make_run(tmp_path / "b", curve=[(5, None), (20, 0.4), (40, 0.8)], seed=1),
     ]
-    band = measures.accuracy_band(runs, "clock_s")
+    band = measures.metric_band(runs, "clock_s")
     assert (band.x.tolist(), band.first_end) == ([20, 30, 40], 30)
     assert (band.low.tolist(), band.high.tolist()) == ([0.2, 0.4, 0.6], [0.4, 0.6, 0.8])
     assert band.median == pytest.approx([0.3, 0.5, 0.7])

@@ -99,7 +99,7 @@ def test_only_the_data_in_a_data_dir_names_a_cell(tmp_path):
         ({"strategies": ["twin"]}, "should be a table"),
         ({**TUNED, "grid": {"deadline-s": 1}}, "strategies.fedavg.deadline-s"),
         ({**TUNED, "seeds": [1, 2]}, r"both hold \[1\]"),
-        ({**TUNED, "config": {}}, "needs a target-accuracy"),
+        ({**TUNED, "config": {}}, "needs a target or target-accuracy"),
         ({**TUNED, "tuning": {"seeds": [0], "metric": "loss"}}, "tuning.metric"),
         ({"seeds": range(999), "grid": {"batch-size": range(1, 999)}}, "the limit is 50,000"),
     ],
