@@ -10,6 +10,7 @@ from simulation.fleets.edges import EdgeProcess
 from simulation.fleets.fleet import Fleet
 from simulation.fleets.settings import NetworkSettings
 from strategies.channels.orders import Orders
+from strategies.protocol.client_algorithm import Load
 from strategies.submodels.layout import Cost, ModelLayout
 from strategies.submodels.masks import Mask
 from strategies.submodels.pricing import work_of
@@ -33,15 +34,21 @@ class Workload:
     local_epochs: int
     max_ghz: float = 1.0
 
+    @cached_property
+    def _scored(self) -> ModelLayout:
+        """A client algorithm's records go only with training."""
+        return replace(self.layout, load=Load()) if any(self.layout.load) else self.layout
+
     def work(self, orders: Orders, shares: Floats, abilities: Bools) -> Work:
         """Price training, or else evaluation: one forward pass over the data, and no upload."""
         samples, trains = self.samples[orders.devices], orders.trains
         full_batch = np.array(orders.column("full_batch", False)) & abilities[:, 1]
         sizes = np.where(full_batch, samples.clip(1), orders.column("batch_size", self.batch_size))
+        layout = self.layout if trains else self._scored
 
         def costs(masks: Iterable[Mask | None]) -> Arrays:
             kinds = list(zip(masks, sizes.tolist(), (m.codec for m in orders.models), strict=True))
-            known = {kind: [*vars(self.layout.cost(*kind)).values()] for kind in set(kinds)}
+            known = {kind: [*vars(layout.cost(*kind)).values()] for kind in set(kinds)}
             table = np.array([known[kind] for kind in kinds], float)
             return dict(zip(Cost.__annotations__, table.T, strict=True))
 

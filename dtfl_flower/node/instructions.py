@@ -1,6 +1,6 @@
 """Reads what a strategy sends, and refuses what this project's client could not follow."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from flwr.app import ArrayRecord, Message
@@ -12,10 +12,10 @@ from strategies.protocol.flower_internals import config_of
 from twins.base.errors import InputError
 
 
-def instruction_in(message: Message) -> Instruction:
+def instruction_in(message: Message, also_read: Collection[str] = ()) -> Instruction:
     """Raise InputError if the message holds anything that this client would have to ignore."""
     content = message.content
-    if others := content.keys() - {ARRAYS, CONFIG}:
+    if others := content.keys() - {ARRAYS, CONFIG, *also_read}:
         raise InputError(
             f"strategy: it sends the record {min(others)!r}, but this client reads only "
             f"{ARRAYS!r} and {CONFIG!r}"

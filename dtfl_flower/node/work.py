@@ -1,10 +1,11 @@
 """One device's work on a Flower node: a cohort of one, through either of Flower's client APIs."""
 
 import time
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from flwr.app import ArrayRecord, Context, Message, MetricRecord, RecordDict
+from flwr.app import ArrayRecord, Context, Error, Message, MetricRecord, RecordDict
 from flwr.client import NumPyClient
 from flwr.clientapp import ClientApp
 from flwr.common import NDArrays, Scalar
@@ -14,6 +15,7 @@ from dtfl_flower.node.fetching import agreed_checksum
 from dtfl_flower.node.identity import abilities_of, describe_node
 from dtfl_flower.node.instructions import instruction_in, instruction_of
 from dtfl_flower.node.keeping import own_clients
+from dtfl_flower.node.state_store import StateStore
 from dtfl_flower.node.stopping import stopping_rule
 from dtfl_flower.tasks.models.state import arrays_of
 from dtfl_flower.training.clients import Clients
@@ -21,6 +23,7 @@ from strategies.channels.messages import orders_of
 from strategies.channels.orders import Orders
 from strategies.protocol.contract import METRICS, Instruction, Report, Update
 from strategies.protocol.flower_internals import arrays_in, is_fit_instruction, report_of
+from strategies.protocol.parcels import PARCEL_RECORDS, STATE_LOST, Parcel, parcel_in, versions_in
 from strategies.protocol.wire import from_record, to_record
 
 
@@ -39,8 +42,11 @@ def _orders(
     return clients, orders_of(np.array([device]), [arrays], [instruction], clients.shapes, held)
 
 
-def _train(context: Context, arrays: ArrayRecord, instruction: Instruction) -> Update:
+def _train(
+    context: Context, arrays: ArrayRecord, instruction: Instruction, parcel: Parcel | None = None
+) -> tuple[Update, Parcel | None]:
     clients, orders = _orders(context, arrays, instruction)
+    orders = replace(orders, parcels=[parcel] if parcel else [])
     hook, share = context.node_config.get("share-hook"), instruction.bandwidth_share
     if hook and context.run_config.get("uplink") == "shared":
         load_callable("share-hook", str(hook))(share or 1.0)
@@ -53,9 +59,9 @@ def _train(context: Context, arrays: ArrayRecord, instruction: Instruction) -> U
         orders = orders.within(np.array([abilities_of(context)]))
     heeded = orders.instruction(0)
     stop = stopping_rule(heeded.to_scalars()) if heeded.time_budget_s else None
-    ((_, block, (report,)),) = clients.train(orders, stop)
+    ((_, block, (report,), (parcel,)),) = clients.train(orders, stop)
     report.compute_s, report.frequency_ghz = time.monotonic() - started_s, set_ghz
-    return Update(to_record(block.first), int(block.weights[0]), report)
+    return Update(to_record(block.first), int(block.weights[0]), report), parcel
 
 
 def _readings(context: Context, instruction: Instruction) -> dict[str, Any]:
@@ -82,7 +88,7 @@ class TwinClient(NumPyClient):
         instruction = instruction_of(config)
         readings = _readings(self._node, instruction)
         arrays = to_record({str(position): values for position, values in enumerate(parameters)})
-        update = _train(self._node, arrays, instruction)
+        update, _ = _train(self._node, arrays, instruction)
         trained = list(from_record(update.arrays).values())
         return trained, int(update.num_examples), update.report.to_scalars() | readings
 
@@ -91,15 +97,30 @@ fit_app = ClientApp(client_fn=lambda context: TwinClient(context).to_client())
 """The ClientApp for Flower's own `Server`, which polls with `get_properties`."""
 
 
+def _trained(message: Message, context: Context) -> Message:
+    instruction = instruction_in(message, PARCEL_RECORDS)
+    readings, parcel = _readings(context, instruction), parcel_in(message.content)
+    store = StateStore(versions) if (versions := versions_in(message.content)) else None
+    if store and parcel:
+        if (state := store.read()) is None:
+            return Message(Error(0, STATE_LOST), reply_to=message)
+        parcel = replace(parcel, state=state)
+    update, parcel = _train(context, arrays_in(message.content), instruction, parcel)
+    if store and parcel:
+        store.write(instruction.server_round, parcel.state)
+        parcel = replace(parcel, state={})
+    content = update.to_content()
+    content.update(parcel.to_records() if parcel else {})
+    report_of(content).update(readings)
+    return Message(content, reply_to=message)
+
+
 def answer_training(message: Message, context: Context) -> Message:
     received_s = time.monotonic()
     if is_fit_instruction(message.content):
         reply = fit_app(message, context)
-    else:
-        readings = _readings(context, instruction := instruction_in(message))
-        content = _train(context, arrays_in(message.content), instruction).to_content()
-        report_of(content).update(readings)
-        reply = Message(content, reply_to=message)
+    elif (reply := _trained(message, context)).has_error():
+        return reply
     if context.run_config.get("incentive.scheme", "none") != "none":
         cost = _cost(message, context, time.monotonic() - received_s)
         report_of(reply.content).update(Report(cost=cost).to_scalars())

@@ -18,7 +18,7 @@ from twins.base.errors import InputError
 from twins.base.snapshot import UnsavableError, capture, restore
 from twins.base.storage import read_arrays, write_arrays
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 
 class Checkpoint:
@@ -64,6 +64,11 @@ class Checkpoint:
             self._warned = True
         write_arrays(self._path, "checkpoint", FORMAT_VERSION, arrays, details)
         self._saved_s = time.monotonic()
+        self._tell_parts()
+
+    def _tell_parts(self) -> None:
+        for part in self.strategy.parts:
+            part.saved()
 
     def load(self) -> Arrays | None:
         """Restore everything and return the model; None if no checkpoint was written yet."""
@@ -86,6 +91,7 @@ class Checkpoint:
             raise InputError(
                 f"{self._path}: the checkpoint does not fit this run ({error!r})"
             ) from error
+        self._tell_parts()
         return self.model
 
 

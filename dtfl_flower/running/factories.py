@@ -9,16 +9,19 @@ import flwr.serverapp.strategy as flower
 
 from dtfl_flower.config.references import load_callable
 from dtfl_flower.config.registry import FLOWER_STRATEGIES, STRATEGIES, flower_arguments
+from dtfl_flower.config.schema import Config
 from dtfl_flower.experiment import Experiment
 from dtfl_flower.node.instructions import instruction_in
 from dtfl_flower.running import catalogue
 from dtfl_flower.running.evaluators import judge_for
+from dtfl_flower.training.algorithms.choice import algorithm_of, require_suited
 from strategies.channels.channel import Channel
 from strategies.faces.faces import Faces
 from strategies.faces.flower_adapter import FlowerAdapter
 from strategies.incentives.layer import Incentives
 from strategies.planning.plan import Planner
 from strategies.rounds.algorithm import Algorithm
+from strategies.rounds.client_states import ClientStates
 from twins.base.errors import InputError
 
 Factory = Callable[[Experiment], Any]
@@ -52,6 +55,14 @@ def _factory(name: str) -> Factory:
     return found if inspect.signature(found).parameters else lambda run: found()
 
 
+def _require_parcels(built: Algorithm, config: Config) -> None:
+    if not built.carries_parcels:
+        other = 'api = "fit"' if config.api == "fit" else f'strategy = "{config.strategy}"'
+        raise InputError(
+            f'client = "{config.client}" cannot go with {other}, whose rounds carry only the model'
+        )
+
+
 def build_strategy(run: Experiment, channel: Channel) -> Algorithm:
     config = run.config
     built = _factory(config.strategy)(run)
@@ -72,6 +83,10 @@ def build_strategy(run: Experiment, channel: Channel) -> Algorithm:
                 "be screened; use one of our strategies, such as fedavg"
             )
         built.incentives = Incentives(judge_for(run), channel)
+    if algorithm := algorithm_of(config):
+        require_suited(algorithm, config, run.task)
+        _require_parcels(built, config)
+        built.client_states = ClientStates(algorithm, run.layout, channel, config.fleet != "real")
     if isinstance(built, Faces):
         built.api = config.api
     elif config.api == "fit":

@@ -31,6 +31,7 @@ from strategies.channels.orders import Orders, Reply
 from twins.base.errors import InputError
 
 CONNECT_WAIT_S = 5.0
+RUN_BY_ACTORS = ("model", "task", "client")
 MOST_TRIES = 3
 """Work that kills its actor would otherwise kill them all."""
 
@@ -52,17 +53,20 @@ def connect(address: str, key: str) -> None:
         raise InputError(f"{key}: cannot connect to {address!r} ({error})") from error
 
 
-def _model_code(config: Config) -> list[str]:
-    named = references_in({"model": config.model}).items()
-    return [running_code_digest(key, name) for key, name in named]
+def _own_code(config: Config) -> dict[str, str]:
+    """Return a digest of the user's code that actors run, by key."""
+    named = references_in(config.values()).items()
+    return {key: running_code_digest(key, name) for key, name in named if key in RUN_BY_ACTORS}
 
 
 class Actor:
     """It keeps the model and the data, which the actors of one machine share."""
 
-    def start(self, config: Config, code: list[str], data: Dataset, split: Partition) -> None:
-        if _model_code(config) != code:
-            raise InputError(f"model: the node {socket.gethostname()} has another version of it")
+    def start(self, config: Config, code: dict[str, str], data: Dataset, split: Partition) -> None:
+        for key, digest in _own_code(config).items():
+            if digest != code[key]:
+                host = socket.gethostname()
+                raise InputError(f"{key}: the node {host} has another version of it")
         warnings.filterwarnings("ignore", "The given NumPy array is not writable")
         run = Experiment(config, data.schema)
         self._clients = Clients(run.model, data, split, config, config.seed, run.task)
@@ -88,7 +92,7 @@ class RayWorkers:
             raise InputError(f"device: the Ray cluster has no {kind}")
         self._size, self._wait_s = size, config.nodes.wait_s
         self._kind = ray.remote(num_cpus=1, num_gpus=int(kind == "GPU"))(Actor)
-        self._setup = config, _model_code(config), ray.put(clients.data), ray.put(clients.partition)
+        self._setup = config, _own_code(config), ray.put(clients.data), ray.put(clients.partition)
         self._frozen = experiment.frozen
         self.idle: list[Any] = []
         self._busy: dict[Any, tuple[Any, int | None]] = {}

@@ -15,6 +15,8 @@ from dtfl_flower.data.partitions import Partition
 from dtfl_flower.tasks.models.calling import scalable_weights
 from dtfl_flower.tasks.models.state import shapes_of
 from dtfl_flower.tasks.task import Task
+from dtfl_flower.training.algorithms.choice import algorithm_of, require_suited
+from dtfl_flower.training.algorithms.turns import Turns
 from dtfl_flower.training.jobs import Job, Trained
 from dtfl_flower.training.scoring import Scoring
 from dtfl_flower.training.trainer import Trainer
@@ -27,10 +29,13 @@ from strategies.protocol.contract import (
     LARGEST_REPORT,
     Hyperparameters,
     Report,
+    UnusableReplyError,
 )
+from strategies.protocol.parcels import Parcel
 from strategies.submodels.padding import Outline, Padding
 from strategies.submodels.policy import SubModel
 from twins.base.arrays import Arrays, Bools, Ints
+from twins.base.errors import InputError
 from twins.base.streams import stream
 
 
@@ -40,6 +45,7 @@ class Piece(NamedTuple):
     rows: list[int]
     block: Updates
     reports: list[Report]
+    parcels: list[Parcel | None]
 
 
 class Clients:
@@ -59,6 +65,7 @@ class Clients:
         self._trainer = Trainer(model, data.x_train, data.y_train, settings, task)
         self.shapes, self.frozen = shapes_of(model), self._trainer.frozen
         self._weight_names = [name for name, p in model.named_parameters() if p.requires_grad]
+        self.algorithm = algorithm_of(settings)
         self.score = Scoring(self._trainer, data, partition, seed)
 
     def work(self, orders: Orders, intake: Intake | None) -> list[Reply]:
@@ -69,11 +76,14 @@ class Clients:
                 Reply(d, metrics=own) for d, own in zip(devices, self.score(orders), strict=True)
             ]
         own_classes = orders.column("own_classes_only", False)
-        for rows, block, reports in self.train(orders):
-            faults = intake.take(block, orders.models[rows[0]].codec, own_classes[rows[0]])
-            for row, count, report in zip(rows, block.weights.tolist(), reports, strict=True):
-                device = devices[row]
-                replies[row] = Reply(device, int(count), report, rejection=faults.get(device))
+        for rows, block, reports, parcels in self.train(orders):
+            counts, faults = block.weights.tolist(), _faults(orders, rows, parcels)
+            sound = block[~np.isin(block.devices, list(faults))] if faults else block
+            if len(sound.devices):
+                faults |= intake.take(sound, orders.models[rows[0]].codec, own_classes[rows[0]])
+            for row, count, report, parcel in zip(rows, counts, reports, parcels, strict=True):
+                fault = faults.get(device := devices[row])
+                replies[row] = Reply(device, int(count), report, rejection=fault, parcel=parcel)
         return [replies[row] for row in range(len(devices))]
 
     def train(self, orders: Orders, stop: Callable[[int], bool] | None = None) -> Iterator[Piece]:
@@ -82,32 +92,28 @@ class Clients:
             for model, padded in zip(orders.models, orders.column("padded"), strict=True)
         ]
         jobs, noises = list(self._jobs(orders, paddings)), orders.column("added_noise")
-        told = self._hyperparameters(orders)
-        alike: defaultdict[tuple[Any, ...], list[int]] = defaultdict(list)
-        for row in range(len(jobs)):
-            alike[tuple(column[row] for column in told.values())].append(row)
-        for values, group in alike.items():
-            overrides = {n: v for n, v in zip(told, values, strict=True) if v is not None}
-            for trained in self._trainer.overridden(overrides).train(
-                [jobs[r] for r in group], stop
-            ):
-                rows, reports = (
-                    [group[position] for position in trained.positions],
-                    _reports(trained),
-                )
-                models, counts = (
-                    [orders.models[r] for r in rows],
-                    [len(jobs[r].examples) for r in rows],
-                )
+        turns = self._turns(orders)
+        for group, trainer in self._alike(orders):
+            if turns:
+                for row in group:
+                    given = orders.models[row], orders.parcels[row], paddings[row]
+                    jobs[row] = turns.begin(row, jobs[row], *given, trainer.settings.learning_rate)
+            for trained in trainer.train([jobs[row] for row in group], stop):
+                rows, reports = [group[at] for at in trained.positions], _reports(trained)
+                models = [orders.models[row] for row in rows]
+                counts = np.array([len(jobs[row].examples) for row in rows], float)
                 arrays = dict(trained.arrays)
                 if jobs[rows[0]].classes is not None:
                     arrays[HELD_CLASSES] = np.array([jobs[row].classes for row in rows])
-                block = Updates(
-                    orders.devices[rows], arrays, np.array(counts, float), models[0].mask
-                )
+                block = Updates(orders.devices[rows], arrays, counts, models[0].mask)
                 plain = all(each.mask is block.mask and each.codec == PLAIN for each in models)
                 if plain and not any(paddings[row] or noises[row] for row in rows):
-                    yield Piece(rows, block, reports)
+                    steps = trained.steps.tolist()
+                    parcels = [
+                        turns.finish(row, trained.arrays_of(at), steps[at]) if turns else None
+                        for at, row in enumerate(rows)
+                    ]
+                    yield Piece(rows, block, reports, parcels)
                     continue
                 for row, model, own, report in zip(
                     rows, models, block.singly(), reports, strict=True
@@ -116,18 +122,42 @@ class Clients:
                     if padding := paddings[row]:
                         unsent = self.frozen.tensors.keys() - model.arrays.keys()
                         arrays = {n: a for n, a in padding.cut(arrays).items() if n not in unsent}
+                    parcel = turns.finish(row, arrays, report.local_steps or 0) if turns else None
                     arrays = model.codec.encode(arrays, self._weight_names)
                     sent = Updates.of_one(own.devices[0], arrays, own.weights[0], model.mask)
-                    yield Piece([row], sent, [report])
+                    yield Piece([row], sent, [report], [parcel])
 
-    def _hyperparameters(self, orders: Orders) -> dict[str, list[Any]]:
-        """Return what replaces the run's settings. A schedule scales a strategy's own rate too."""
+    def _turns(self, orders: Orders) -> Turns | None:
+        if bool(self.algorithm) != bool(orders.parcels):
+            raise InputError(
+                f'client = "{self._settings.client}" is not the algorithm that the strategy follows'
+            )
+        return Turns(self.algorithm, self.shapes, self._weight_names) if self.algorithm else None
+
+    def _alike(self, orders: Orders) -> Iterator[tuple[list[int], Trainer]]:
+        """Yield the rows that have the same hyperparameters, with a trainer for them."""
         told = {n: orders.told[n] for n in Hyperparameters.__annotations__ if n in orders.told}
         if self._settings.schedule != "constant":
-            rates = orders.column("learning_rate", self._settings.learning_rate)
-            shares = map(self._settings.rate_share, orders.column("server_round", 0))
-            told["learning_rate"] = [r * share for r, share in zip(rates, shares, strict=True)]
-        return told
+            told["learning_rate"] = self._scheduled_rates(orders)
+        alike: defaultdict[tuple[Any, ...], list[int]] = defaultdict(list)
+        for row in range(len(orders.devices)):
+            alike[tuple(column[row] for column in told.values())].append(row)
+        for values, rows in alike.items():
+            overrides = {n: v for n, v in zip(told, values, strict=True) if v is not None}
+            trainer = self._trainer.overridden(overrides)
+            if self.algorithm:
+                require_suited(self.algorithm, trainer.settings, self._task)
+            yield rows, trainer
+
+    def _scheduled_rates(self, orders: Orders) -> list[float]:
+        """A schedule scales a strategy's own rate too."""
+        columns = (
+            orders.column("learning_rate", self._settings.learning_rate),
+            orders.column("schedule_round"),
+            orders.column("server_round", 0),
+        )
+        share = self._settings.rate_share
+        return [rate * share(own or usual) for rate, own, usual in zip(*columns, strict=True)]
 
     def _padding(self, model: SubModel) -> Padding | None:
         """The frozen tensors that the mask cuts are padded too."""
@@ -180,6 +210,17 @@ class Clients:
             for name in self._weight_names
             if deviation
         }
+
+
+def _faults(orders: Orders, rows: list[int], parcels: list[Parcel | None]) -> dict[int, str]:
+    """Judge a client algorithm's records as the server would, had they come in a message."""
+    faults = {}
+    for row, parcel in zip(rows, parcels, strict=True) if orders.parcels else ():
+        try:
+            orders.parcels[row].check(parcel)
+        except UnusableReplyError as error:
+            faults[int(orders.devices[row])] = str(error)
+    return faults
 
 
 def _reports(trained: Trained) -> list[Report]:

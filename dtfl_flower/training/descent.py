@@ -21,6 +21,8 @@ class Learners(Protocol):
     """Some devices' models. Every tensor has the devices on its first axis."""
 
     weights: list[Tensor]
+    names: list[str]
+    """Of the weights."""
 
     def outputs(self, x: Tensor, counts: Ints) -> list[Tensor]:
         """Run the first devices on a batch each, of which `counts` examples are not padding."""

@@ -25,6 +25,8 @@ class Job:
     full_batch: bool = False
     flip_around: int | None = None
     """If set, it trains on this less each label."""
+    correction: Arrays | None = None
+    """Added to the gradient in every step."""
 
     @property
     def size(self) -> int:

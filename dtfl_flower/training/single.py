@@ -21,7 +21,8 @@ class SingleDevice:
         load_arrays(model, start, held=tensors_of(model).keys() - start.keys())
         self._model, self._task = in_mode(model.to(processor), True), task
         self._names = list(start)
-        self._parameters = [p for p in model.parameters() if p.requires_grad]
+        learning = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        self.names, self._parameters = list(learning), list(learning.values())
         self._norms = [m for m in model.modules() if isinstance(m, BATCH_NORMS) and m.training]
         self.weights = [parameter.detach()[None] for parameter in self._parameters]
 

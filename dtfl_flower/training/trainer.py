@@ -27,6 +27,7 @@ from dtfl_flower.tasks.processors import (
     seeded,
 )
 from dtfl_flower.tasks.task import Task
+from dtfl_flower.training.algorithms.correction import Corrected
 from dtfl_flower.training.batches import Feed, batches_of
 from dtfl_flower.training.descent import Learners, Stop, descend, summarise
 from dtfl_flower.training.jobs import Job, Trained
@@ -198,6 +199,8 @@ class Trainer:
                 learners = SingleDevice(model, self.task, starts[0], self._processor)
             objective = self.task.objective(jobs, self._processor)
             optimiser = self.task.optimiser(learners.weights, self.settings, first.proximal_mu)
+            if any(corrections := [job.correction for job in jobs]):
+                optimiser = Corrected(optimiser, learners, corrections)
             width_step = WIDTH_STEP if piece.program and piece.program.convolves else 1
             feed = Feed(*self._data, self.task.augment, [job.rng for job in jobs])
             done = descend(learners, objective, optimiser, feed, rows, width_step, stop)

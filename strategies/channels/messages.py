@@ -24,6 +24,7 @@ from strategies.protocol.contract import (
     UnusableReplyError,
     Update,
 )
+from strategies.protocol.parcels import parcel_in
 from strategies.protocol.wire import from_record, to_named_record, to_parameters
 from strategies.submodels.masks import Mask
 from strategies.submodels.policy import SubModel
@@ -43,6 +44,8 @@ def messages_of(
             content = flower.fit_ins_content(FitIns(to_parameters(record), scalars))
         else:
             content = RecordDict({ARRAYS: record, CONFIG: ConfigRecord(scalars)})
+        if orders.parcels:
+            content.update(orders.parcels[row].to_records())
         ttl_s, group = float(orders.ttl_s[row]), str(instruction.server_round)
         messages.append(Message(content, node_id, kind, ttl=ttl_s, group_id=group))
     return messages
@@ -115,6 +118,9 @@ def read_reply(answer: Message | FitRes, orders: Orders, row: int, intake: Intak
             )
             reply.metrics = update.metrics
         reply.num_examples, reply.report = update.num_examples, update.report
+        if orders.parcels and reply.content:
+            orders.parcels[row].check(parcel := parcel_in(reply.content))
+            reply.parcel = parcel
         block = Updates.of_one(device, from_record(update.arrays), reply.num_examples, model.mask)
     except (UnusableReplyError, ValueError) as error:
         reply.rejection = str(error)

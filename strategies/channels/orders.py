@@ -9,6 +9,7 @@ from flwr.app import Message, RecordDict
 from numpy.typing import ArrayLike
 
 from strategies.protocol.contract import Instruction, Report
+from strategies.protocol.parcels import Parcel
 from strategies.submodels.policy import SubModel
 from twins.base.arrays import Bools, Floats, Ints
 
@@ -35,6 +36,8 @@ class Orders:
     api: Literal["train", "fit"] = "train"
     messages: Sequence[Message] | None = None
     """What these were read from, if real nodes are to get exactly that."""
+    parcels: Sequence[Parcel] = ()
+    """One for each device, if they train under a client algorithm."""
 
     @classmethod
     def of(
@@ -85,6 +88,7 @@ class Orders:
             ttl_s=np.array([orders.ttl_s[row] for orders, row in rows]),
             told={n: [o.told[n][r] if n in o.told else None for o, r in rows] for n in names},
             messages=None,
+            parcels=[orders.parcels[row] for orders, row in rows if orders.parcels],
         )
 
 
@@ -103,3 +107,4 @@ class Reply:
     """Why it is unsound, if it is."""
     elapsed_s: float = 0.0
     """From invitation to arrival, on the server's clock."""
+    parcel: Parcel | None = None

@@ -33,6 +33,7 @@ class Faces(Planned, Strategy, FitStrategy):
     """A planned strategy for both of Flower's APIs. Our own loop plays it through `api`'s face,
     so that a subclass's changes to that hold."""
 
+    carries_parcels = False
     api: Literal["train", "fit"] = "train"
     initial_arrays: ArrayRecord | None = None
     """Where Flower's `Server` starts from. With None it asks a client."""

@@ -81,6 +81,7 @@ class FlowerAdapter(Algorithm):
         grid, state, kept = ChannelGrid(channel, self.layout), self.state, Collector()
         messages = self._invitations(grid)
         orders = grid.orders_in(messages)
+        orders = orders.telling(schedule_round=self.server_round)  # It may not send the round.
         cores = {m: self.policy.core(m.arrays) for m in set(orders.models) if self.policy.awake < 1}
         orders = replace(
             orders, models=[cores.get(model, model) for model in orders.models], messages=None

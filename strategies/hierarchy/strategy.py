@@ -77,6 +77,7 @@ class Hierarchy(Algorithm):
                 break
             intake = Intake(self.layout, self.through_parts(self.mean(model), model, state))
             orders = orders_for(number, model, state, self.policy)
+            orders = orders.telling(schedule_round=self.server_round)
             yield from exchange(channel, orders, state, intake, self.horizon.longest_wait_s)
             model = (
                 self.layout.retied(mean.arrays) if (mean := intake.aggregator.result()) else model

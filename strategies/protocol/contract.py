@@ -102,6 +102,8 @@ class Instruction(Hyperparameters):
     """Sent with the arrays. Flower's own strategies send only the round, or `proximal-mu` too."""
 
     server_round: int = 0
+    schedule_round: int | None = None
+    """The round for the learning rate's schedule, where `server_round` may count others."""
     local_steps: int | None = None
     """None asks for the device's `local-epochs`."""
     mask: bytes | None = None

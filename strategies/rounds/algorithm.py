@@ -6,6 +6,7 @@ from strategies.aggregation.aggregator import Aggregator, Mean
 from strategies.aggregation.mean import MaskedMean
 from strategies.aggregation.server_optimiser import ServerOptimiser
 from strategies.channels.channel import Channel, FleetView
+from strategies.channels.orders import Orders
 from strategies.channels.waiting import Waiting
 from strategies.planning.plan import RoundPlan, RoundState
 from strategies.rounds.growth import Growth
@@ -18,7 +19,9 @@ from twins.base.arrays import Arrays
 class Algorithm(ABC):
     """Synchronous, asynchronous and hierarchical strategies differ in their `exchange`."""
 
-    STATE: tuple[str, ...] = ("optimiser", "growth", "incentives")
+    STATE: tuple[str, ...] = ("optimiser", "growth", "incentives", "client_states")
+    carries_parcels = False
+    """Its orders pass `through_ordering`, and its replies come back whole."""
 
     def __init__(
         self,
@@ -30,10 +33,11 @@ class Algorithm(ABC):
         self.optimiser = ServerOptimiser(policy.layout, server)
         self.growth, self.horizon = growth or Growth(policy), Horizon()
         self.incentives: Part | None = None
+        self.client_states: Part | None = None
 
     @property
     def parts(self) -> list[Part]:
-        return [self.growth, *filter(None, [self.incentives])]
+        return [self.growth, *filter(None, [self.incentives, self.client_states])]
 
     def play(self, server_round: int, model: Arrays, channel: Channel) -> Waiting[Arrays | None]:
         """Return the next model, or None if the round brought no update."""
@@ -59,6 +63,11 @@ class Algorithm(ABC):
     def mean(self, model: Arrays) -> Aggregator:
         return MaskedMean(model, self.layout.sent.keys() - self.layout.weights)
 
+    def through_ordering(self, orders: Orders) -> Orders:
+        for part in self.parts:
+            orders = part.ordering(orders)
+        return orders
+
     def through_parts(self, inner: Aggregator, model: Arrays, state: RoundState) -> Aggregator:
         for part in self.parts:
             inner = part.aggregator(inner, model, state)
@@ -69,7 +78,10 @@ class Algorithm(ABC):
         self.learn()
         for part in self.parts:
             part.after(self.server_round, self.state)
-        return self.optimiser.step(self.model, mean.arrays, mean.held) if mean else None
+        model = self.optimiser.step(self.model, mean.arrays, mean.held) if mean else None
+        for part in self.parts:
+            model = part.stepped(self.model, model, self.state)
+        return model
 
     def learn(self) -> None:
         """Take note of how the round went."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from strategies.aggregation.aggregator import Aggregator
 from strategies.channels.channel import FleetView
+from strategies.channels.orders import Orders
 from strategies.planning.plan import RoundState
 from twins.base.arrays import Arrays
 
@@ -33,9 +34,20 @@ class Part:
         """Return the model that the round starts from."""
         return model
 
+    def ordering(self, orders: Orders) -> Orders:
+        """Return what goes out in place of these orders to train."""
+        return orders
+
     def aggregator(self, inner: Aggregator, model: Arrays, state: RoundState) -> Aggregator:
         """Return what the updates of `model` go to, on their way to `inner`."""
         return inner
 
     def after(self, server_round: int, state: RoundState) -> None:
         """The round's updates have been aggregated."""
+
+    def stepped(self, start: Arrays, model: Arrays | None, state: RoundState) -> Arrays | None:
+        """Return the next model in place of `model`, which is None if no update came."""
+        return model
+
+    def saved(self) -> None:
+        """The run is as its checkpoint has it, between two rounds."""

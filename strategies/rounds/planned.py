@@ -24,6 +24,7 @@ STRAGGLING = 1.5
 
 class Planned(Algorithm):
     STATE = ("planner",)
+    carries_parcels = True
 
     def __init__(
         self,
@@ -64,7 +65,8 @@ class Planned(Algorithm):
 
     def exchange(self, channel: Channel) -> Waiting[Mean | None]:
         intake = Intake(self.layout, self.aggregator())
-        yield from exchange(channel, self.orders(), self.state, intake, self.horizon.longest_wait_s)
+        orders = self.through_ordering(self.orders())
+        yield from exchange(channel, orders, self.state, intake, self.horizon.longest_wait_s)
         return intake.aggregator.result()
 
     def learn(self) -> None:

@@ -33,6 +33,7 @@ class Stale(Algorithm):
     """Devices train all that is awake. A round's `state` lists the work that ended in it."""
 
     STATE: tuple[str, ...] = ("models", "dispatches")
+    carries_parcels = True
 
     def __init__(
         self, policy: SubModelPolicy, rounds: RoundSettings, server: ServerSettings | None = None
@@ -127,7 +128,7 @@ class Stale(Algorithm):
             self._starts[number] = replace(self.policy, awake=sent.awake).core(self.models[number])
         told = {"server_round": number, "bandwidth_share": sent.share}
         orders = Orders.of(np.array(devices), self._starts[number], 0, **told)
-        return replace(orders, ttl_s=np.full(len(devices), sent.ttl_s))
+        return self.through_ordering(replace(orders, ttl_s=np.full(len(devices), sent.ttl_s)))
 
     def _list_ended(self) -> None:
         state, ended = self.state, dict(sorted(self.ended.items()))

@@ -16,8 +16,8 @@ class Opaque(nn.Sequential):
 def plain_training(model, job, x, y, batch_size, optimiser_of, clip_norm=0.0, correction=None):
     """Return the job's trained state. `correction` is added to each gradient, once clipped."""
     own, rng, batches = copy.deepcopy(model), copy.deepcopy(job.rng), []
-    for name, parameter in own.named_parameters():
-        parameter.data = torch.tensor(job.start.get(name, parameter.detach().numpy()))
+    for name, tensor in own.state_dict(keep_vars=True).items():
+        tensor.data = torch.tensor(job.start.get(name, tensor.detach().numpy()))
     learning = {name: p for name, p in own.named_parameters() if p.requires_grad}
     starts = {name: p.detach().clone() for name, p in learning.items()}
     optimiser = optimiser_of(list(learning.values()))

@@ -15,7 +15,7 @@ def stack_size(program: Program, job: Job, settings: TrainingSettings, on_gpu: b
     kept = (
         3 if settings.optimiser == "adamw" else bool(settings.momentum) + bool(settings.clip_norm)
     )
-    copies = 1 + kept + bool(job.proximal_mu)
+    copies = 1 + kept + bool(job.proximal_mu) + bool(job.correction)
     size_bytes = (
         4 * copies * job.size + job.batch_width(settings.batch_size) * program.example_bytes
     )

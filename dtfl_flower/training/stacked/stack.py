@@ -32,7 +32,8 @@ class Stack:
             )
             for name in starts[0]
         }
-        self.weights = [self._state[name] for name in program.learning]
+        self.names = program.learning
+        self.weights = [self._state[name] for name in self.names]
         self._active = self._state
         self._sources: dict[str, tuple[Tensor, Callable[[Tensor], Gradient] | None]] = {}
         self.counts = np.zeros(len(starts), int)

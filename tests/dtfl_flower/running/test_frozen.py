@@ -88,7 +88,7 @@ def test_a_mask_cuts_frozen_weights_for_training_and_scoring(padded):
     for names in (["2.weight", "2.bias"], None):
         models = policy.cut(1, arrays_of(experiment.model, names), device, np.array([0.5]))
         orders = Orders.of(device, models, 0, padded=padded)
-        ((_, block, _),) = clients.train(orders)
+        ((_, block, *_),) = clients.train(orders)
         assert list(block.first) == list(models[0].arrays)
         found.append((block.first["2.weight"], next(clients.score(orders))["loss"]))
     assert found[0][0].shape == (10, 12)

@@ -245,7 +245,7 @@ class LocalClient(ClientProxy):
         orders = orders_of(
             np.array([self.device]), [to_record(sent)], self.told[-1:], self.clients.shapes
         )
-        ((_, block, (report,)),) = self.clients.train(orders)
+        ((_, block, (report,), _),) = self.clients.train(orders)
         arrays = list(block.first.values())
         arrays = [values * np.nan for values in arrays] if self.fault == "diverges" else arrays
         return FitRes(Status(Code.OK, ""), pack(arrays), int(block.weights[0]), report.to_scalars())
