@@ -6,7 +6,9 @@ from typing import Any
 
 PACKAGES = ("simulation", "strategies", "predictor", "twins")
 _EXPORTS = {
+    "ClientAlgorithm": "strategies.protocol.client_algorithm",
     "Config": "dtfl_flower.config.schema",
+    "DeviceTurn": "strategies.protocol.client_algorithm",
     "DigitalTwin": "twins.store",
     "Experiment": "dtfl_flower.experiment",
     "FleetView": "strategies.channels.channel",
@@ -23,6 +25,7 @@ _EXPORTS = {
     "RoundState": "strategies.planning.plan",
     "Run": "dtfl_flower.records.folder",
     "ServerSettings": "strategies.settings",
+    "ServerTurn": "strategies.protocol.client_algorithm",
     "TwinClient": "dtfl_flower.node.work",
     "TwinFedAvg": "strategies.twin.own_app",
     "TwinMod": "dtfl_flower.node.mod",

@@ -48,12 +48,13 @@ ObjectiveFor = Callable[[Sequence[Labelling], torch.device], Objective]
 """Returns the losses of devices that train together."""
 
 
-def objective_of(loss: Loss) -> ObjectiveFor:
-    """Return the objective of devices that all minimise `loss`, also on a model's side heads."""
+def objective_of(loss: Loss, weight: float = 1.0) -> ObjectiveFor:
+    """Return the objective of devices that all minimise `weight` times `loss`, on side heads too."""
 
     def losses(heads: Sequence[Tensor], y: Tensor) -> tuple[Tensor, Tensor]:
         main, *side = (loss(head, y) for head in heads)
-        return main, (main + SIDE_HEAD_WEIGHT * sum(side) if side else main)
+        total = main + SIDE_HEAD_WEIGHT * sum(side) if side else main
+        return main, total if weight == 1 else weight * total
 
     return lambda devices, processor: losses
 

@@ -56,7 +56,7 @@ def test_nodes_agree_on_targets_that_none_of_them_quotes(tmp_path, monkeypatch):
     for part, name in enumerate("ab"):
         DIABETES[part::2].to_csv(path := tmp_path / f"{name}.csv", index=False)
         nodes.add(name, data=str(path))
-    done = nodes.run(rounds=4, **{"label-column": "bmi, target"})
+    done = nodes.run(rounds=4, **{"label-column": "bmi, target", "learning-rate": 0.2})
     assert [each.mean for each in done.data.targets] == pytest.approx([26.4, 152.1], rel=0.02)
     assert all('"classes":[]' in said for said in nodes.said)
     found = done.predict(DIABETES)
@@ -109,7 +109,11 @@ OWN = types.SimpleNamespace(
 def test_training_equals_a_plain_loop(kind):
     torch.manual_seed(0)
     model, x = nn.Sequential(nn.Linear(4, 5), nn.Tanh(), nn.Linear(5, 3)), torch.randn(12, 4)
-    task, y, loss = regression([0] * 3, [1] * 3), torch.randn(12, 3), functional.mse_loss
+    task, y = regression([0] * 3, [1] * 3), torch.randn(12, 3)
+
+    def loss(outputs, y):
+        return functional.mse_loss(outputs, y) / 4
+
     if kind == "own":
         task, y, loss = with_own_parts(CLASSIFICATION, OWN, "own"), torch.arange(12) % 3, focal
     if kind == "next-token":
