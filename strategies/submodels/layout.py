@@ -45,6 +45,8 @@ class TensorLayout:
     if a gradient must pass through it to something trainable."""
     sent: bool = True
     """Otherwise every device holds it, and no strategy sees it."""
+    own_outputs: bool = True
+    """Otherwise they are added to another weight's, and take no more memory."""
 
 
 @dataclass(frozen=True)
@@ -129,7 +131,7 @@ class ModelLayout:
             weights += count * tensor.trainable
             forward += count * tensor.uses
             training += count * tensor.uses * tensor.passes
-            outputs = math.prod(shapes[name][:1]) * tensor.uses
+            outputs = math.prod(shapes[name][:1]) * tensor.uses * tensor.own_outputs
             if tensor.passes > 1:
                 activations += outputs
             else:  # With no backward pass to keep them for, only the widest layer's take room.

@@ -25,7 +25,9 @@ def describe_adapted(model: Adapted, length: int) -> AdapterLayout:
             units = sum(ranks) + np.arange(len(adapter.first))
             # With both cut, a node that pads a sub-model with zeros trains no more than that.
             for axis, factor in enumerate((f"{name}.first", f"{name}.second")):
-                tensors[factor] = replace(tensors[factor], units={axis: units})
+                tensors[factor] = replace(
+                    tensors[factor], units={axis: units}, own_outputs=not axis
+                )
         if adapters:
             ranks.append(len(units))
             layers.append(tuple(name for name in tensors if name.startswith(f"{prefix}.")))
