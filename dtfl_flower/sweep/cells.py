@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Literal
 
 from dtfl_flower.config.idle_keys import idle_keys
-from dtfl_flower.config.learning import BUILT_IN_DATASETS, BUILT_IN_MODELS
+from dtfl_flower.config.learning import BUILT_IN_DATASETS, BUILT_IN_MODELS, PRETRAINED
+from dtfl_flower.config.metrics import AUTO, METRICS
 from dtfl_flower.config.references import is_reference, load_callable, references_in
 from dtfl_flower.config.registry import require_strategy
 from dtfl_flower.config.schema import (
@@ -162,9 +163,15 @@ def _require_runnable(config: Config) -> None:
             raise InputError(f"{key}: workers cannot import {name!r}; move it to a module")
         load_callable(key, name)
     require_strategy(config.strategy)
-    if config.model not in BUILT_IN_MODELS and not is_reference(config.model):
+    is_named = is_reference(config.model) or config.model.startswith(PRETRAINED)
+    if config.model not in BUILT_IN_MODELS and not is_named:
         hint = suggestion(config.model, BUILT_IN_MODELS)
         raise InputError(f"model: unknown name {config.model!r}{hint}")
+    if config.metric != AUTO and not is_reference(config.task):
+        if config.metric not in METRICS:
+            hint = suggestion(config.metric, METRICS)
+            raise InputError(f"metric: unknown name {config.metric!r}{hint}")
+        config.goal(METRICS)  # Whether the task has it is known only with the data.
     dataset = config.dataset
     is_bare_name = Path(dataset).name == dataset and not is_reference(dataset)
     if is_bare_name and dataset not in BUILT_IN_DATASETS:

@@ -12,7 +12,7 @@ from dtfl_flower.data.partitions import Partition
 from dtfl_flower.tasks.models.shrinking import shrink
 from dtfl_flower.tasks.models.state import shapes_of
 from dtfl_flower.tasks.scores.classes import EXAMPLES, RANKS
-from dtfl_flower.tasks.scores.scores import added
+from dtfl_flower.tasks.scores.scores import Sums, added
 from dtfl_flower.training.evaluation import Evaluator
 from dtfl_flower.training.jobs import Job
 from dtfl_flower.training.trainer import Trainer
@@ -62,40 +62,42 @@ class Scoring:
                 yield devices[position], trained.arrays_of(place)
 
     def _metrics(self, evaluator: Evaluator, device: int, asked: Instruction) -> dict[str, Any]:
-        if asked.held_out:
-            x, y = self.data.x_test, self.data.y_test
-            return self._reply(evaluator, x, y, asked.metric or "")
+        if not asked.held_out:
+            return self._on_training_examples(evaluator, device, asked)
+        x, y = self.data.x_test, self.data.y_test
+        if len(y) < self._task.scores.fewest_to_send:
+            return {"num-examples": 0}
+        sums = self._sums(evaluator, x, y, asked.metric or "")
+        return self._reply(len(y), sums, sums)
+
+    def _on_training_examples(
+        self, evaluator: Evaluator, device: int, asked: Instruction
+    ) -> dict[str, Any]:
         labels = self.data.y_train[rows := self.partition.indices(device)]
-        has_classes = labels.ndim == 1 and labels.dtype.kind == "i"
+        if not len(rows):
+            return {"num-examples": 0}
         if steps := asked.local_steps:
             rng = stream(self._seed, "scoring", asked.server_round, device)
-            order = _class_by_class(labels, rng) if has_classes else rng.permutation(len(rows))
+            order = _class_by_class(labels, rng) if labels.ndim == 1 else rng.permutation(len(rows))
             rows = rows[order[: steps * self._settings.batch_size]]
-        x, y = self.data.x_train[rows], self.data.y_train[rows]
-        return self._reply(evaluator, x, y, stands_for=labels if has_classes else None)
+        sums = self._sums(evaluator, self.data.x_train[rows], self.data.y_train[rows])
+        if by_class := {name: sums[name] for name in CLASS_METRICS if name in sums}:
+            # A sample has the classes in other proportions than the device's data.
+            scored = by_class[EXAMPLES]
+            weights = np.bincount(labels, minlength=len(scored)) / np.maximum(scored, 1)
+            sums |= {name: weights * values for name, values in by_class.items()}
+        return self._reply(len(rows), sums, by_class)
 
-    def _reply(
-        self,
-        evaluator: Evaluator,
-        x: np.ndarray,
-        y: np.ndarray,
-        metric: str = "",
-        stands_for: Ints | None = None,
-    ) -> dict[str, Any]:
-        """A sample has the classes in other proportions than the labels that it `stands_for`."""
-        if not len(y):
-            return {"num-examples": 0}
-        scores = self._task.scores
-        sums = weighted = added(scores.sums(*piece, metric) for piece in evaluator.pieces(x, y))
-        if stands_for is not None and (scored := sums.get(EXAMPLES)) is not None:
-            weights = np.bincount(stands_for, minlength=len(scored)) / np.maximum(scored, 1)
-            weighted = sums | {name: weights * sums[name] for name in CLASS_METRICS}
-        figures = scores.figures({name: each for name, each in weighted.items() if name != RANKS})
-        return {
-            "num-examples": len(y),
-            **{name: figures[name] for name in ("loss", "accuracy") if name in figures},
-            **{name: values.tolist() for name, values in sums.items()},
+    def _sums(self, evaluator: Evaluator, x: np.ndarray, y: np.ndarray, metric: str = "") -> Sums:
+        return added(self._task.scores.sums(*piece, metric) for piece in evaluator.pieces(x, y))
+
+    def _reply(self, examples: int, sums: Sums, sent: Sums) -> dict[str, Any]:
+        # Without the histograms, so that a node need not import scikit-learn.
+        figures = self._task.scores.figures({n: each for n, each in sums.items() if n != RANKS})
+        means: dict[str, float] = {
+            name: figures[name] for name in ("loss", "accuracy") if name in figures
         }
+        return {"num-examples": examples, **means, **{n: each.tolist() for n, each in sent.items()}}
 
     @cached_property
     def evaluator(self) -> Evaluator:

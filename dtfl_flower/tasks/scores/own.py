@@ -31,6 +31,10 @@ class OwnScores(Scores):
     """From answers and targets as training sees them, to each example's loss."""
 
     @property
+    def fewest_to_send(self) -> int:
+        return self.base.fewest_to_send
+
+    @property
     def in_pieces(self) -> bool:
         return self.base.in_pieces
 

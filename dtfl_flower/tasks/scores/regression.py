@@ -28,6 +28,10 @@ class RegressionScores(Scores):
         self._mean, self._deviation = np.array(mean, float), np.array(deviation, float)
         self._names = list(names) or [str(place + 1) for place in range(len(mean))]
 
+    @property
+    def fewest_to_send(self) -> int:
+        return 3
+
     def made_up(self, outputs: int, input_shape: Shape) -> tuple[Tensor, Tensor]:
         answers, y = torch.rand(2, 8, len(self._mean), generator=torch.Generator().manual_seed(0))
         return answers, y

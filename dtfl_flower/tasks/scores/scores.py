@@ -27,6 +27,11 @@ class Scores(ABC):
     NAMES: ClassVar[tuple[str, ...]]
 
     @property
+    def fewest_to_send(self) -> int:
+        """The sums of fewer examples would give them away."""
+        return 1
+
+    @property
     def in_pieces(self) -> bool:
         """Say whether a test set's answers are too many to hold at once."""
         return False

@@ -8,11 +8,15 @@ SHORT = {"strategy": "fedavg", "num-clients": 4, "num-server-rounds": 3, "evalua
 
 def test_the_log_holds_the_rounds(tmp_path):
     events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
-    run = recorded(tmp_path, {**SHORT, "tensorboard": True})
+    run = recorded(tmp_path, {**SHORT, "tensorboard": True, "metric": "macro-f1"})
     log = events.EventAccumulator(str(run.folder / "tensorboard")).Reload()
-    for column in ("accuracy", "clock_s"):
+    for name, column in {
+        "accuracy": "accuracy",
+        "macro-f1": "metric",
+        "clock_s": "clock_s",
+    }.items():
         expected = run.rounds.set_index("round")[column].dropna().to_dict()
-        assert {event.step: event.value for event in log.Scalars(column)} == pytest.approx(expected)
+        assert {event.step: event.value for event in log.Scalars(name)} == pytest.approx(expected)
 
 
 def test_it_is_needed_only_when_asked_for(tmp_path, monkeypatch):

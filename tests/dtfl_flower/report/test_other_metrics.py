@@ -73,7 +73,14 @@ def test_tuning_prefers_the_better_value_and_any_to_none(by, metric, good, bad):
     assert rank([summary_of(metric, good), {}], by) == ranks[3]
 
 
-def test_a_target_is_not_tuned(tmp_path):
-    sweep = {"strategies": {"fedavg": {"target": [0.5, 0.9]}}, "tuning": {"seeds": [9]}}
-    with pytest.raises(dtfl.InputError, match="tuning judges by it"):
-        dtfl.run_sweep(sweep, out=tmp_path)
+@pytest.mark.parametrize(
+    ("axes", "message"),
+    [
+        ({"target": [0.5, 0.9]}, "tuning judges by it"),
+        ({"metric": "rsme"}, "did you mean 'rmse'"),
+        ({"metric": "auroc", "target": 90}, "at most 1"),
+    ],
+)
+def test_a_sweep_refuses_a_bad_goal_before_any_cell_runs(tmp_path, axes, message):
+    with pytest.raises(dtfl.InputError, match=message):
+        dtfl.run_sweep({"strategies": {"fedavg": axes}, "tuning": {"seeds": [9]}}, out=tmp_path)

@@ -18,7 +18,10 @@ from dtfl_flower.experiment import Experiment
 from dtfl_flower.records.devices import DeviceScore, device_row, device_summary
 from dtfl_flower.records.totals import Totals
 from dtfl_flower.running.progress import closing_lines
+from dtfl_flower.tasks.models.state import arrays_of
 from dtfl_flower.training.held_out import dealt_rows
+from strategies.channels.scoring import questions
+from strategies.submodels.policy import SubModel
 
 QUIETLY = {"quiet": True, "report": False}
 
@@ -146,7 +149,10 @@ def test_nodes_pool_what_the_server_would_find_and_fine_tune(table, tmp_path, mo
         np.savez(tmp_path / name, x_train=x[:40], y_train=y[:40], x_test=x[40:], y_test=y[40:])
         nodes.add(name, data=str(tmp_path / f"{name}.npz"))
         held_out.append((x[40:], y[40:]))
+    np.savez(tmp_path / "tiny", x_train=x[:9], y_train=y[:9], x_test=x[9:11], y_test=y[9:11])
+    nodes.add("tiny", data=str(tmp_path / "tiny.npz"))
     run = nodes.run(3, metric="r2", **{"fine-tune-steps": 10})
+    assert run.summary["evaluation"]["left_out"] == ["tiny"]
     pairs = [(y, run.predict(x).iloc[:, 0]) for x, y in held_out]
     expected = metrics.r2_score(*np.concatenate(pairs, axis=1))
     assert run.summary["final_metric"] == pytest.approx(expected, abs=1e-5)
@@ -169,3 +175,12 @@ def test_a_run_on_nodes_texts_replays_with_a_model_of_its_size(tmp_path, monkeyp
     replayed = dtfl.replay(run, out=tmp_path / "replay", **QUIETLY).run
     assert replayed.data.schema.outputs == run.data.schema.outputs
     assert replayed.clients.local_steps.tolist() == run.clients.local_steps.tolist()
+
+
+def test_a_scout_of_a_regression_tells_its_loss_and_nothing_of_its_targets(table):
+    experiment = Experiment(dtfl.load_config(table))
+    data, model = experiment.data, SubModel(arrays_of(experiment.model))
+    (said,) = experiment.clients.score(questions(np.array([3]), model, 1.0, local_steps=1))
+    x, y = (torch.tensor(each[data.owners.codes == 3]) for each in (data.x_train, data.y_train))
+    loss = functional.mse_loss(experiment.model(x), y).item()
+    assert said == {"num-examples": len(y), "loss": pytest.approx(loss)}

@@ -66,6 +66,16 @@ def test_slow_sites_are_learnt_however_slow(tmp_path, mbps, gflops, values):
 
 
 @pytest.mark.slow
+def test_a_slow_site_of_a_regression_is_learnt(tmp_path):
+    x, owner = np.random.default_rng(0).normal(size=(len(Y), 3)), np.arange(len(Y)) // 5 % 5
+    x[:, 2] = odd = owner == 4
+    y = np.where(odd, 3 * x[:, 1], x[:, 0])
+    values = sites(tmp_path, owner, [20, 20, 20, 20, 0.01], x=x, y=y)
+    errors = recorded(tmp_path, values).predict(x[odd]).iloc[:, 0] - y[odd]
+    assert errors.std() < 0.5 * y[odd].std()
+
+
+@pytest.mark.slow
 def test_one_site_among_more_than_are_polled_is_learnt(tmp_path):
     owner = np.where(Y == 9, 0, 1 + np.arange(len(Y)) // 5 % 59)
     values = sites(tmp_path, owner, [0.05, *[20] * 59]) | {"twin.candidates": 25}
