@@ -13,8 +13,9 @@ from torch.nn.utils.rnn import pad_sequence
 from dtfl_flower.tasks.adapters.kept_outputs import kept_for
 from dtfl_flower.tasks.adapters.low_rank import LowRank
 
-SCORED_TOGETHER = 16
-"""On a CPU, examples are scored in groups of like length, which need hardly any padding."""
+FEWEST_IN_GROUP, GROUP_WORK = 4, 25_000_000
+"""On a CPU, a batch runs in groups of like length, which need hardly any padding. A group has so
+many tokens, times the squared hidden size, that its products still run at full speed."""
 
 
 class _ReachedError(Exception):
@@ -47,10 +48,12 @@ class Adapted(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         x = x.long()
         depth = self._idle_depth() if self.keeps_outputs and x.is_cpu else 0
-        if torch.is_grad_enabled() or len(x) <= SCORED_TOGETHER or not x.is_cpu:
+        lengths = (x >= 0).sum(1)
+        work = int(lengths.sum()) * self.inner.config.hidden_size**2 if x.is_cpu else 0
+        if (count := min(len(x) // FEWEST_IN_GROUP, work // GROUP_WORK)) < 2:
             return self.answers(x, depth)
-        order = (x >= 0).sum(1).argsort(stable=True)
-        groups = [self.answers(x[rows], depth) for rows in order.split(SCORED_TOGETHER)]
+        order = lengths.argsort(stable=True)
+        groups = [self.answers(x[rows], depth) for rows in order.tensor_split(count)]
         return torch.cat(groups)[order.argsort()]
 
     def _idle_depth(self) -> int:

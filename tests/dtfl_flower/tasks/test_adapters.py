@@ -62,7 +62,8 @@ def ranks(model):
 
 
 @pytest.mark.parametrize("causal", [False, True])
-def test_an_answer_depends_on_neither_padding_nor_the_rest_of_the_batch(names, causal):
+def test_an_answer_depends_on_neither_padding_nor_the_rest_of_the_batch(names, causal, monkeypatch):
+    monkeypatch.setattr("dtfl_flower.tasks.adapters.adapted.GROUP_WORK", 1)
     model, x = as_if_trained(built(names[causal])), tokens(20)
     with torch.no_grad():
         alone = torch.cat([model(row[row >= 0][None]) for row in x])
