@@ -15,7 +15,8 @@ class RoundSettings(Settings):
     cohort_size: int = Field(20, ge=1)
     """The most devices invited in a round, unless the strategy has a key that raises it."""
     deadline_s: float = Field(0.0, ge=0)
-    """The round's deadline; 0 lets the strategy choose. Baselines then wait 60 s."""
+    """The round's deadline; 0 lets the strategy choose. Baselines then wait 60 s, or 600 s for
+    an `hf:` model."""
     start_width: float = Field(0.0, ge=0, le=1)
     """A model with newly drawn weights is first trained at this share of its width, and is whole
     after two thirds of the rounds at the latest. 1 trains all of it from the start. 0 is 0.25 for
