@@ -49,7 +49,7 @@ ObjectiveFor = Callable[[Sequence[Labelling], torch.device], Objective]
 
 
 def objective_of(loss: Loss, weight: float = 1.0) -> ObjectiveFor:
-    """Return the objective of devices that all minimise `weight` times `loss`, on side heads too."""
+    """Return the objective of devices that minimise `weight` times `loss`, on side heads too."""
 
     def losses(heads: Sequence[Tensor], y: Tensor) -> tuple[Tensor, Tensor]:
         main, *side = (loss(head, y) for head in heads)

@@ -27,7 +27,7 @@ from dtfl_flower.data.table import LARGEST, Cells, NumberCells, Table, TextCells
 from dtfl_flower.data.targets import FEW_CLASSES, are_measurements
 from dtfl_flower.data.text import TEXT_TITLES
 from simulation.tables.errors import DataError
-from simulation.tables.file import Column, column_name, read_every_column
+from simulation.tables.file import DELIMITERS, Column, column_name, read_every_column
 from simulation.tables.values import MISSING, NUMBER, decimal_mark, read_numbers
 from twins.base.errors import InputError
 
@@ -181,7 +181,13 @@ def _holds_measurements(cells: TextCells) -> bool:
 def _clients(cells: Cells, labels: NDArray[Any]) -> NDArray[Any]:
     if isinstance(cells, NumberCells):
         return cells.numbers
-    column, names = cells.column, _names(cells.column)
+    # A name may be wrapped, but one that has swallowed rows after a stray quote holds delimiters.
+    texts = cells.column.texts
+    unwrapped = texts.str.replace(r"\s*\n\s*", " ", regex=True)
+    column = replace(
+        cells.column, texts=texts.where(texts.str.contains(f"[{DELIMITERS}]"), unwrapped)
+    )
+    names = _names(column)
     if len(rows := column.rows[(names == "") & is_labelled(labels)]):
         cause = f"row {rows[0]}, column {column.name} is missing, but every example needs a client"
         raise DataError(f"{column.path}, {cause}", cause)

@@ -73,3 +73,11 @@ def test_a_text_is_held_out_whole_and_its_windows_keep_their_client(tmp_path):
 def test_faults_are_named(tmp_path, table, keys, message):
     with pytest.raises(InputError, match=message):
         loaded(tmp_path, table, **keys)
+
+
+def test_a_clients_name_may_be_wrapped_but_may_not_swallow_rows(tmp_path):
+    keys = {"task": "next-token", "client_column": "shop"}
+    wrapped = loaded(tmp_path, REVIEWS.replace("north", "far\n north"), **keys)
+    assert wrapped.owners.names == ["far north", "south"]
+    with pytest.raises(InputError, match=r"row 2, column shop.*line break"):
+        loaded(tmp_path, REVIEWS.replace("north", "north,fine,good\n3,north"), **keys)
