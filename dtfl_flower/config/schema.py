@@ -61,6 +61,8 @@ PRESETS: dict[str, Values] = {
 }
 """Defaults that come with a strategy's name. A key that the user sets wins."""
 
+PRETRAINED_WAIT_S = 600.0
+
 
 class RunSettings(Settings):
     strategy: str = "twin"
@@ -137,6 +139,12 @@ class Config(
     @property
     def has_edges(self) -> bool:
         return self.strategy in HIERARCHIES
+
+    @property
+    def wait_s(self) -> float:
+        """Few devices train a transformer within the usual wait."""
+        is_heavy = self.model.startswith(PRETRAINED) and not self.deadline_s
+        return PRETRAINED_WAIT_S if is_heavy else super().wait_s
 
     def values(self) -> Values:
         return flatten(self.model_dump())

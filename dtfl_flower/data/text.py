@@ -24,8 +24,8 @@ TEXT_TITLES = ("text", "sentence", "content")
 SENTENCE_CHARACTERS = 20
 """A column whose distinct cells are shorter on average holds names or categories."""
 TOKENS, CHARACTERS = 128, 80
-LONGEST_OF_A_BATCH = 0.94
-"""The quantile of the lengths at which the longest of 16 rows lies."""
+LONGEST_OF_GROUPS = (0.24, 0.47, 0.71, 0.94)
+"""The quantiles of the lengths that 16 rows are padded to, in four groups of like length."""
 
 
 class Windows(NamedTuple):
@@ -117,7 +117,7 @@ def text_census(table: "Table", model: str, length: int, fewest_rows: int = 1) -
     else:
         rows = Counter(character for text in texts for character in sorted(set(text)))
         common = {c: n for c, n in rows.most_common(MAX_CHARACTERS) if n >= fewest_rows}
-    usual = min(length, round(np.quantile(lengths, LONGEST_OF_A_BATCH)))
+    usual = max(1, round(np.quantile(lengths.clip(max=length), LONGEST_OF_GROUPS).mean()))
     cut = int((lengths > length).sum())
     return TextCensus(column=column, usual_length=usual, cut=cut, characters=common)
 
