@@ -5,7 +5,7 @@ from typing import Any
 
 from dtfl_flower.config.learning import GRU, PRETRAINED
 
-LEARNING_RATES = {("", "adamw"): 0.001, (PRETRAINED, "adamw"): 0.002, (GRU, "sgd"): 1.0}
+LEARNING_RATES = {("", "adamw"): 0.001, (PRETRAINED, "adamw"): 0.003, (GRU, "sgd"): 1.0}
 """The defaults that differ from the key's own, by model ("" for any) and optimiser."""
 
 
