@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from strategies.protocol.client_algorithm import ClientAlgorithm, DeviceTurn, ServerTurn
+from dtfl_flower import ClientAlgorithm, DeviceTurn, ServerTurn
 
 ALPHA = 0.1
 

@@ -75,7 +75,8 @@ class ClientStates(Part):
             vectors, records = cut(number, model.mask)
             self.invited[device], self._cuts[device] = number, vectors
             used, saved = self.used.get(device, 0), self._saved.get(device, 0)
-            versions = Versions(f"{self.run}-{device}", used, saved) if self.run else None
+            stores = self.run and algorithm.keeps
+            versions = Versions(f"{self.run}-{device}", used, saved) if stores else None
             expected = dict.fromkeys(algorithm.sends, vectors.size), kept
             parcels.append(Parcel(records, self.states.get(device, {}), versions, expected))
         return replace(orders, parcels=parcels)

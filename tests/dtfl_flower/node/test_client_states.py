@@ -56,6 +56,20 @@ def interrupt():
     raise KeyboardInterrupt
 
 
+def test_the_flower_engine_equals_the_batched_one(nodes, tmp_path, monkeypatch):
+    """A simulated device's state travels with its work, so its node stores nothing."""
+
+    def answer(messages):
+        ids = nodes.push_messages(messages)
+        return [nodes.replies.pop(key)[1] for key in ids]
+
+    monkeypatch.setattr(nodes, "send_and_receive", answer)
+    keys = KEYS | {"fleet": "synthetic", "num-clients": 3, "strategy": "federated-dropout"}
+    batched = recorded(tmp_path, keys | {"num-server-rounds": 3})
+    assert_same_model(nodes.run(3, **keys), batched, atol=1e-6)
+    assert not (tmp_path / "cache" / "client-states").exists()
+
+
 def test_a_lost_state_starts_the_algorithm_afresh(nodes, tmp_path):
     """With every control at zero, the round after the loss is FedAvg's."""
     nodes.script = {2: lambda: shutil.rmtree(tmp_path / "cache" / "client-states")}

@@ -72,8 +72,9 @@ def run_on(engine, folder, values):
         {"strategy": "heterofl"},
         {"strategy": "refl", "incentive.scheme": "ebflim"},
         {"strategy": "federated-dropout", "model": "fragile:frozen"},
+        {"client": "scaffold"},
     ],
-    ids=["twin", "heterofl", "refl, paid", "frozen"],
+    ids=["twin", "heterofl", "refl, paid", "frozen", "scaffold"],
 )
 def test_it_equals_the_batched_engine(cluster, tmp_path, values):
     ours, batched = (run_on(engine, tmp_path / engine, values) for engine in ("ray", "batched"))

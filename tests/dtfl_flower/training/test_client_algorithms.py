@@ -8,15 +8,18 @@ import torch
 from bench import Bench, recorded, timed_fleet
 from plain_training import plain_training
 from records import assert_same_model
+from tiny_transformer import WORDS, save_tiny
 
 import dtfl_flower as dtfl
 from dtfl_flower.training.algorithms.scaffold import Scaffold
 from dtfl_flower.training.jobs import Job
 from strategies.channels.messages import messages_of
+from strategies.channels.orders import Orders
 from strategies.protocol.client_algorithm import ClientAlgorithm
 from strategies.protocol.wire import value_bytes
 from strategies.rounds.loop import play_rounds
 from strategies.rounds.part import Horizon
+from strategies.submodels.policy import SubModel
 from twins.base.errors import InputError
 from twins.base.streams import stream
 
@@ -98,6 +101,7 @@ def test_scaffold_needs_fewer_rounds_where_clients_drift(tmp_path):
 MIXED = SMALL | {"fleet": "synthetic", "num-clients": 8, "partition": "dirichlet"}
 MIXED |= {"samples-per-client": 0, "batch-size": 64}
 STRATEGIES = [
+    {"strategy": "twin", "predictor.rule": True, "local-epochs": 2},
     {"strategy": "federated-dropout", "participants.cannot-shrink": 0.5},
     {"strategy": "fedrolex", "start-width": 0.5},
     {"strategy": "over-selection", "participants.free-riding": 0.25},
@@ -121,6 +125,22 @@ def test_the_servers_control_stays_the_sum_of_those_that_were_used(keys):
     assert np.abs(total).max() > 1
 
 
+@pytest.mark.slow
+def test_only_adapters_and_the_head_have_controls(tmp_path):
+    texts = np.random.default_rng(0).choice(WORDS, (120, 5))
+    rows = [f"{' '.join(words)},{'yes' if 'good' in words else 'no'}" for words in texts]
+    (table := tmp_path / "texts.csv").write_text("\n".join(["text,label", *rows]))
+    keys = {"model": save_tiny(tmp_path / "tiny"), "dataset": str(table), "partition": "iid"}
+    bench = Bench(SMALL | keys | {"strategy": "federated-dropout", "start-width": 0.5})
+    list(play(bench, 3))
+    states, sizes = bench.strategy.client_states, bench.experiment.clients.partition.sizes
+    total = sum(sizes[device] * own["control"] for device, own in states.states.items())
+    model = bench.experiment.model
+    assert len(total) == sum(p.numel() for p in model.parameters() if p.requires_grad)
+    assert total.any()
+    np.testing.assert_allclose(states.own["total"], total, atol=1e-3)
+
+
 def test_a_padded_sub_model_is_corrected_as_a_shrunken_one_is():
     keys = SMALL | {"strategy": "federated-dropout", "federated-dropout.scaling": 0.0}
     *_, shrunken = play(Bench(keys), 3)
@@ -142,11 +162,12 @@ def test_the_bytes_charged_are_those_of_the_messages(strategy):
     assert work.download_bytes[0] == settled.bytes_down - sent / 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "keys",
     [
         {"strategy": "fedbuff", "fedbuff.buffer": 2},
-        pytest.param({"strategy": "twin"}, marks=pytest.mark.slow),
+        {"strategy": "twin", "predictor.rule": True},
     ],
     ids=["fedbuff", "twin"],
 )
@@ -223,3 +244,24 @@ def test_unsound_records_reject_the_whole_update(own_client):
     ] * 3
     assert event.arrays is bench.start
     assert not bench.strategy.client_states.states
+
+
+@pytest.mark.parametrize("strategy", [pytest.param("hierfavg", marks=pytest.mark.slow), "FedAvg"])
+def test_a_schedule_counts_the_runs_own_rounds(strategy):
+    """Round 1 has the whole rate in all of its edge rounds, and round 2 has next to none."""
+    keys = SMALL | {"client": "plain", "strategy": strategy}
+    falling = {"schedule": "cosine", "schedule-rounds": 2, "schedule-floor": 1e-9}
+    (constant,), (first, second) = play(Bench(keys), 1), play(Bench(keys | falling), 2)
+    assert_close(first.arrays, constant.arrays)
+    assert_close(second.arrays, constant.arrays)
+
+
+def test_a_schedule_scales_the_rate_that_a_strategy_sends():
+    halved = {"schedule": "cosine", "schedule-rounds": 2, "schedule-floor": 0.5}
+    found = []
+    for keys, rate in ((halved, 0.4), ({}, 0.2)):
+        bench = Bench(SMALL | {"client": "plain"} | keys)
+        told = {"server_round": 2, "learning_rate": rate}
+        orders = Orders.of(np.arange(1), SubModel(bench.start), 1, **told)
+        found.append(next(bench.experiment.clients.train(orders)).block.first)
+    assert_close(*found)
