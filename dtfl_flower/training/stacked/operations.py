@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from dtfl_flower.training.stacked import layers, norms
+from dtfl_flower.training.stacked import layers, norms, recurrence
 from dtfl_flower.training.stacked.program import Step, Value
 
 
@@ -219,6 +219,12 @@ def _batch_norm(
     return Step(norms.batch_norm, (x,), (weight, bias, mean, variance, call.counter), options)
 
 
+def _gru(call: Call, x: Value, first: Value | None, weights: list[str], *options: Any) -> Step:
+    has_biases, depth, _, _, is_bidirectional, batch_first = options
+    require(first is None and has_biases and depth == 1 and batch_first and not is_bidirectional)
+    return Step(recurrence.gru, (x,), tuple(weights))
+
+
 _NAMES: dict[Callable[..., Step | Value], str] = {
     _elementwise: "relu relu6 leaky_relu elu selu celu gelu silu mish softplus tanh sigmoid "
     "hardtanh hardsigmoid hardswish abs neg exp square clamp",
@@ -234,6 +240,7 @@ _NAMES: dict[Callable[..., Step | Value], str] = {
     _dropout: "dropout dropout1d dropout2d",
     _dense: "linear",
     _embedding: "embedding",
+    _gru: "gru",
     _convolution: "conv1d conv2d",
     _max_pool: "max_pool1d max_pool2d",
     _mean_pool: "avg_pool1d avg_pool2d",

@@ -25,6 +25,7 @@ QUESTIONS = (
     "ndim",
     "__len__",
     "dtype",
+    "device",
     "is_floating_point",
     "promote_types",
 )
@@ -39,6 +40,8 @@ class _Watcher(TorchFunctionMode):
         self.values = [Value(0, tuple(x.shape[1:]))]
         self.counter: str | None = None
         self._examples = len(x)
+        self._zeros: Tensor | None = None
+        """The last that the pass made, as a GRU does for its first state."""
         self._names = {id(tensor): name for name, tensor in state.items()}
         # The tensors are held, so that no other takes the same id.
         self._seen = {id(x): (self.values[0], x, x._version)}
@@ -63,8 +66,12 @@ class _Watcher(TorchFunctionMode):
         asked = getattr(func, "__self__", func) if func.__name__ == "__get__" else func
         if asked.__name__ in QUESTIONS:
             return func(*args, **kwargs)
+        if func is torch.zeros:
+            self._zeros = func(*args, **kwargs)
+            return self._zeros
         met: list[Value | str] = []
-        arguments = self._described(args, met)
+        is_gru = func is torch.gru and args[1] is self._zeros
+        arguments = self._described((args[0], None, *args[2:]) if is_gru else args, met)
         keywords = {key: self._described(value, met) for key, value in kwargs.items()}
         if func is Tensor.add_ and str(met[0]).endswith("num_batches_tracked"):
             require(not self.counter and arguments[1:] == (1,))
@@ -73,7 +80,8 @@ class _Watcher(TorchFunctionMode):
         name, rule = RULES[func]
         with torch.random.fork_rng(devices=[]):  # A stack draws for dropout itself.
             # That would refuse a single example, and only the shape matters here.
-            result = args[0].clone() if func is functional.batch_norm else func(*args, **kwargs)
+            whole = args[0].clone() if func is functional.batch_norm else func(*args, **kwargs)
+        result = whole[0] if is_gru else whole  # Its last state is not followed.
         require(len(result) == self._examples and result.dtype in TYPES)
         require(torch.is_grad_enabled() and id(result) not in self._names)
         if name in ("to", "float", "long") and result.dtype == args[0].dtype:
@@ -90,7 +98,7 @@ class _Watcher(TorchFunctionMode):
             self.counter = None
         require(isinstance(made, Value) and (name != "view" or result.dtype == args[0].dtype))
         self._seen[id(result)] = made, result, result._version
-        return result
+        return whole
 
 
 def program_of(model: nn.Module, task: Task, batches: Sequence[Tensor]) -> Program | None:

@@ -126,6 +126,15 @@ MODELS = {
         WINDOWS,
         Written(gated, first=nn.Conv1d(3, 4, 3), gate=nn.Linear(4, 4), last=nn.Linear(8, 3)),
     ),
+    "gru": lambda: (
+        TEXTS,
+        Written(
+            lambda m, x: m.last(m.gru(m.words(x))[0].mean(1)),
+            words=nn.Embedding(9, 4),
+            gru=nn.GRU(4, 6, batch_first=True),
+            last=nn.Linear(6, 3),
+        ),
+    ),
     "embedding": lambda: (TEXTS, nn.Embedding(9, 4, padding_idx=0), *head(20)),
     "tokens": lambda: (
         TEXTS,
