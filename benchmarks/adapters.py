@@ -39,12 +39,18 @@ def entrants(depths: list[int], deadlines_s: list[float]) -> Iterator[tuple[str,
             yield f"fedavg, {kind}, {deadline_s:g} s", own
 
 
+def base_model(name: str, classes: int) -> Any:
+    """From its folder, since by its name transformers would wait for the Hub."""
+    kind = transformers.AutoModelForSequenceClassification
+    return kind.from_pretrained(folder_of(name), num_labels=classes)
+
+
 def peft_difference(run: dtfl.Run) -> float:
     """Return the most that a class's probability differs when peft alone loads the export."""
     x = torch.from_numpy(Experiment(dtfl.load_config(run.config)).data.x_test[:COMPARED_EXAMPLES])
     labels = json.loads((run.folder / "adapter" / "labels.json").read_text())
-    theirs = peft.AutoPeftModelForSequenceClassification.from_pretrained(
-        run.folder / "adapter", num_labels=len(labels)
+    theirs = peft.PeftModel.from_pretrained(
+        base_model(str(run.config["model"]), len(labels)), run.folder / "adapter"
     )
     with torch.no_grad():
         logits = theirs(input_ids=x.clamp(min=0), attention_mask=(x >= 0).long()).logits
@@ -64,7 +70,7 @@ def to_target(arguments: argparse.Namespace) -> None:
             run = dtfl.Run(folder)
             shown = ("time_to_target_s", "rounds", "final_accuracy", "wall_s")
             figures = {key: run.summary[key] for key in shown}
-            figures["most_upload_mb"] = run.clients.bytes_up.max() / 1e6
+            figures["most_upload_mb"] = float(run.clients.bytes_up.max()) / 1e6
             rows.append({"entrant": name, "seed": seed, **figures})
             print(rows[-1], flush=True)
             if len(rows) == 1:
@@ -80,9 +86,7 @@ def speed(arguments: argparse.Namespace, layers: int) -> None:
     model, data, split = experiment.model, experiment.data, experiment.clients.partition
     start = arrays_of(model, experiment.layout.sent)
     trainer = Trainer(model, data.x_train, data.y_train, config, experiment.task)
-    base = transformers.AutoModelForSequenceClassification.from_pretrained(
-        folder_of(config.model), num_labels=len(experiment.classes)
-    )
+    base = base_model(config.model, len(experiment.classes))
     inner = model.get_submodule("inner")
     targets = [name for name, each in inner.named_modules() if isinstance(each, LowRank)]
     lora = peft.LoraConfig(
@@ -139,6 +143,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
     transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     if arguments.out:
         to_target(arguments)
     else:
