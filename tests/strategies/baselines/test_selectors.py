@@ -105,7 +105,9 @@ def test_power_of_choice_takes_the_highest_losses_and_waits_for_them(tmp_path):
         rows = clients.partition.indices(device)
         return clients.data.x_train[rows], clients.data.y_train[rows]
 
-    losses = [clients.score.evaluator(bench.start, *examples_of(d)).loss for d in range(6)]
+    losses = [
+        clients.score.evaluator(bench.start, *examples_of(d)).metrics["loss"] for d in range(6)
+    ]
     (event,) = bench.run(1)
     assert event.state.plan.devices.tolist() == sorted(np.argsort(losses)[-3:])
     assert event.state.plan.equal_weights
