@@ -41,7 +41,9 @@ class Setup(Bench):
 
     def accuracy(self, arrays):
         data = self.experiment.data
-        return self.experiment.clients.score.evaluator(arrays, data.x_test, data.y_test).accuracy
+        return self.experiment.clients.score.evaluator(arrays, data.x_test, data.y_test).metrics[
+            "accuracy"
+        ]
 
 
 def on_trace(tmp_path, *rows, **values):
