@@ -1,4 +1,4 @@
-"""Rounds and simulated time to a target on Fashion-MNIST, where each device holds two classes.
+"""Rounds and simulated time to a target on Fashion-MNIST, where each device holds few classes.
 
 Each client algorithm's learning rate is tuned on other seeds than those reported.
 """
@@ -18,10 +18,19 @@ CONFIG: dict[str, Any] = {
     "partition": "shards",
     "num-clients": 100,
     "cohort-size": 20,
-    "local-epochs": 2,
-    "num-server-rounds": 200,
 }
-LEARNING_RATES = [0.01, 0.02, 0.05, 0.1, 0.2]
+MOST_ROUNDS = 200
+CASES: dict[str, dict[str, Any]] = {
+    "two-classes": {"local-epochs": 2, "target-accuracy": 0.82},
+    "one-class": {
+        "shards-per-client": 1,
+        "samples-per-client": 100,
+        "local-epochs": 5,
+        "batch-size": 20,
+        "target-accuracy": 0.75,
+    },
+}
+LEARNING_RATES = [0.005, 0.01, 0.02, 0.05, 0.1, 0.2]
 TUNING_SEEDS, SEEDS = [10, 11], [0, 1, 2]
 
 
@@ -43,12 +52,13 @@ def tuned(values: dict[str, Any], rates: list[float]) -> float:
     for rate in sorted(rates, key=lambda rate: abs(np.log(rate / np.median(rates)))):
         total = 0.0
         for seed in TUNING_SEEDS:
-            most = int(min(CONFIG["num-server-rounds"], fewest - total))
+            most = int(min(MOST_ROUNDS, fewest - total))
             limit = {"learning-rate": rate, "seed": seed, "num-server-rounds": max(most, 1)}
             total += to_target(values | limit)["rounds"]
             if total == np.inf:
                 break
-        print(f"{values['client']} at {rate:g}: {total / len(TUNING_SEEDS):g} rounds", flush=True)
+        outcome = "given up" if total == np.inf else f"{total / len(TUNING_SEEDS):g} rounds"
+        print(f"{values['client']} at {rate:g}: {outcome}", flush=True)
         if total < fewest:
             best, fewest = rate, total
     return best
@@ -57,19 +67,19 @@ def tuned(values: dict[str, Any], rates: list[float]) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data-dir", default="", help="holds Fashion-MNIST's files")
-    parser.add_argument("--target", type=float, default=0.82)
+    parser.add_argument("--case", choices=list(CASES), default="one-class")
     parser.add_argument("--rates", type=float, nargs="+", default=LEARNING_RATES)
     parser.add_argument("--clients", nargs="+", default=["scaffold", "plain"])
     arguments = parser.parse_args()
     rows = {}
     for client in arguments.clients:
         values = {"client": client, "strategy": "fedavg", "data-dir": arguments.data_dir}
-        values["target-accuracy"] = arguments.target
+        values |= CASES[arguments.case] | {"num-server-rounds": MOST_ROUNDS}
         rate = values["learning-rate"] = tuned(values, arguments.rates)
         for seed in SEEDS:
             rows[client, rate, seed] = to_target(values | {"seed": seed})
     table = pd.DataFrame(rows).T.rename_axis(["client", "learning rate", "seed"])
-    show(f"To {arguments.target:.0%}", table)
+    show(f"To {CASES[arguments.case]['target-accuracy']:.0%}", table)
     show("Means", table.groupby(["client", "learning rate"]).mean())
 
 

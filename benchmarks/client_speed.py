@@ -103,7 +103,7 @@ def main() -> None:
     parser.add_argument("--clients", type=int, default=20)
     parser.add_argument("--repeats", type=int, default=7)
     parser.add_argument(
-        "--models", nargs="+", default=["mlp", "2nn", "lenet", "models:unstackable"]
+        "--models", nargs="+", default=["mlp", "2nn", "lenet", "models:Noisy", "models:unstackable"]
     )
     arguments = parser.parse_args()
     values = CONFIG | dict.fromkeys(("num-clients", "cohort-size"), arguments.clients)
