@@ -41,9 +41,8 @@ class Setup(Bench):
 
     def accuracy(self, arrays):
         data = self.experiment.data
-        return self.experiment.clients.score.evaluator(arrays, data.x_test, data.y_test).metrics[
-            "accuracy"
-        ]
+        scores = self.experiment.clients.score.evaluator(arrays, data.x_test, data.y_test)
+        return scores.metrics["accuracy"]
 
 
 def on_trace(tmp_path, *rows, **values):
