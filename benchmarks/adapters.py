@@ -29,10 +29,12 @@ COMPARED_EXAMPLES = 64
 
 
 def entrants(depths: list[int], deadlines_s: list[float]) -> Iterator[tuple[str, dict[str, Any]]]:
-    """`fedavg` gets a choice of deadlines, and `twin` its defaults."""
+    """`fedavg` gets a choice of deadlines and optimisers, and `twin` its defaults."""
     yield "twin", {"strategy": "twin"}
     kinds: dict[str, dict[str, Any]] = {"all layers": {}, "growth": {"start-width": 0.25}}
     kinds |= {f"{depth} layers": {"lora.layers": depth} for depth in depths}
+    kinds["SGD"] = {"optimiser": "sgd", "learning-rate": 0.2}
+    kinds["lower rate"] = {"learning-rate": 0.0015}
     for deadline_s in deadlines_s:
         for kind, keys in kinds.items():
             own = {"strategy": "fedavg", "deadline-s": deadline_s, **keys}

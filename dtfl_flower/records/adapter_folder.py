@@ -31,5 +31,5 @@ def write_adapter(experiment: Experiment, trained: Arrays, files: OwnFiles) -> N
         for path in sorted(filter(Path.is_file, Path(scratch).iterdir())):
             files.write(f"{ADAPTER}/{path.name}", path.read_bytes())
     schema = experiment.schema
-    if labels := schema.classes or [target.model_dump() for target in schema.targets]:
+    if labels := [*schema.classes, *(target.model_dump() for target in schema.targets)]:
         files.write(f"{ADAPTER}/{LABELS}", json.dumps(labels, indent=2).encode())
