@@ -30,7 +30,10 @@ CASES: dict[str, dict[str, Any]] = {
         "target-accuracy": 0.75,
     },
 }
-LEARNING_RATES = [0.005, 0.01, 0.02, 0.05, 0.1, 0.2]
+LEARNING_RATES = {
+    "two-classes": [0.005, 0.01, 0.02, 0.05, 0.1, 0.2],
+    "one-class": [0.01, 0.03, 0.1, 0.2, 0.3],
+}
 TUNING_SEEDS, SEEDS = [10, 11], [0, 1, 2]
 
 
@@ -68,14 +71,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data-dir", default="", help="holds Fashion-MNIST's files")
     parser.add_argument("--case", choices=list(CASES), default="one-class")
-    parser.add_argument("--rates", type=float, nargs="+", default=LEARNING_RATES)
+    parser.add_argument("--rates", type=float, nargs="+", help="to tune over")
     parser.add_argument("--clients", nargs="+", default=["scaffold", "plain"])
     arguments = parser.parse_args()
     rows = {}
     for client in arguments.clients:
         values = {"client": client, "strategy": "fedavg", "data-dir": arguments.data_dir}
         values |= CASES[arguments.case] | {"num-server-rounds": MOST_ROUNDS}
-        rate = values["learning-rate"] = tuned(values, arguments.rates)
+        rate = values["learning-rate"] = tuned(
+            values, arguments.rates or LEARNING_RATES[arguments.case]
+        )
         for seed in SEEDS:
             rows[client, rate, seed] = to_target(values | {"seed": seed})
     table = pd.DataFrame(rows).T.rename_axis(["client", "learning rate", "seed"])
