@@ -22,7 +22,7 @@ from dtfl_flower.config.learning import (
 from dtfl_flower.config.lora import LoraSettings
 from dtfl_flower.config.metrics import MetricSettings
 from dtfl_flower.config.migration import OLD_CLOCK, as_stored, upgraded
-from dtfl_flower.config.suited import with_suited_training
+from dtfl_flower.config.suited import SHORT_ROUNDS, with_suited_training
 from dtfl_flower.config.training import TrainingSettings
 from predictor.settings import PredictorSettings
 from simulation.conduct import ParticipantSettings
@@ -168,6 +168,7 @@ IMPLIED_KEYS = {
     "model",
     "optimiser",
     "learning-rate",
+    *SHORT_ROUNDS,
     *(key for preset in PRESETS.values() for key in preset),
 }
 """Their defaults follow from other keys."""

@@ -7,6 +7,8 @@ from dtfl_flower.config.learning import GRU, PRETRAINED
 
 LEARNING_RATES = {("", "adamw"): 0.001, (PRETRAINED, "adamw"): 0.003, (GRU, "sgd"): 1.0}
 """The defaults that differ from the key's own, by model ("" for any) and optimiser."""
+SHORT_ROUNDS = {"twin.min-work": 0.5, "twin.max-work": 1.0}
+"""For adapters. More steps in a round would save only transfers, which cost next to nothing."""
 
 
 def usual_optimiser(values: Mapping[str, Any]) -> str:
@@ -26,4 +28,6 @@ def with_suited_training(given: Mapping[str, Any]) -> dict[str, Any]:
     optimiser = str(values.setdefault("optimiser", usual_optimiser(values)))
     if rate := LEARNING_RATES.get((family, optimiser)) or LEARNING_RATES.get(("", optimiser)):
         values.setdefault("learning-rate", rate)
+    if family == PRETRAINED and values.get("strategy", "twin") in ("twin", "oracle"):
+        return SHORT_ROUNDS | values
     return values
