@@ -47,7 +47,7 @@ def scenarios(data: Path, out: Path) -> dict[str, dict[str, Any]]:
             "dataset": str(data / "shakespeare.csv.gz"),
             "task": "next-token",
             "client-column": "role",
-            "num-server-rounds": 150,
+            "num-server-rounds": 400,
             "evaluate-every": 50,
         },
     }
@@ -126,7 +126,8 @@ def plain_loop(experiment: dtfl.Experiment, shares: list[np.ndarray]) -> None:
     start, results = experiment.model.state_dict(), []
     for rows in shares:
         model.load_state_dict(start)
-        optimiser = torch.optim.SGD(model.parameters(), config.learning_rate)
+        kind = torch.optim.AdamW if config.optimiser == "adamw" else torch.optim.SGD
+        optimiser = kind(model.parameters(), config.learning_rate, weight_decay=0)
         for batch in torch.from_numpy(np.random.permutation(rows)).split(config.batch_size):
             optimiser.zero_grad()
             plain_loss(model(x[batch]), y[batch]).backward()

@@ -39,7 +39,8 @@ class DataSettings(Settings):
     text_column: str = ""
     """The column of text that the model reads. By default it is the only one with sentences."""
     text_length: int = Field(0, ge=0, le=2**16)
-    """The most tokens or characters in an example. 0 is 128 tokens, or 80 characters."""
+    """The most tokens or characters in an example. 0 is 128 tokens or 200 characters, or 40
+    characters for next-token prediction."""
     client_column: str = ""
     """The column, array or folder level that names each example's client. With it, `partition`
     defaults to `column`."""

@@ -5,7 +5,12 @@ from typing import Any
 
 from dtfl_flower.config.learning import GRU, PRETRAINED
 
-LEARNING_RATES = {("", "adamw"): 0.001, (PRETRAINED, "adamw"): 0.003, (GRU, "sgd"): 1.0}
+LEARNING_RATES = {
+    ("", "adamw"): 0.001,
+    (PRETRAINED, "adamw"): 0.003,
+    (GRU, "adamw"): 0.01,
+    (GRU, "sgd"): 1.0,
+}
 """The defaults that differ from the key's own, by model ("" for any) and optimiser."""
 SHORT_ROUNDS = {"twin.min-work": 0.5, "twin.max-work": 1.0}
 """For adapters. More steps in a round would save only transfers, which cost next to nothing."""
@@ -13,8 +18,8 @@ SHORT_ROUNDS = {"twin.min-work": 0.5, "twin.max-work": 1.0}
 
 def usual_optimiser(values: Mapping[str, Any]) -> str:
     """SCAFFOLD's controls are defined for SGD alone."""
-    is_pretrained = str(values.get("model")).startswith(PRETRAINED)
-    return "adamw" if is_pretrained and values.get("client") != "scaffold" else "sgd"
+    is_of_text = (model := str(values.get("model"))) == GRU or model.startswith(PRETRAINED)
+    return "adamw" if is_of_text and values.get("client") != "scaffold" else "sgd"
 
 
 def with_suited_training(given: Mapping[str, Any]) -> dict[str, Any]:

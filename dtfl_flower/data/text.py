@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dtfl_flower.config.learning import PRETRAINED, DataSettings
+from dtfl_flower.config.task_kinds import kind_of
 from dtfl_flower.data.census import MAX_CHARACTERS, Census, TextCensus
 from dtfl_flower.data.identifiers import has_identifying_title
 from dtfl_flower.data.preprocessing import require_room
@@ -23,7 +24,9 @@ if TYPE_CHECKING:
 TEXT_TITLES = ("text", "sentence", "content")
 SENTENCE_CHARACTERS = 20
 """A column whose distinct cells are shorter on average holds names or categories."""
-TOKENS, CHARACTERS = 128, 80
+TOKENS, CHARACTERS = 128, 200
+WINDOW = 40
+"""In characters, for next-token prediction. Short examples give a device more steps."""
 LONGEST_OF_GROUPS = (0.24, 0.47, 0.71, 0.94)
 """The quantiles of the lengths that 16 rows are padded to, in four groups of like length."""
 
@@ -98,7 +101,7 @@ def texts_of(table: "Table") -> list[str]:
 
 def example_length(settings: DataSettings, model: str) -> int:
     if not model.startswith(PRETRAINED):
-        return settings.text_length or CHARACTERS
+        return settings.text_length or (WINDOW if kind_of(settings) == "next-token" else CHARACTERS)
     from dtfl_flower.tasks.adapters.hub import longest_input
 
     if settings.text_length > (longest := longest_input(model)):

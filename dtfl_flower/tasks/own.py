@@ -18,6 +18,7 @@ from twins.base.arrays import Ints
 from twins.base.errors import InputError
 
 HOOKS = ("batches", "augment", "loss", "metrics", "optimiser")
+ROUNDING = 1e-5
 
 
 def with_own_parts(base: Task, own: Any, reference: str) -> Task:
@@ -94,7 +95,10 @@ class _Hooks:
         found = self._call("loss", answers, y)
         if not isinstance(found, Tensor) or found.shape[:1] != answers.shape[:1]:
             raise self._fault("loss", 'must return one for each example, as reduction="none" does')
-        return found.reshape(len(found), -1).mean(1)
+        found = found.reshape(len(found), -1).mean(1)
+        if (found < -ROUNDING).any():  # Strategies rank devices by their losses.
+            raise self._fault("loss", "must not be negative; add a constant")
+        return found
 
     def stacked_loss(self, answers: Tensor, y: Tensor) -> Tensor:
         """Many devices' batches go through the loss as one, so it must not mix their examples."""

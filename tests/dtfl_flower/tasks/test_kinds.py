@@ -154,6 +154,7 @@ def test_the_example_task_stops_at_its_own_metric(tmp_path):
         ({"loss": functional.cross_entropy}, "one for each example"),
         ({"loss": lambda outputs, y: outputs.softmax(0)[:, 0]}, "each example alone"),
         ({"batches": lambda y, size, rng: [[len(y)]]}, "positions in y"),
+        ({"loss": lambda outputs, y: -outputs.square()}, "not be negative"),
         ({"batches": lambda y, size, rng: []}, "positions in y"),
         ({"augment": lambda x, y, rng: x}, "the tensors x and y"),
         ({"metrics": lambda outputs, y: 1 / 0}, "metrics method .* failed"),
