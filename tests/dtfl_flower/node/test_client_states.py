@@ -28,6 +28,7 @@ def outcomes(run, device):
     return run.clients.outcome[run.clients.device == device].tolist()
 
 
+@pytest.mark.slow
 def test_real_nodes_agree_with_a_simulation_through_losses_restarts_and_a_step_back(
     nodes, tmp_path
 ):
@@ -56,6 +57,7 @@ def interrupt():
     raise KeyboardInterrupt
 
 
+@pytest.mark.slow
 def test_the_flower_engine_equals_the_batched_one(nodes, tmp_path, monkeypatch):
     """A simulated device's state travels with its work, so its node stores nothing."""
 
