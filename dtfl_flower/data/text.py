@@ -1,5 +1,6 @@
 """Finds a table's column of text, and turns it into the ids of characters or tokens."""
 
+import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -58,10 +59,9 @@ def text_table(inputs: "NDArray[Any] | Table", wanted: str, source: str) -> "Tab
     long = [name for name, length in lengths.items() if length >= SENTENCE_CHARACTERS]
     if len(found := titled or long or list(lengths)) == 1:
         return inputs.only(found)
-    raise DataError(
-        f"{source}: cannot tell which of {listed(found or inputs.columns)} is the text; "
-        "set text-column"
-    )
+    if not found:
+        raise DataError(f"{source}: none of {listed(inputs.columns)} holds text; set text-column")
+    raise DataError(f"{source}: cannot tell which of {listed(found)} is the text; set text-column")
 
 
 def _as_table(texts: NDArray[Any], source: str) -> "Table":
@@ -96,6 +96,7 @@ def with_text_only(found: Examples, settings: DataSettings) -> Examples:
 def texts_of(table: "Table") -> list[str]:
     (cells,) = table.columns.values()
     texts, codes = cells.spellings
+    texts = [unicodedata.normalize("NFC", text) for text in texts]  # Some systems part accents.
     return [texts[code] for code in codes[table.rows].tolist()]
 
 

@@ -64,6 +64,7 @@ def test_a_text_is_held_out_whole_and_its_windows_keep_their_client(tmp_path):
     ("table", "keys", "message"),
     [
         (REVIEWS.assign(reply=REVIEWS.Review), {}, "which of review, reply is the text"),
+        (REVIEWS[["label"]].assign(text=""), {}, "none of text holds text"),
         (REVIEWS, {"text_column": "reveiw"}, "did you mean 'review'"),
         (REVIEWS, {"input_columns": "shop"}, "set text-column instead"),
         (REVIEWS, {"task": "next-token", "label_column": "label"}, "label-column: next-token"),
@@ -81,3 +82,8 @@ def test_a_clients_name_may_be_wrapped_but_may_not_swallow_rows(tmp_path):
     assert wrapped.owners.names == ["far north", "south"]
     with pytest.raises(InputError, match=r"row 2, column shop.*line break"):
         loaded(tmp_path, REVIEWS.replace("north", "north,fine,good\n3,north"), **keys)
+
+
+def test_an_accent_is_one_character_however_it_is_stored(tmp_path):
+    table = REVIEWS.assign(Review=["caf\u00e9", "cafe\u0301"] * 5)
+    assert loaded(tmp_path, table, text_column="review").schema.text.characters == "acf\u00e9"
