@@ -81,6 +81,16 @@ class Estimator:
     def samples(self, devices: Ints) -> Floats:
         return self.twins.estimate("samples", devices, UNKNOWN_SAMPLES).round()
 
+    def fullness(self, devices: Ints) -> Floats:
+        """Return how much each one's step teaches, up to 1 for half of a usual batch or more.
+
+        A device with a handful of examples is quick, but only learns those by heart."""
+        samples = self.samples(devices)
+        batches = np.minimum(samples, self.policy.batch_size)
+        # The median keeps one device's claim from making all the others count for little.
+        usual = np.average(batches, weights=samples.clip(max=10 * np.median(samples)))
+        return np.minimum(1, 2 * batches / usual)
+
     def nominal_steps(self, devices: Ints) -> Ints:
         """Return the steps in `local-epochs`, as a column."""
         return self._steps_in_epochs(self.samples(devices)[:, None])

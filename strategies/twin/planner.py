@@ -259,7 +259,8 @@ class TwinPlanner(Planner):
         if self.fixed_deadline_s:
             return self.fixed_deadline_s
         places, job_s = self._places(outlook), self._average_job_s(outlook)
-        quick_s = np.quantile(outlook.lead_s + job_s, self._pace.deadline_quantile)
+        telling = self.estimator.fullness(outlook.devices) == 1
+        quick_s = np.quantile((outlook.lead_s + job_s)[telling], self._pace.deadline_quantile)
         light_s = LIGHT_WORK_SLACK * self._lightest(outlook, np.inf).total_s
         light_s = np.sort(outlook.lead_s + np.maximum(light_s, LEAD_SLACK * outlook.lead_s), None)
         usual_s = light_s[light_s <= OUTLIER_FACTOR * light_s[(len(light_s) - 1) // 2]]
@@ -316,6 +317,7 @@ class TwinPlanner(Planner):
             server_round,
             outlook.devices,
             lightest.turnaround_s[:, 0] ** -self._pace.speed_priority,
+            self.estimator.fullness(outlook.devices),
             rng,
         )
         order = order[eligible[order] & ~np.isin(order, seats.rows)]

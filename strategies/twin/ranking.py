@@ -20,11 +20,18 @@ class Ranking:
         return server_round - np.array([self.last_round.get(d, -np.inf) for d in devices.tolist()])
 
     def order(
-        self, server_round: int, devices: Ints, merit: Floats, rng: np.random.Generator
+        self,
+        server_round: int,
+        devices: Ints,
+        merit: Floats,
+        fullness: Floats,
+        rng: np.random.Generator,
     ) -> Ints:
-        """Return positions in `devices`, best first. Devices never invited lead, by merit."""
+        """Return positions in `devices`, best first. Devices never invited lead, by merit,
+        unless they hold too few examples to fill a step."""
         loss = np.array([self.loss.get(device, np.nan) for device in devices.tolist()])
-        absence = self.absence(server_round, devices)
+        absence, merit = self.absence(server_round, devices), merit * fullness
+        absence = np.where(fullness < 1, np.minimum(absence, server_round), absence)
         typical = np.nanmedian(loss) if not np.isnan(loss).all() else 1.0
         # Bounded, so that no report can buy a place in every round.
         relative = np.nan_to_num(loss / max(typical, 1e-9), nan=1.0).clip(0.5, 2)
