@@ -9,7 +9,7 @@ from typing import Any
 
 from dtfl_flower import PACKAGES
 from dtfl_flower.config.learning import PRETRAINED
-from twins.base.errors import InputError
+from twins.base.errors import InputError, users_code
 
 BUNDLE_HINT = (
     ". Under flwr run, a module of your own reaches the server and the nodes only if "
@@ -29,7 +29,7 @@ def references_in(values: Mapping[str, Any]) -> dict[str, str]:
         for key, value in values.items()
         if isinstance(value, str)
         and is_reference(value)
-        and not key.endswith(("-column", "-columns", "classes"))
+        and not key.endswith(("-column", "-columns", "classes", "metric"))
     }
 
 
@@ -48,3 +48,10 @@ def load_callable(key: str, reference: str) -> Callable[..., Any]:
     if not callable(found):
         raise InputError(f"{key}: {reference!r} is not callable")
     return found
+
+
+def called(key: str, reference: str) -> Any:
+    """Return what the callable returns without arguments."""
+    factory = load_callable(key, reference)
+    with users_code(f"{key}: calling {reference!r}"):
+        return factory()

@@ -3,7 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from dtfl_flower.config.learning import GRU, PRETRAINED
+from dtfl_flower.config.learning import GRU, PRETRAINED, DataSettings
+from dtfl_flower.config.references import is_reference
+from dtfl_flower.config.task_kinds import kind_of
 
 LEARNING_RATES = {
     ("", "adamw"): 0.001,
@@ -24,10 +26,12 @@ def usual_optimiser(values: Mapping[str, Any]) -> str:
 
 def with_suited_training(given: Mapping[str, Any]) -> dict[str, Any]:
     values = dict(given)
-    if values.get("task") == "next-token":
-        values.setdefault("model", GRU)
+    task, dataset = str(values.get("task", "auto")), str(values.get("dataset"))
+    if "model" not in values and kind_of(DataSettings(task=task)) == "next-token":
+        values["model"] = GRU
     model = str(values.get("model"))
-    if model == GRU and values.get("task", "auto") == "auto" and not values.get("label-column"):
+    has_labels = values.get("label-column") or is_reference(dataset) or dataset.endswith(".npz")
+    if model == GRU and task == "auto" and not has_labels:
         values["task"] = "next-token"
     family = PRETRAINED if model.startswith(PRETRAINED) else model
     optimiser = str(values.setdefault("optimiser", usual_optimiser(values)))

@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 from dtfl_flower.config.learning import GRU, KINDS, PRETRAINED, DataSettings, Kind
-from dtfl_flower.config.references import is_reference, load_callable
+from dtfl_flower.config.references import called, is_reference, load_callable
 from twins.base.errors import InputError
 
 
@@ -31,10 +31,8 @@ def own_task(reference: str) -> Any:
 
 @lru_cache(maxsize=1)
 def _made(reference: str, factory: Callable[[], Any]) -> Any:
-    try:
-        return factory()
-    except Exception as error:
-        raise InputError(f"task: calling {reference!r} failed ({error!r})") from error
+    """The `factory` is part of the key, as a notebook may define it anew."""
+    return called("task", reference)
 
 
 def reads_text(settings: DataSettings, model: str) -> bool:

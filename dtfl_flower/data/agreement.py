@@ -56,6 +56,9 @@ def agree(censuses: Mapping[str, Census], task: TaskSettings, model: str, source
     label = _favourite(labels, voters, lambda each, choice: each.label == choice)
     voters = [each for each in voters if each.label in ("", label)]
     if writers := [each for each in voters if each.text]:
+        titles = {id(each): each.text.column for each in writers if each.text}
+        title = _favourite(titles.values(), writers, lambda each, own: titles[id(each)] == own)
+        writers = [each for each in writers if titles[id(each)] == title]
         length, meaning = example_length(task, model), _outputs(writers, task, source)
         text = agreed_text(writers, model, length)
         return Schema(input_shape=(length,), label=label, text=text, ids=True, **meaning)

@@ -10,7 +10,8 @@ from dtfl_flower.config.references import is_reference
 from dtfl_flower.data.preprocessing import Inputs
 from dtfl_flower.data.schema import Schema, declared_classes
 from dtfl_flower.data.targets import scaled_targets
-from dtfl_flower.data.text import Encoder, text_table, texts_of
+from dtfl_flower.data.text import Encoder, composed, strings_in, texts_of
+from simulation.tables.errors import DataError
 from twins.base.arrays import Ints
 from twins.base.errors import InputError
 
@@ -59,10 +60,14 @@ def declared_schema(task: TaskSettings, model: str) -> Schema:
 
 
 def texts_in(examples: "NDArray[Any] | Table", schema: Schema, source: str) -> list[str]:
-    """A table that lacks the run's column of text may have its own under another title."""
-    usual = schema.text.column if schema.text else ""
-    wanted = usual if usual in getattr(examples, "columns", ()) else ""
-    return texts_of(text_table(examples, wanted, source))
+    """Bare strings are taken as they are, whereas a table's cells lose their outer spaces."""
+    if isinstance(examples, np.ndarray):
+        return composed(strings_in(examples, source))
+    column = schema.text.column if schema.text else ""
+    if column not in examples.columns:
+        cause = f"it lacks the column {column}"
+        raise DataError(f"{source}: {cause}", cause)
+    return texts_of(examples.only([column]))
 
 
 def prepared(examples: "NDArray[Any] | Table", schema: Schema, model: str, source: str) -> Inputs:

@@ -117,12 +117,16 @@ class Schema(Stated):
             return f"its label is the column {census.label}, but the run's is {self.label}"
         if bool(self.text) != bool(census.text):
             return "it and the run differ in whether they read text"
+        if self.text and census.text and census.text.column != self.text.column:
+            return (
+                f"its text is the column {census.text.column}, but the run's is {self.text.column}"
+            )
         if cause := "" if self.text else input_misfit(self.columns, self.input_shape, census):
             return cause
         if self.targets:
             return target_misfit(len(self.targets), census)
         if census.targets:
-            return f"{label_place(census.label)} holds measurements, not classes; set task"
+            return f"{label_place(census.label)} looks like measurements, but the run has classes"
         numbers = zip(census.classes, class_numbers(census.classes, self.classes), strict=True)
         if unknown := [str(label) for label, number in numbers if number < 0]:
             return (

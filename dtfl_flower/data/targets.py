@@ -39,14 +39,15 @@ def are_measurements(labels: NDArray[Any], title: str = "", is_table: bool = Tru
     values, counts = np.unique(labels, return_counts=True)
     if (fractions := values % 1 != 0).any():
         return (~fractions).sum() > FEW_CLASSES or counts[fractions].sum() > SLIPS * len(labels)
-    if not len(values) or "class" in title.lower().split("_"):
+    if not (len(values) and is_table) or "class" in title.lower().split("_"):
         return False
-    span, is_numbered = values[-1] - values[0] + 1, values[0] in (0, 1)
-    if len(labels) < 3 * len(values) and span > FEW_CLASSES:  # Classes would recur.
-        return len(values) > FEW_CLASSES / 4 and not (
-            is_numbered and len(values) == span < len(labels)
-        )
-    return len(values) > FEW_CLASSES and is_table and _lie_along_a_scale(values, counts)
+    span = values[-1] - values[0] + 1
+    if len(labels) >= 3 * len(values) or span <= FEW_CLASSES:
+        return len(values) > FEW_CLASSES and _lie_along_a_scale(values, counts)
+    # They hardly recur. So do a few examples of many classes, but those spread evenly from 0.
+    gap = span / len(values)
+    is_even = gap < 4 and values[0] <= 1 + 6 * gap and labels.mean() > values[-1] / 3
+    return len(values) > FEW_CLASSES / 4 and not (is_even and len(values) < len(labels))
 
 
 def _lie_along_a_scale(values: Floats, counts: Ints) -> bool:

@@ -14,7 +14,7 @@ from dtfl_flower.data.census import MAX_CHARACTERS, Census, TextCensus
 from dtfl_flower.data.identifiers import has_identifying_title
 from dtfl_flower.data.preprocessing import require_room
 from dtfl_flower.data.schema import Schema, TextFormat
-from dtfl_flower.data.sources.columns import NOTES, Examples, find_column, listed
+from dtfl_flower.data.sources.columns import LABEL_COLUMNS, NOTES, Examples, find_column, listed
 from dtfl_flower.tasks.tokens import FIRST_CHARACTER, NO_TARGET, NO_TOKEN, START, UNKNOWN
 from simulation.tables.errors import DataError
 from twins.base.arrays import Ints
@@ -64,17 +64,21 @@ def text_table(inputs: "NDArray[Any] | Table", wanted: str, source: str) -> "Tab
     raise DataError(f"{source}: cannot tell which of {listed(found)} is the text; set text-column")
 
 
-def _as_table(texts: NDArray[Any], source: str) -> "Table":
-    import pandas as pd
-
-    from dtfl_flower.data.table import Table
-
+def strings_in(texts: NDArray[Any], source: str) -> list[str]:
     if texts.dtype.kind != "U" or texts.size != len(np.atleast_1d(texts)):
         raise DataError(
             f"{source}: the model or task reads text, so it needs a table with a column of text, "
             "or one string for each example"
         )
-    return Table.from_frame(pd.DataFrame({TEXT_TITLES[0]: texts.reshape(-1)}), source)
+    return list(texts.reshape(-1).tolist())
+
+
+def _as_table(texts: NDArray[Any], source: str) -> "Table":
+    import pandas as pd
+
+    from dtfl_flower.data.table import Table
+
+    return Table.from_frame(pd.DataFrame({TEXT_TITLES[0]: strings_in(texts, source)}), source)
 
 
 def with_text_only(found: Examples, settings: DataSettings) -> Examples:
@@ -88,6 +92,10 @@ def with_text_only(found: Examples, settings: DataSettings) -> Examples:
         kept["x_test"] = text_table(found["x_test"], name, source)
     others = [each for each in getattr(found["x_train"], "columns", ()) if each != name]
     unread = f" The model does not read {listed(others)}." if others else ""
+    if labels := [
+        each for each in others if each in LABEL_COLUMNS and kind_of(settings) == "next-token"
+    ]:
+        unread += f' To predict that, set label-column = "{labels[0]}".'
     return (
         found | kept | {NOTES: [*found.get(NOTES, ()), f"The text is the column {name}.{unread}"]}
     )
@@ -96,8 +104,12 @@ def with_text_only(found: Examples, settings: DataSettings) -> Examples:
 def texts_of(table: "Table") -> list[str]:
     (cells,) = table.columns.values()
     texts, codes = cells.spellings
-    texts = [unicodedata.normalize("NFC", text) for text in texts]  # Some systems part accents.
-    return [texts[code] for code in codes[table.rows].tolist()]
+    return composed([texts[code] for code in codes[table.rows].tolist()])
+
+
+def composed(texts: list[str]) -> list[str]:
+    """Some systems store an accent apart from its letter."""
+    return [unicodedata.normalize("NFC", text) for text in texts]
 
 
 def example_length(settings: DataSettings, model: str) -> int:
@@ -107,6 +119,8 @@ def example_length(settings: DataSettings, model: str) -> int:
 
     if settings.text_length > (longest := longest_input(model)):
         raise DataError(f"text-length: {model} takes at most {longest:,} tokens")
+    if 0 < settings.text_length <= (marks := _tokenizer(model).num_special_tokens_to_add()):
+        raise DataError(f"text-length: must be above {marks}, as {model} adds so many tokens")
     return settings.text_length or min(TOKENS, longest)
 
 

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from flwr.app import ConfigRecord, Message, RecordDict
@@ -83,7 +83,10 @@ class AdmittingChannel(LiveChannel):
         """Hold the nodes to a schema that is settled already, or to having no data of their own."""
         self.schema, self._decided = schema, True
         self._told = ConfigRecord({"schema": schema.model_dump_json()}) if schema else None
-        for node in list(self._holdings):
+        for node, own in list(self._holdings.items()):
+            if schema and schema.classes and own.census and own.census.targets:
+                # With another stamp it is asked again, now that the kind of task is known.
+                self._holdings[node] = replace(own, stamp=f"{own.stamp}?")
             self._judge(node)
 
     @property
@@ -114,6 +117,8 @@ class AdmittingChannel(LiveChannel):
             else:
                 known, wanted = self._holdings.get(node, _Holding()), self._wants_census()
                 record = ConfigRecord({"stamp": known.stamp, "census": wanted})
+                if self.schema:  # Few labels may look like another kind than all of them did.
+                    record["kind"] = self.schema.kind
                 if wanted:  # Reading the data may take long.
                     message.metadata.ttl = max(self._settings.wait_s, UNTIMED_PATIENCE_S)
             if record:

@@ -14,8 +14,9 @@ from twins.base.folders import visible_files
 
 DATA = "dtfl-data"
 """The record. With work, it holds the run's `schema`. With a query, it holds the `stamp` of the
-data that the server knows, and whether the server wants a `census` of any other. The answer has
-the present `stamp`, and then that `census` or the `fault` that prevents one."""
+data that the server knows, and whether the server wants a `census` of any other, under the
+`kind` of task if that is settled. The answer has the present `stamp`, and then
+that `census` or the `fault` that prevents one."""
 
 
 def holding_mod(message: Message, context: Context, call_next: ClientAppCallable) -> Message:
@@ -26,7 +27,7 @@ def holding_mod(message: Message, context: Context, call_next: ClientAppCallable
     if "stamp" in asked and source and reply.has_content():
         said: dict[str, Any] = {"stamp": stamp_of(source)}
         if asked["census"] and asked["stamp"] != said["stamp"]:
-            said |= _census(source, context)
+            said |= _census(source, context, str(asked.get("kind", "")))
         reply.content[DATA] = ConfigRecord(said)
     return reply
 
@@ -46,11 +47,12 @@ def stamp_of(source: str) -> str:
     return hashlib.sha256(ascii(versions).encode()).hexdigest() if versions else uuid.uuid4().hex
 
 
-def _census(source: str, context: Context) -> dict[str, str]:
+def _census(source: str, context: Context, kind: str) -> dict[str, str]:
     from dtfl_flower.config.schema import config_from_flower
     from dtfl_flower.node.own_data import census_of
 
     config = config_from_flower(context.run_config)
+    config = config.model_copy(update={"task": kind or config.task})
     try:
         return {"census": census_of(source, config, config.model).model_dump_json()}
     except InputError as error:

@@ -102,7 +102,10 @@ def _read(source: str, task: TaskSettings, model: str, rules: int) -> _Held:
     found, classes = _numbered(found, task) if kind == "classification" else (found, [])
     if not len(found["y_train"]):
         raise DataError("holds no labelled examples")
-    examples = found if "x_test" in found else hold_out(found, HELD_OUT_EVERY)
+    every = HELD_OUT_EVERY
+    if kind == "regression":  # No score of fewer measurements may leave.
+        every = min(every, max(2, len(found["y_train"]) // FEWEST_ROWS))
+    examples = found if "x_test" in found else hold_out(found, every)
     return _Held(examples, kind, classes, kept, unlabelled)
 
 

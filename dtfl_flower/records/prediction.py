@@ -132,5 +132,5 @@ def write_predictions(table: pd.DataFrame, out: Path) -> None:
         table[name] = table[name].map(lambda cell: as_text(str(cell)))
     with replacing(out) as scratch:
         table.rename(columns=as_text).to_csv(
-            scratch, index=False, float_format="%.7g", errors="backslashreplace"
+            scratch, index=False, float_format="%.14g", errors="backslashreplace"
         )

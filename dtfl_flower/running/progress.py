@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from dtfl_flower.config.idle_keys import idle_keys
+from dtfl_flower.config.learning import PRETRAINED
 from dtfl_flower.config.metrics import Metric
 from dtfl_flower.config.schema import DEFAULTS, Config
 from dtfl_flower.records.coverage import Coverage
@@ -96,7 +97,9 @@ def closing_lines(run: Run) -> str:
         lines.append("The model has diverged. Try a lower learning-rate.")
     lines += _on_devices(summary, metric)
     if (width := summary.get("model_width", 1)) < 1:
-        lines.append(f"The run ended with {width:.0%} of the model's width in use.")
+        adapted = str(run.config["model"]).startswith(PRETRAINED)
+        whole = "the adapted layers" if adapted else "the model's width"
+        lines.append(f"The run ended with {width:.0%} of {whole} in use.")
     return "\n".join([*lines, *_omissions(summary), f"Results: {run.folder}"])
 
 

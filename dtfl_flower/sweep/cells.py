@@ -10,6 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
+from dtfl_flower.config.conflicts import require_fit
 from dtfl_flower.config.idle_keys import idle_keys
 from dtfl_flower.config.learning import BUILT_IN_DATASETS, BUILT_IN_MODELS, PRETRAINED
 from dtfl_flower.config.metrics import AUTO, METRICS
@@ -26,6 +27,7 @@ from dtfl_flower.config.schema import (
     require_files,
     suggestion,
 )
+from dtfl_flower.config.task_kinds import kind_of
 from dtfl_flower.sweep.inputs import input_digests
 from dtfl_flower.sweep.spec import Axes, Sweep
 from twins.base.errors import InputError
@@ -163,6 +165,7 @@ def _require_runnable(config: Config) -> None:
             raise InputError(f"{key}: workers cannot import {name!r}; move it to a module")
         load_callable(key, name)
     require_strategy(config.strategy)
+    require_fit(config, kind_of(config))
     is_named = is_reference(config.model) or config.model.startswith(PRETRAINED)
     if config.model not in BUILT_IN_MODELS and not is_named:
         hint = suggestion(config.model, BUILT_IN_MODELS)

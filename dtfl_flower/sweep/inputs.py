@@ -7,6 +7,7 @@ import zipfile
 from functools import lru_cache
 from pathlib import Path
 
+from dtfl_flower.config.learning import PRETRAINED
 from dtfl_flower.config.references import references_in
 from dtfl_flower.config.schema import Values
 from dtfl_flower.config.user_code import code_digest
@@ -28,6 +29,8 @@ def input_digests(values: Values) -> dict[str, str]:
     paths = input_paths(values)
     if values["dataset"] == "digits" or "dataset" in paths:
         paths.pop("data-dir", None)  # These never read it.
+    if (base := Path(values["model"].removeprefix(PRETRAINED))).is_absolute():
+        paths["model"] = base
     files = {
         key: _folder_digest(path, patterns.get(key, "*")) if path.is_dir() else _file_digest(path)
         for key, path in paths.items()

@@ -15,7 +15,7 @@ from dtfl_flower.tasks.optimisers import own_optimiser
 from dtfl_flower.tasks.scores import ClassScores, OwnScores
 from dtfl_flower.tasks.task import Task, objective_of
 from twins.base.arrays import Ints
-from twins.base.errors import InputError
+from twins.base.errors import InputError, users_code
 
 HOOKS = ("batches", "augment", "loss", "metrics", "optimiser")
 ROUNDING = 1e-5
@@ -55,10 +55,8 @@ class _Hooks:
     is_loss_tried: bool = False
 
     def _call(self, hook: str, *arguments: Any, then: Callable[[Any], Any] = lambda x: x) -> Any:
-        try:
+        with users_code(f"task: the {hook} method of {self.reference!r}"):
             return then(getattr(self.own, hook)(*arguments))
-        except Exception as error:  # A user's code may raise anything.
-            raise self._fault(hook, f"failed ({error!r})") from error
 
     def _fault(self, hook: str, cause: str) -> InputError:
         return InputError(f"task: the {hook} method of {self.reference!r} {cause}")
@@ -88,6 +86,10 @@ class _Hooks:
             case (Tensor() as new_x, Tensor() as new_y) if (
                 new_x.shape == x.shape and new_y.shape[:1] == y.shape[:1]
             ):
+                if (new_y.shape, new_y.dtype) != (y.shape, y.dtype) and not hasattr(
+                    self.own, "loss"
+                ):
+                    raise self._fault("augment", "changes the form of y, so it needs a loss too")
                 return new_x.to(x.dtype), new_y
         raise self._fault("augment", "must return the tensors x and y, with x in the same shape")
 
@@ -104,6 +106,8 @@ class _Hooks:
         """Many devices' batches go through the loss as one, so it must not mix their examples."""
         flat_answers, flat_y = answers.flatten(0, 1), y.flatten(0, 1)
         found = self.loss(flat_answers, flat_y)
+        if answers.requires_grad and not found.requires_grad:
+            raise self._fault("loss", "must have a gradient")
         if not self.is_loss_tried and len(found) > 1:
             self.is_loss_tried = True
             alone = torch.cat([self.loss(flat_answers[[at]], flat_y[[at]]) for at in (0, -1)])
@@ -119,6 +123,8 @@ class _Hooks:
 
     def optimiser(self, parameters: list[Tensor], learning_rate: float) -> torch.optim.Optimizer:
         found = self._call("optimiser", parameters, learning_rate)
-        if not isinstance(found, torch.optim.Optimizer):
-            raise self._fault("optimiser", "must return a torch.optim.Optimizer")
+        if not isinstance(found, torch.optim.Optimizer) or isinstance(found, torch.optim.LBFGS):
+            raise self._fault(
+                "optimiser", "must return a torch.optim.Optimizer that needs no closure"
+            )
         return found

@@ -17,6 +17,7 @@ from strategies.submodels.layout import ModelLayout
 from strategies.submodels.masks import Mask
 from strategies.submodels.vectors import Vectors
 from twins.base.arrays import Arrays
+from twins.base.errors import users_code
 
 
 class ClientStates(Part):
@@ -117,7 +118,8 @@ class ClientStates(Part):
         own = defaultdict(self._zeros, {name: v.copy() for name, v in self.own.items()})
         before = whole.joined(model)
         turn = ServerTurn(whole.joined(start), before.copy(), own, sums, examples, fleet)
-        self._algorithm.aggregate(turn)
+        with users_code("client: its aggregate"):
+            self._algorithm.aggregate(turn)
         self.own = {
             name: as_vector(f"the server's state {name!r}", values, whole.size)
             for name, values in turn.state.items()

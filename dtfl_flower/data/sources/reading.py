@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from dtfl_flower.config.cache import cache_dir
 from dtfl_flower.config.leaf_folders import leaf_splits
 from dtfl_flower.config.learning import BUILT_IN_DATASETS, TABLE_SUFFIXES, DataSettings
-from dtfl_flower.config.references import is_reference, load_callable
+from dtfl_flower.config.references import called, is_reference
 from dtfl_flower.config.schema import suggestion
 from dtfl_flower.config.task_kinds import kind_of
 from dtfl_flower.data.preprocessing import with_gaps
@@ -140,11 +140,7 @@ def _read_digits() -> Arrays:
 
 
 def _call_loader(reference: str) -> Mapping[str, Any]:
-    loader = load_callable("dataset", reference)
-    try:
-        result = loader()
-    except Exception as error:
-        raise InputError(f"dataset: calling {reference!r} failed ({error!r})") from error
+    result = called("dataset", reference)
     if isinstance(result, tuple | list) and len(result) in (2, 4):
         return dict(zip(ARRAY_NAMES, result, strict=False))
     if is_dataclass(result):
@@ -170,6 +166,8 @@ def _named(found: Mapping[str, Any], settings: DataSettings) -> Examples:
             if part in given:
                 raise InputError(f"{source} holds {'_'.join(part)} twice, among {held}")
             given[part] = found[name]
+    if kind_of(settings) == "next-token":  # It needs no labels.
+        given |= {("y", n): np.zeros(len(x), int) for (p, n), x in given.items() if p == "x"}
     # A pair is a split whatever its name, but a lone `y_names` is not.
     names = sorted({n for _, n in given if split_of(n) or {("x", n), ("y", n)} <= given.keys()})
     splits, notes = choose_splits(names, source)
@@ -183,7 +181,8 @@ def _named(found: Mapping[str, Any], settings: DataSettings) -> Examples:
     if client:
         chosen[CLIENTS] = found[client]
     arrays = {n: as_array(v, f"{source}: {n}") for n, v in chosen.items() if not n.startswith("x_")}
-    return chosen | arrays | {NOTES: notes}
+    titles = [str(title) for title in getattr(chosen["y_train"], "columns", ())]
+    return chosen | arrays | {NOTES: notes} | ({LABEL: ", ".join(titles)} if titles[1:] else {})
 
 
 def as_inputs(values: Any, source: str) -> "NDArray[Any] | Table":

@@ -12,9 +12,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from dtfl_flower.config.learning import PRETRAINED
 from twins.base.errors import InputError
 
-PREFIX = "hf:"
 CONFIG = "config.json"
 FILES = ["*.json", "*.txt", "*.model", "model.safetensors", "model-*.safetensors"]
 ANSWER_S = 10.0
@@ -24,7 +24,7 @@ UNSTATED_LENGTH = 1_000_000
 
 def source_of(model: str) -> str:
     """Return the folder or the name on the Hub."""
-    return model.removeprefix(PREFIX)
+    return model.removeprefix(PRETRAINED)
 
 
 @contextmanager

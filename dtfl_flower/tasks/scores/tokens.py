@@ -6,9 +6,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from dtfl_flower.tasks.scores.scores import Figures, Scores, Sums, ratio
+from dtfl_flower.tasks.tokens import NO_TARGET
 from twins.base.arrays import Shape
 
-PADDING = -100
 COUNT, CORRECT, LOSSES = "tokens", "token-correct", "token-losses"
 MOST_POSITIONS = 2**20
 
@@ -29,9 +29,9 @@ class TokenScores(Scores):
 
     def sums(self, answers: Tensor, y: Tensor, pooled: str = "") -> Sums:
         logits, tokens = answers.flatten(0, 1), y.flatten().to(answers.device)
-        losses = functional.cross_entropy(logits, tokens, ignore_index=PADDING, reduction="none")
+        losses = functional.cross_entropy(logits, tokens, ignore_index=NO_TARGET, reduction="none")
         terms = {
-            COUNT: tokens != PADDING,
+            COUNT: tokens != NO_TARGET,
             CORRECT: logits.argmax(1) == tokens,
             LOSSES: losses.double(),
         }

@@ -1,6 +1,6 @@
 """Finds the client algorithm that the settings name."""
 
-from dtfl_flower.config.references import load_callable
+from dtfl_flower.config.references import called
 from dtfl_flower.config.training import TrainingSettings
 from dtfl_flower.tasks.optimisers import local_optimiser
 from dtfl_flower.tasks.task import Task
@@ -13,7 +13,7 @@ def algorithm_of(settings: TrainingSettings) -> ClientAlgorithm | None:
     """Return None for `plain`, which needs none of the machinery."""
     if (name := settings.client) == "plain":
         return None
-    found = Scaffold() if name == "scaffold" else load_callable("client", name)()
+    found = Scaffold() if name == "scaffold" else called("client", name)
     if not isinstance(found, ClientAlgorithm):
         raise InputError(f"client: {name!r} returned {type(found).__name__}, not a ClientAlgorithm")
     for field in ("keeps", "receives", "sends"):

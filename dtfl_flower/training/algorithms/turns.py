@@ -13,7 +13,7 @@ from strategies.submodels.padding import Padding
 from strategies.submodels.policy import SubModel
 from strategies.submodels.vectors import Vectors
 from twins.base.arrays import Arrays, Shape
-from twins.base.errors import InputError
+from twins.base.errors import InputError, users_code
 
 
 def _read_only(vector: Vector) -> Vector:
@@ -60,7 +60,9 @@ class Turns:
         turn = DeviceTurn(start, received, state, learning_rate)
         self._turns[row] = turn, vectors, whole
         job = replace(job, proximal_mu=job.proximal_mu + algorithm.proximal_mu)
-        if (correction := algorithm.correction(turn)) is None:
+        with users_code("client: its correction"):
+            correction = algorithm.correction(turn)
+        if correction is None:
             return job
         parts = vectors.split(as_vector("the correction", correction, vectors.size))
         return replace(job, correction=padding.expand(model.arrays | parts) if padding else parts)
@@ -71,7 +73,8 @@ class Turns:
         if not steps:
             return Parcel(records, whole)
         with np.errstate(invalid="ignore", over="ignore"):  # The server judges what diverges.
-            records = algorithm.finish(turn, _read_only(vectors.joined(trained)), steps) or {}
+            with users_code("client: its finish"):
+                records = algorithm.finish(turn, _read_only(vectors.joined(trained)), steps) or {}
         for field, found in (("sends", records), ("keeps", turn.state)):
             names = getattr(algorithm, field)
             if not isinstance(found, Mapping) or found.keys() != set(names):

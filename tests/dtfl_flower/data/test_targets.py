@@ -29,6 +29,8 @@ CLASSES = {
     "letters": lambda rng: rng.integers(1, 27, 2000),
     "a hundred": lambda rng: np.arange(5000) % 100,
     "a hundred, drawn": lambda rng: rng.integers(0, 100, 1000),
+    "a node's few of many": lambda rng: rng.integers(0, 30, 60),
+    "fewer than classes": lambda rng: rng.integers(0, 100, 70),
     "uneven": lambda rng: rng.choice(60, 20000, p=rng.dirichlet(np.ones(60))),
     "some of them": lambda rng: rng.choice(rng.choice(100, 25, replace=False), 2000),
     "codes": lambda rng: rng.choice(rng.integers(1000, 99999, 40), 2000),

@@ -72,6 +72,8 @@ def test_a_pruned_gru_learns_a_pattern_and_resumes(tmp_path):
     assert whole.summary["final_metric"] < 1.5
     found = whole.predict(["abcdab", "abc", "dcba", ""])
     assert found.prediction.tolist()[:2] + found.prediction.tolist()[3:] == ["c", "d", "a"]
+    with pytest.raises(dtfl.InputError, match="lacks the column text"):
+        whole.predict(LINES[["role"]])
     ids = torch.tensor([[0, 5, 4, 3, 2]])
     loss = functional.cross_entropy(whole.model()(ids[:, :-1])[0], ids[0, 1:])
     assert found.perplexity[2] == pytest.approx(loss.exp().item(), rel=1e-4)
@@ -155,6 +157,9 @@ def test_the_example_task_stops_at_its_own_metric(tmp_path):
         ({"loss": lambda outputs, y: outputs.softmax(0)[:, 0]}, "each example alone"),
         ({"batches": lambda y, size, rng: [[len(y)]]}, "positions in y"),
         ({"loss": lambda outputs, y: -outputs.square()}, "not be negative"),
+        ({"loss": lambda outputs, y: outputs.detach().square()}, "have a gradient"),
+        ({"augment": lambda x, y, rng: (x, y[:, None])}, "needs a loss too"),
+        ({"optimiser": torch.optim.LBFGS}, "needs no closure"),
         ({"batches": lambda y, size, rng: []}, "positions in y"),
         ({"augment": lambda x, y, rng: x}, "the tensors x and y"),
         ({"metrics": lambda outputs, y: 1 / 0}, "metrics method .* failed"),
@@ -185,3 +190,18 @@ def test_what_cannot_work_is_refused_before_there_is_a_folder(tmp_path, table, k
     with pytest.raises(dtfl.InputError, match=message):
         run(tmp_path, table, **keys)
     assert not (tmp_path / "run").exists()
+
+
+def test_a_node_whose_few_labels_look_like_measurements_joins_a_classifier(tmp_path, monkeypatch):
+    nodes = InProcessNodes(tmp_path, monkeypatch)
+    table = DIABETES.assign(target=50 + 9 * (DIABETES.index % 12))
+    for name, own in {"a": table, "b": table[:12]}.items():
+        own.to_csv(path := tmp_path / f"{name}.csv", index=False)
+        nodes.add(name, data=str(path))
+    assert set(nodes.run(rounds=6).clients.device) == {"a", "b"}
+
+
+def test_bare_strings_need_no_labels(tmp_path):
+    np.savez(tmp_path / "lines.npz", x=LINES.text.to_numpy(str))
+    config = dtfl.load_config({"dataset": str(tmp_path / "lines.npz"), "task": "next-token"})
+    assert dtfl.Experiment(config).schema.text.characters == "abcd"

@@ -20,6 +20,7 @@ from strategies.protocol.contract import ARRAYS, CONFIG, Instruction, Introducti
 from strategies.protocol.wire import from_record, to_parameters, to_record
 from strategies.settings import PruningSettings, RoundSettings, TwinSettings
 from strategies.submodels.masks import Mask
+from strategies.twin.ranking import Ranking
 from strategies.twin.strategy import TwinStrategy
 from twins.forecast import outlook_of
 from twins.radio import Uplink
@@ -280,3 +281,11 @@ def test_flowers_own_server_trains_through_configure_fit(mode, cid):
     assert len(history.metrics_distributed_fit["train_loss"]) == 5
     final = dict(zip(setup.start, parameters_to_ndarrays(server.parameters), strict=True))
     assert setup.accuracy(final) > 0.6
+
+
+def test_a_device_with_a_handful_of_examples_ranks_by_what_it_can_teach():
+    ranking, rng = Ranking(), np.random.default_rng(0)
+    ranking.last_round = {0: 6, 1: 2}
+    merit, fullness = np.array([1.0, 1, 4, 1, 4]), np.array([1, 1, 0.05, 1, 0.15])
+    # In round 10 they are worth 4, 8, 2, infinity and 6.
+    assert ranking.order(10, np.arange(5), merit, fullness, rng).tolist() == [3, 1, 4, 0, 2]
