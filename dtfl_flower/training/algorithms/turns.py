@@ -72,9 +72,9 @@ class Turns:
         records = {name: np.zeros(vectors.size, np.float32) for name in algorithm.sends}
         if not steps:
             return Parcel(records, whole)
-        with np.errstate(invalid="ignore", over="ignore"):  # The server judges what diverges.
-            with users_code("client: its finish"):
-                records = algorithm.finish(turn, _read_only(vectors.joined(trained)), steps) or {}
+        # The server judges what diverges.
+        with np.errstate(invalid="ignore", over="ignore"), users_code("client: its finish"):
+            records = algorithm.finish(turn, _read_only(vectors.joined(trained)), steps) or {}
         for field, found in (("sends", records), ("keeps", turn.state)):
             names = getattr(algorithm, field)
             if not isinstance(found, Mapping) or found.keys() != set(names):

@@ -77,14 +77,14 @@ def test_a_table_as_people_save_it(table, text):
         (TABLE.replace("3.5,north", "3.5,"), "row 5, column site is missing"),
         (TABLE.replace(",3.5", ",big"), "row 5, column size: 'big' is not a number"),
         (TABLE.replace("west,odd", "west,Odd"), "row 21.*letter case"),
-        (TABLE.replace("odd", "0.5").replace("even", "inf"), "row 2, column label"),
+        (TABLE.replace("odd", "0.5").replace("even", "1"), "row 3.*not a class"),
     ],
     ids=range(9),
 )
 def test_an_unusable_table_is_explained(table, text, message):
     table.write_bytes(text.encode("latin-1"))
     with pytest.raises(dtfl.InputError, match=rf"own\.csv.*{message}"):
-        load(table, client_column="site")
+        load(table, client_column="site", task="classification")
 
 
 def test_labels_that_look_alike_are_one_class_and_a_lone_one_is_named(table, caplog):

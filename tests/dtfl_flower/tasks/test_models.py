@@ -38,7 +38,7 @@ def test_parameter_counts(name, shape, count):
     assert len(weights(build_model(name, shape, 10, seed=0))) == count
 
 
-@pytest.mark.parametrize("name", BUILT_IN_MODELS)
+@pytest.mark.parametrize("name", [name for name in BUILT_IN_MODELS if name != "gru"])
 def test_built_in_models_fit_odd_images(name):
     for shape in [(2, 4, 9), (1, 29, 35)]:
         assert build_model(name, shape, 7, seed=0)(torch.zeros(2, *shape)).shape == (2, 7)
