@@ -21,6 +21,7 @@ from twins.radio import Uplink
 from twins.store import TwinStore
 from twins.work import Work, steps_per_epoch
 
+HARMLESS_SMALL = 0.1
 UNKNOWN_SAMPLES = 256.0
 
 
@@ -84,12 +85,14 @@ class Estimator:
     def fullness(self, devices: Ints) -> Floats:
         """Return how much each one's step teaches, up to 1 for half of a usual batch or more.
 
-        A device with a handful of examples is quick, but only learns those by heart."""
+        A device with a handful of examples is quick, but only learns those by heart. That does
+        harm once there are enough of them to set the deadline and fill the cohort."""
         samples = self.samples(devices)
         batches = np.minimum(samples, self.policy.batch_size)
         # The median keeps one device's claim from making all the others count for little.
         usual = np.average(batches, weights=samples.clip(max=10 * np.median(samples)))
-        return np.minimum(1, 2 * batches / usual)
+        fullness = np.minimum(1, 2 * batches / usual)
+        return fullness if (fullness < 1).mean() > HARMLESS_SMALL else np.ones(len(devices))
 
     def nominal_steps(self, devices: Ints) -> Ints:
         """Return the steps in `local-epochs`, as a column."""

@@ -113,7 +113,7 @@ def test_devices_score_their_own_examples_and_fine_tune_a_copy(table, plain, tmp
         for _ in range(4):
             losses.append(functional.mse_loss(model(x_test[held]), y_test[held]).item())
             optimiser.zero_grad()
-            functional.mse_loss(model(x[own]), y[own]).backward()
+            (functional.mse_loss(model(x[own]), y[own]) / 4).backward()
             optimiser.step()
         expected.append(np.sqrt([losses[0], losses[3]]) * data.schema.targets[0].deviation)
     np.testing.assert_allclose(run.devices[["metric", "fine_tuned_metric"]], expected, rtol=1e-4)
