@@ -60,6 +60,7 @@ def mean(replies, name, weighted=True):
 
 
 @pytest.mark.parametrize("name", sorted({*FLOWER_STRATEGIES} - {*ROBUST}))
+@pytest.mark.slow
 def test_flowers_strategies_end_with_the_mean_of_the_buffers(play, name):
     _, models, replies = play({"strategy": name, "flower.arguments": ARGUMENTS.get(name, "")})
     for key in ("2.running_mean", "2.running_var"):

@@ -148,6 +148,7 @@ def test_a_norm_over_all_units_rules_out_silencing_some():
 
 
 @pytest.mark.parametrize("strategy", ["twin", "fedbuff"])
+@pytest.mark.slow
 def test_a_run_resumes_across_a_widening(tmp_path, monkeypatch, strategy):
     monkeypatch.setattr(growth, "FEWEST_ROUNDS", 4)
     monkeypatch.setattr(growth, "STALLED", 0.0)

@@ -121,6 +121,7 @@ def test_every_device_is_asked_and_heard_again_and_again(tmp_path, devices, coho
     assert set().union(*heard) == set(range(devices))
 
 
+@pytest.mark.slow
 def test_a_run_killed_with_answers_in_flight_resumes_to_the_same_records(tmp_path, monkeypatch):
     values = sites(tmp_path, PAIRS, [20, 20, 20, 0, 0.01])
     values |= {"num-server-rounds": 18, "checkpoint-every-s": 0.0}

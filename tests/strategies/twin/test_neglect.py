@@ -46,6 +46,7 @@ def test_nobody_waits_for_a_scout_and_it_takes_none_of_the_band(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_twin_learns_the_classes_that_only_slow_devices_hold(tmp_path):
     digits, rng = load_digits(), np.random.default_rng(0)
     x, y = digits.data / 16, digits.target
