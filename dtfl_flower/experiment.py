@@ -158,9 +158,9 @@ class Experiment:
         )
 
     def estimator(self, policy: SubModelPolicy) -> Estimator:
-        return Estimator(
-            policy, self.config.local_epochs, self.uplink, self.config.predictor.window
-        )
+        config = self.config
+        window, steps = config.predictor.window, config.local_steps
+        return Estimator(policy, config.local_epochs, self.uplink, window, local_steps=steps)
 
     @cached_property
     def fleet(self) -> Fleet:

@@ -21,6 +21,9 @@ class RoundSettings(Settings):
     """A model with newly drawn weights is first trained at this share of its width, and is whole
     after two thirds of the rounds at the latest. 1 trains all of it from the start. 0 is 0.25 for
     `twin` and `oracle` where the model can grow, and else 1."""
+    stop_in_time: bool = False
+    """Let a device stop computing in time to upload before the deadline. It is on by default for
+    `twin` and `oracle`."""
     seed: int = Field(0, ge=0, lt=2**31)
     """Fixes the fleet, the data split, the starting weights and every random choice."""
 
@@ -65,6 +68,13 @@ class ServerSettings(Settings):
         return self.learning_rate or (0.01 if self.optimiser in ("adam", "yogi") else 1.0)
 
 
+class CompressionSettings(Settings):
+    up_bits: Literal[1, 2, 3, 4, 5, 6, 7, 8, 32] = 32
+    """Bits for each value of an upload; 32 is off."""
+    down_bits: Literal[1, 2, 3, 4, 5, 6, 7, 8, 32] = 32
+    """Bits for each value of a download; 32 is off."""
+
+
 class PruningSettings(Settings):
     mode: Literal["structured", "after-training"] = "structured"
     """`structured` sends and trains a narrower model; `after-training` trains the whole model and
@@ -105,8 +115,6 @@ class TwinSettings(Settings):
     """The fewest steps worth an invitation, as a multiple of the average device's local epochs."""
     max_work: float = Field(4.0, gt=0)
     """The most steps asked of a device, in the same unit."""
-    stop_in_time: bool = True
-    """Let a device stop computing in time to upload."""
     deadline_quantile: float = Field(0.2, gt=0, le=1)
     """With no deadline set, the share of the polled devices that should be able to finish an
     average job on all of the model that is awake."""

@@ -7,6 +7,16 @@ from typing import Any
 TWIN_START_WIDTH = 0.25
 OLD_CLOCK = {"latency-s": 0.0, "link-sensor": True}
 """What 0.1.0 simulated, which had neither key."""
+UNCOMPRESSED = {"compression.up-bits": 32, "compression.down-bits": 32}
+EARLIER_WAYS = {**UNCOMPRESSED, "averaging": 0.0, "fedcs.uploads": "parallel"}
+"""What runs did before there were these keys."""
+KEPT = {*OLD_CLOCK, *EARLIER_WAYS}
+"""A resumed run keeps its own values of these, although their defaults have changed."""
+STOPPING_KEYS = {
+    "twin.stop-in-time": ("twin", "twin-paper", "oracle"),
+    "fedcs.stop-in-time": ("fedcs",),
+}
+"""What `stop-in-time` replaces, with the strategies that read each."""
 
 
 def grows_by_default(values: Mapping[str, Any]) -> bool:
@@ -25,8 +35,13 @@ def grows_by_default(values: Mapping[str, Any]) -> bool:
 
 
 def upgraded(values: Mapping[str, Any]) -> dict[str, Any]:
-    """0.1.0 stored `twin.start-width` for every strategy, although few of them grew."""
+    """Runs stored a strategy's keys whether or not it was theirs."""
     values = dict(values)
+    for key, readers in STOPPING_KEYS.items():
+        if (stops := values.pop(key, None)) is not None and values.get(
+            "strategy", "twin"
+        ) in readers:
+            values.setdefault("stop-in-time", stops)
     if (width := values.pop("twin.start-width", None)) is not None:
         carried = grows_by_default(values) and width != TWIN_START_WIDTH
         values.setdefault("start-width", width if carried else 0.0)
@@ -41,4 +56,9 @@ def as_stored(values: Mapping[str, Any], folder: Path | None = None) -> dict[str
         and any(folder.glob("checkpoint/*.safetensors"))
         and not (folder / "task.json").exists()
     )
+    if old or "twin.stop-in-time" in values:
+        is_fedcs = values.get("strategy") == "fedcs"
+        values = {k: v for k, v in EARLIER_WAYS.items() if is_fedcs or k != "fedcs.uploads"} | dict(
+            values
+        )
     return upgraded({**OLD_CLOCK, **values} if old and values.get("fleet") != "real" else values)

@@ -21,6 +21,9 @@ STRATEGIES = {
     "fedrolex": ("halving", "heterofl"),
     "federated-dropout": ("dropout", "federated-dropout"),
     "fedbuff": ("fedbuff", "fedbuff"),
+    "pyramidfl": ("pyramidfl", "pyramidfl", "oort"),
+    "fedbalancer": ("fedbalancer", "fedbalancer", "oort"),
+    "pisces": ("pisces", "pisces"),
     **dict.fromkeys(HIERARCHIES, ("hierarchy", "hierarchy")),
 }
 """For each name, the function of `running.catalogue` that builds it, and the topics it reads."""

@@ -21,7 +21,7 @@ from dtfl_flower.config.learning import (
 )
 from dtfl_flower.config.lora import LoraSettings
 from dtfl_flower.config.metrics import MetricSettings
-from dtfl_flower.config.migration import OLD_CLOCK, as_stored, upgraded
+from dtfl_flower.config.migration import KEPT, UNCOMPRESSED, as_stored, upgraded
 from dtfl_flower.config.suited import SHORT_ROUNDS, with_suited_training
 from dtfl_flower.config.training import TrainingSettings
 from predictor.settings import PredictorSettings
@@ -31,6 +31,7 @@ from strategies.baselines import settings as baselines
 from strategies.hierarchy.settings import HierarchySettings
 from strategies.incentives.settings import IncentiveSettings
 from strategies.settings import (
+    CompressionSettings,
     NodeSettings,
     PruningSettings,
     RoundSettings,
@@ -47,14 +48,16 @@ NAMED_FLEETS = ("auto", "synthetic", "ideal", "square", "real")
 HIERARCHIES = ("hierarchical", "game", "dacm", "hierfavg")
 DEFAULT_NUM_CLIENTS = 50
 MAX_CLIENTS = 1_000_000
+TWIN_LEVERS: Values = {"stop-in-time": True, **UNCOMPRESSED}
 PRESETS: dict[str, Values] = {
+    "twin": TWIN_LEVERS,
+    "oracle": TWIN_LEVERS,
     "twin-paper": {
         "predictor.features": "seven",
         "pruning.mode": "after-training",
         "pruning.min-width": 0.3,
         "pruning.levels": 8,
         "twin.allocation": "least-pruning",
-        "twin.stop-in-time": False,
         "link-sensor": True,
     },
     **{name: {"link-sensor": True} for name in HIERARCHIES},
@@ -90,6 +93,9 @@ class RunSettings(Settings):
     """Stop after the round in which the clock passes this; 0 is off."""
     evaluate_every: int = Field(1, ge=1)
     """Rounds between central evaluations. The last round is always evaluated."""
+    averaging: float = Field(0.0, ge=0, le=1)
+    """Evaluate and save a moving average of the models, which spans this share of the rounds so
+    far; 0 is off. Devices still train the newest model."""
     out_dir: str = "runs"
     """Each run makes its own folder in this one, unless `--out` names it."""
     resume: str = ""
@@ -112,6 +118,7 @@ class Config(
     lora: LoraSettings = Field(default_factory=LoraSettings)
     twin: TwinSettings = Field(default_factory=TwinSettings)
     pruning: PruningSettings = Field(default_factory=PruningSettings)
+    compression: CompressionSettings = Field(default_factory=CompressionSettings)
     predictor: PredictorSettings = Field(default_factory=PredictorSettings)
     server: ServerSettings = Field(default_factory=ServerSettings)
     nodes: NodeSettings = Field(default_factory=NodeSettings)
@@ -134,6 +141,11 @@ class Config(
     heterofl: baselines.HeteroFlSettings = Field(default_factory=baselines.HeteroFlSettings)
     federated_dropout: baselines.DropoutSettings = Field(default_factory=baselines.DropoutSettings)
     fedbuff: baselines.FedBuffSettings = Field(default_factory=baselines.FedBuffSettings)
+    pyramidfl: baselines.PyramidFlSettings = Field(default_factory=baselines.PyramidFlSettings)
+    fedbalancer: baselines.FedBalancerSettings = Field(
+        default_factory=baselines.FedBalancerSettings
+    )
+    pisces: baselines.PiscesSettings = Field(default_factory=baselines.PiscesSettings)
     flower: baselines.FlowerSettings = Field(default_factory=baselines.FlowerSettings)
 
     @property
@@ -274,14 +286,14 @@ def make_config(values: Mapping[str, Any]) -> Config:
     values = upgraded(values)  # Only now is the strategy known.
     for key in values:
         _require_known(key)
-    preset = PRESETS.get(str(values.get("strategy")), {})
+    preset = PRESETS.get(str(values.get("strategy", DEFAULTS["strategy"])), {})
     values = with_suited_training(values)
     if values.get("client-column") or _is_leaf(values):
         preset = {**preset, "partition": "column"}
     if values.get("fleet") in ("ideal", "square"):
         preset = {**preset, "latency-s": 0.0}
     if (folder := values.get("resume")) and (stored := Path(str(folder), "config.toml")).is_file():
-        preset = preset | {key: v for key, v in read_stored(stored).items() if key in OLD_CLOCK}
+        preset = preset | {key: v for key, v in read_stored(stored).items() if key in KEPT}
     values = anchored({"out-dir": DEFAULTS["out-dir"], **preset, **values}, Path.cwd())
     nested: dict[str, Any] = {}
     for key, value in values.items():

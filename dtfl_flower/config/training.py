@@ -12,6 +12,8 @@ from twins.settings import Settings
 class TrainingSettings(Settings):
     local_epochs: int = Field(1, ge=1)
     """Passes over its data that a device makes in a round."""
+    local_steps: int = Field(0, ge=0)
+    """The same number of steps for every device, in place of `local-epochs`; 0 is off."""
     batch_size: int = Field(32, ge=1)
     """Examples in a local step."""
     optimiser: Literal["sgd", "adamw"] = "sgd"

@@ -22,7 +22,7 @@ class FedCsPlanner(EstimatingPlanner):
         self._rounds, self._settings = rounds, settings
 
     def plan(self, server_round: int, fleet: FleetView) -> RoundPlan:
-        deadline_s, stops = self._rounds.wait_s, self._settings.stop_in_time
+        deadline_s, stops = self._rounds.wait_s, self._rounds.stop_in_time
         fraction = min(math.ceil(self._settings.fraction * len(fleet.available())), MOST_POLLED)
         outlook = self.estimator.poll(server_round, fleet, max(fraction, self._rounds.cohort_size))
         steps = self.estimator.nominal_steps(outlook.devices)

@@ -26,8 +26,8 @@ class FedCsSettings(Settings):
     """Share of the online devices asked for their resources; at least `cohort-size` are."""
     time_share: float = Field(1.0, gt=0, le=1)
     """Share of the deadline that a device's estimated time must fit in."""
-    stop_in_time: bool = False
-    """Let a device stop computing in time to upload, as under `twin`."""
+    uploads: Literal["sequential", "parallel"] = "sequential"
+    """On a shared band, devices take turns on all of it, as in the paper, or split it equally."""
 
 
 class PowerOfChoiceSettings(Settings):
@@ -73,6 +73,18 @@ class DropoutSettings(Settings):
 class FedBuffSettings(Settings):
     buffer: int = Field(10, ge=1)
     """Updates in each server step. `cohort-size` devices train at once."""
+
+
+class PyramidFlSettings(Settings):
+    pass
+
+
+class FedBalancerSettings(Settings):
+    pass
+
+
+class PiscesSettings(Settings):
+    pass
 
 
 class FlowerSettings(Settings):

@@ -90,6 +90,7 @@ class FlowerAdapter(Algorithm):
             RoundPlan(orders.devices, self._rounds.wait_s),
             channel.now_s(),
         )
+        orders = self.through_ordering(orders)
         yield from exchange(channel, orders, state, Intake(self.layout, kept), math.inf)
         # Pass on only sound replies: Flower's strategies raise on a bad one, or average it in.
         sound, blocks = [], []

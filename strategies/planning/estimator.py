@@ -32,6 +32,7 @@ class Estimator:
     uplink: Uplink = field(default_factory=Uplink)
     window: int = 8
     full_batch: bool = False
+    local_steps: int = 0
 
     STATE = ("twins", "links_to_edges")
 
@@ -95,7 +96,9 @@ class Estimator:
         return fullness if (fullness < 1).mean() > HARMLESS_SMALL else np.ones(len(devices))
 
     def nominal_steps(self, devices: Ints) -> Ints:
-        """Return the steps in `local-epochs`, as a column."""
+        """Return `local-steps`, or else the steps in `local-epochs`, as a column."""
+        if self.local_steps:
+            return np.full((len(devices), 1), self.local_steps)
         return self._steps_in_epochs(self.samples(devices)[:, None])
 
     def _steps_in_epochs(self, samples: Floats) -> Ints:

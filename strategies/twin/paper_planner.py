@@ -24,7 +24,7 @@ class PaperPlanner(TwinPlanner):
     def _lightest(self, outlook: Outlook, deadline_s: float) -> Forecast:
         steps = self.estimator.nominal_steps(outlook.devices)
         return self.estimator.forecast(
-            outlook, 0, steps, 1 / self._places(outlook), deadline_s, self.settings.stop_in_time
+            outlook, 0, steps, 1 / self._places(outlook), deadline_s, self.rounds.stop_in_time
         )
 
     def _choose(
@@ -48,7 +48,7 @@ class PaperPlanner(TwinPlanner):
             steps,
             np.tile(grid, len(levels)),
             deadline_s,
-            self.settings.stop_in_time,
+            self.rounds.stop_in_time,
         )
         likely = self.foresight.probability(options) > self.settings.threshold
         in_time = options.total_s <= TIME_SHARE * options.working_s

@@ -160,7 +160,7 @@ class TwinPlanner(Planner):
             self.estimator.widths[choice.levels],
             choice.steps,
             choice.shares if self.estimator.uplink.shared else None,
-            self.settings.stop_in_time,
+            self.rounds.stop_in_time,
             grace_s=0 if self.rounds.deadline_s else grace_s(deadline_s, self.estimator.twins),
             told=times_to_stop_by(self._sent),
             probability=probability[choice.rows],
@@ -206,7 +206,7 @@ class TwinPlanner(Planner):
             choice.steps[:, None],
             choice.shares[:, None],
             self.fixed_deadline_s,
-            self.settings.stop_in_time,
+            self.rounds.stop_in_time,
         )
         probability, steps_taken = self.foresight.outcome(options)
         likely = probability > self.settings.threshold
@@ -286,7 +286,7 @@ class TwinPlanner(Planner):
             steps = np.full_like(steps, self._average_steps(outlook, fewest))
         share = min(1, (SCREENING_SHARES if self.settings.shares else 1) / self._places(outlook))
         return self.estimator.forecast(
-            outlook, 0, steps, share, deadline_s, self.settings.stop_in_time
+            outlook, 0, steps, share, deadline_s, self.rounds.stop_in_time
         )
 
     def _forecast(self, outlook: Outlook, choice: Choice, deadline_s: float) -> Forecast:
@@ -296,7 +296,7 @@ class TwinPlanner(Planner):
             choice.steps[:, None],
             choice.shares[:, None],
             deadline_s,
-            self.settings.stop_in_time,
+            self.rounds.stop_in_time,
         )
 
     def _choose(
@@ -365,7 +365,7 @@ class TwinPlanner(Planner):
             most = self._average_steps(lightest.outlook, self._pace.max_work)
             steps = (filling * fill).clip(fewest, most).astype(np.int64)
         options = self.estimator.forecast(
-            outlook, levels, steps, shares, deadline_s, settings.stop_in_time
+            outlook, levels, steps, shares, deadline_s, self.rounds.stop_in_time
         )
         probability, steps_taken = self.foresight.outcome(options)
         widths = self.growth.width * self.estimator.widths[levels]

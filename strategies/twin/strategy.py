@@ -59,6 +59,8 @@ class TwinStrategy(Faces):
         cache_dir: Path | None = None,
     ) -> None:
         rounds, predictor = rounds or RoundSettings(), predictor or PredictorSettings()
+        if "stop_in_time" not in rounds.model_fields_set:
+            rounds = rounds.model_copy(update={"stop_in_time": True})
         awake = rounds.start_width or 1.0
         if awake < 1 and (reason := why_no_growth(layout)):
             raise InputError(f"start_width: this model cannot grow, as {reason}")

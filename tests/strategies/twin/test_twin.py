@@ -58,7 +58,7 @@ def on_trace(tmp_path, *rows, **values):
         {},
         {"twin.exploration": 0.4, "twin.threshold": 0.85, "seed": 1},
         {"twin.exploration": 0.0, "twin.threshold": 0.5, "deadline-s": 2.0},
-        {"twin.shares": False, "twin.steps": False, "twin.stop-in-time": False},
+        {"twin.shares": False, "twin.steps": False, "stop-in-time": False},
         {"pruning.mode": "after-training", "twin.candidates": 10},
         {"uplink": "independent", "pruning.units": "random"},
         {"cohort-size": 1, "pruning.min-width": 1.0},
@@ -90,7 +90,7 @@ def test_every_plan_keeps_to_the_threshold_the_band_and_the_cohort(values):
 
 
 def test_messages_carry_the_plan_that_the_predictor_judged():
-    setup = Setup(**STRAINED, **{"twin.stop-in-time": True, "latency-s": 0.05})
+    setup = Setup(**STRAINED, **{"stop-in-time": True, "latency-s": 0.05})
     setup.run(4)
     strategy, masked = setup.faces(), 0
     estimator, predictor = setup.foresight.estimator, setup.foresight.learner.predictor
