@@ -36,7 +36,7 @@ class Learners(Protocol):
 def descend(
     learners: Learners,
     objective: Objective,
-    optimiser: Optimiser,
+    optimiser: Optimiser | None,
     feed: Feed,
     rows: Ints,
     width_step: int,
@@ -45,7 +45,7 @@ def descend(
     """Return the losses, [step, device, example], and the batch sizes, [step, device].
 
     `rows` is from `batches_of`, and the devices that still train are always its first. Batches are
-    padded to a multiple of `width_step`."""
+    padded to a multiple of `width_step`. Without an optimiser, the weights stay as they are."""
     x, real = feed.x, rows >= 0
     counts = real.sum(2)
     shares = torch.from_numpy(real / np.maximum(counts, 1, dtype=np.float32)[..., None]).to(
@@ -63,7 +63,8 @@ def descend(
         reported, minimised = objective(outputs, targets)
         losses[batch] = reported.detach()
         # Passing the shares to autograd instead would import SymPy, a second on every message.
-        optimiser.step(learners.gradients((minimised * shares[batch]).sum()), devices)
+        if optimiser is not None:
+            optimiser.step(learners.gradients((minimised * shares[batch]).sum()), devices)
         if stop and stop(step + 1):
             counts[step + 1 :] = 0
             break

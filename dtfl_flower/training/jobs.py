@@ -1,9 +1,11 @@
 """One device's training: what is asked, and what comes of it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
+from strategies.protocol.contract import LARGEST_REPORT
+from strategies.protocol.parcels import Parcel
 from strategies.submodels.masks import Mask
 from twins.base.arrays import Arrays, Bools, Floats, Ints
 
@@ -27,6 +29,8 @@ class Job:
     """If set, it trains on this less each label."""
     correction: Arrays | None = None
     """Added to the gradient in every step."""
+    only_scores: bool = False
+    """In place of its steps, it makes one forward pass over its examples."""
 
     @property
     def size(self) -> int:
@@ -49,6 +53,23 @@ class Trained:
     """The mean over all the examples trained on."""
     squared_loss: Floats
     first_loss: Floats
+    seen: tuple[Ints, Floats] | None = None
+    """Rows of the training set, or -1, and their losses. These are [step, device, example]."""
+    said: dict[int, dict[str, float]] = field(default_factory=dict)
+    parcels: dict[int, Parcel] = field(default_factory=dict)
+    """By place, what errands add to a device's report and to its reply."""
+
+    def losses_of(self, place: int) -> tuple[Ints, Floats]:
+        """Return the rows that a device trained on and their losses, in the order of its steps."""
+        if self.seen is None:
+            return np.zeros(0, int), np.zeros(0)
+        rows, losses = (each[: self.steps[place], place] for each in self.seen)
+        return rows[rows >= 0], losses[rows >= 0]
+
+    def says(self, place: int, **figures: float) -> None:
+        """Add to a device's report those figures that a server would accept."""
+        sound = {name: value for name, value in figures.items() if 0 <= value < LARGEST_REPORT}
+        self.said.setdefault(place, {}).update(sound)
 
     def arrays_of(self, place: int) -> Arrays:
         return {name: values[place, ...] for name, values in self.arrays.items()}

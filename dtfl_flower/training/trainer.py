@@ -83,12 +83,12 @@ class Trainer:
 
         A job gets back the tensors that it starts from. Frozen ones that it lacks are the model's.
         """
-        asked, jobs = jobs, self._with_cut_frozen(jobs)
+        asked, jobs = jobs, [self._with_scoring_steps(job) for job in self._with_cut_frozen(jobs)]
         groups: defaultdict[object, list[int]] = defaultdict(list)
         for position, job in enumerate(jobs):
             if job.steps and len(job.examples):
                 own = tuple(job.start) if self.frozen.tensors else ()
-                groups[job.proximal_mu, _form_of(job), own].append(position)
+                groups[job.proximal_mu, job.only_scores, _form_of(job), own].append(position)
             else:
                 arrays = {name: values[None] for name, values in asked[position].start.items()}
                 yield Trained([position], arrays, np.zeros(1, int), *np.zeros((3, 1)))
@@ -108,6 +108,12 @@ class Trainer:
 
         with fastest_for(self._multiply_adds(pieces, jobs)):
             yield from in_lanes(train_piece, pieces, count)
+
+    def _with_scoring_steps(self, job: Job) -> Job:
+        if not (job.only_scores and job.steps and len(job.examples)):
+            return job
+        width = job.batch_width(self.settings.batch_size)
+        return replace(job, steps=math.ceil(len(job.examples) / width))
 
     def _with_cut_frozen(self, jobs: Sequence[Job]) -> Sequence[Job]:
         """What a mask leaves of a frozen tensor is that job's own, and takes room in its stack."""
@@ -203,9 +209,12 @@ class Trainer:
                 optimiser = Corrected(optimiser, learners, corrections)
             width_step = WIDTH_STEP if piece.program and piece.program.convolves else 1
             feed = Feed(*self._data, self.task.augment, [job.rng for job in jobs])
-            done = descend(learners, objective, optimiser, feed, rows, width_step, stop)
+            if first.only_scores:
+                borrowed.enter_context(torch.no_grad())
+            stepper = None if first.only_scores else optimiser
+            done = descend(learners, objective, stepper, feed, rows, width_step, stop)
         figures = summarise(*done, [len(job.examples) for job in jobs])
-        return Trained(piece.positions, learners.arrays(), *figures)
+        return Trained(piece.positions, learners.arrays(), *figures, seen=(rows, done[0]))
 
 
 def _form_of(job: Job) -> object:
