@@ -42,6 +42,12 @@ class Execution:
     clock_share: Floats
     link_mbps: Floats
     """The device's own mean link rate while it downloaded."""
+    queued_s: Floats
+    """How long it waited, idle, for its turn to upload."""
+
+    @property
+    def uploading_s(self) -> Floats:
+        return self.computed_s + self.queued_s
 
     def __getitem__(self, index: Any) -> "Execution":
         return Execution(*(getattr(self, field.name)[index] for field in fields(self)))
@@ -53,7 +59,7 @@ class Execution:
         return phases_energy_j(
             downloaded_s - np.minimum(self.began_s, active_s),
             computed_s - downloaded_s,
-            active_s - computed_s,
+            active_s - np.minimum(self.uploading_s, active_s),
             self.clock_share,
             hardware,
         )
@@ -121,7 +127,7 @@ def execute(
         for each in (limit_s, drain_j, delay_s)
     )
     fate, steps = np.zeros((2, len(devices)), np.int64)
-    result = Execution(fate, steps, *np.zeros((7, len(devices))))
+    result = Execution(fate, steps, *np.zeros((8, len(devices))))
     open_rows, segments = np.arange(len(devices)), FIRST_SEGMENTS
     while len(open_rows):
         edges_s, states = _segments(process, devices[open_rows], start_s, segments)
@@ -160,7 +166,7 @@ def bytes_moved(
     directions = _transfers(edges_s, states, Transfers(*(each[:, None] for each in work)), uplink)
     moved = [
         np.diff(direction.at(np.column_stack([began_s, until_s])))[:, 0]
-        for direction, began_s in zip(directions, (run.began_s, run.computed_s), strict=True)
+        for direction, began_s in zip(directions, (run.began_s, run.uploading_s), strict=True)
     ]
     return np.clip(moved, 0, [work.download_bytes, work.upload_bytes])
 
@@ -201,11 +207,14 @@ def _execute_within(
     downloaded_s = down.finish_s(began_s, work.download_bytes)
     steps = _steps_taken(work, computing, downloaded_s)
     computed_s = computing.finish_s(downloaded_s, work.effort(steps))
-    uploaded_s = up.finish_s(computed_s, np.maximum(work.upload_bytes, LEAST_REPLY_BYTES))
+    queued_s = np.maximum(work.band_free_s - computed_s, 0)
+    uploaded_s = up.finish_s(
+        computed_s + queued_s, np.maximum(work.upload_bytes, LEAST_REPLY_BYTES)
+    )
     uploaded_s[uploaded_s > edges_s[:, -1:]] = np.inf  # The delay alone may outlast the segments.
 
-    phases_s = np.hstack([began_s, downloaded_s, computed_s, uploaded_s])
-    downloading, working, uploading = np.eye(3)  # One second of each phase.
+    phases_s = np.hstack([began_s, downloaded_s, computed_s, computed_s + queued_s, uploaded_s])
+    downloading, working, uploading = np.eye(4)[[0, 1, 3]]  # One second of each phase.
     power_w = phases_energy_j(downloading, working, uploading, work.clock_share, hardware)
     energy = _Integral(np.minimum(phases_s, edges_s[:, -1:]), power_w)
     free_bytes = hardware.memory_mb * 2**20 * (1 - np.nan_to_num(states.sensors[..., MEMORY_LOAD]))
@@ -222,7 +231,7 @@ def _execute_within(
     span_s = downloaded_s.clip(1e-9, edges_s[:, -1:])
     own_mbps = _Integral(edges_s, states.sensors[..., LINK]).at(span_s) / span_s
     columns = (began_s, downloaded_s, computed_s, uploaded_s, ended_s, work.clock_share, own_mbps)
-    return Execution(fate, steps[:, 0], *map(np.ravel, columns))
+    return Execution(fate, steps[:, 0], *map(np.ravel, (*columns, queued_s)))
 
 
 def _steps_taken(work: Work, computing: _Integral, downloaded_s: Floats) -> Ints:

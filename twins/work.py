@@ -16,7 +16,7 @@ DEFAULTS = {
     "forward_flops_per_sample": np.nan,
     "clock_share": 1.0,
     **dict.fromkeys(("broadcast_mbps", "gather_mbps"), np.inf),
-    **dict.fromkeys(("told_lead_s", "told_upload_s"), 0.0),
+    **dict.fromkeys(("told_lead_s", "told_upload_s", "band_free_s"), 0.0),
 }
 
 
@@ -48,6 +48,8 @@ class Work:
     told_upload_s: Floats
     """What the device is told of the budget, which it cannot measure: how much goes on the delay
     and the download, and how much on the upload."""
+    band_free_s: Floats
+    """Where devices upload in turn, how long after dispatch this one may begin."""
 
     @classmethod
     def of(cls, **values: ArrayLike) -> "Work":

@@ -21,6 +21,7 @@ from simulation.grids.flights import (
 from simulation.grids.readings import OnReplies, Readings, Unprompted
 from simulation.grids.returns import any_able, next_online_s
 from simulation.grids.server_link import ServerLink
+from simulation.grids.turns import band_free_s
 from simulation.grids.workers import Workers
 from simulation.participants import Participants
 from simulation.world import NO_EDGE, Workload, World
@@ -251,13 +252,16 @@ class SimulatedChannel:
             run.computed_s - run.downloaded_s,
             np.where(self.readings.meters_energy, energy_j, UNSET),
             flights["cost"],
+            np.where(run.queued_s > 0, run.queued_s, UNSET),
         )
         # The simulated device's own measurements replace those of this machine.
         for reply, frequency_ghz, *values in zip(
             replies, told.column("frequency_ghz"), *(c.tolist() for c in measured), strict=True
         ):
             report = reply.report
-            reply.elapsed_s, report.compute_s, report.energy_j, report.cost = values
+            reply.elapsed_s, report.compute_s, report.energy_j, report.cost, report.queued_s = (
+                values
+            )
             report.frequency_ghz = frequency_ghz
         return early + replies
 
@@ -321,6 +325,8 @@ class SimulatedChannel:
             gather_mbps=np.minimum(work.gather_mbps, server_mbps[1]),
         )
         edges = np.array(orders.column("edge", NO_EDGE))
+        if any(orders.column("in_turn")):
+            work = replace(work, band_free_s=band_free_s(self.world, devices, sent_s, work, ttl_s))
         run = self.world.execute(devices, sent_s, work, ttl_s, edges)
         due_s = np.where(ttl_s > EXPIRY_GRACE_S, ttl_s - EXPIRY_GRACE_S, ttl_s)
         due_s = np.minimum(due_s - orders.grace_s, orders.column("time_budget_s", np.inf))
@@ -347,7 +353,7 @@ class SimulatedChannel:
     def _shares(self, orders: Orders) -> Floats:
         """Fix the shares at dispatch. Orders that name none split what is left equally. A score is
         too small to take any of the band."""
-        if not (self.world.uplink.shared and orders.trains):
+        if not (self.world.uplink.shared and orders.trains) or any(orders.column("in_turn")):
             return np.ones(len(orders.devices))
         shares = np.array(orders.column("bandwidth_share"), float)
         left = 1 - np.nansum(shares) - self._flights["share"].sum()

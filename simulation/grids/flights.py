@@ -93,7 +93,9 @@ def settle(flights: Flights, world: World, now_s: float) -> Iterable[Settlement]
 def bytes_sent(flights: Flights, world: World, within_s: Floats) -> Ints:
     """Return what had gone down and up so long after dispatch, with a transfer's finished part."""
     run, within_s = run_of(flights), np.minimum(within_s, flights["ended_s"])
-    starts_s, ends_s = np.array([[run.began_s, run.computed_s], [run.downloaded_s, run.uploaded_s]])
+    starts_s, ends_s = np.array(
+        [[run.began_s, run.uploading_s], [run.downloaded_s, run.uploaded_s]]
+    )
     done = ends_s <= within_s
     sent = np.array([flights["bytes_down"], flights["bytes_up"]]) * done
     under_way = ((starts_s < within_s) & ~done).any(0)

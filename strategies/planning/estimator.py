@@ -1,6 +1,6 @@
 """The twins of a run: polls devices, and prices plans by the twins' formulas."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -13,7 +13,7 @@ from strategies.planning.plan import Planner, RoundState
 from strategies.planning.sampling import uniform_sample
 from strategies.submodels.policy import SubModelPolicy
 from strategies.submodels.pricing import work_of
-from twins.base.arrays import Bools, Floats, Ints
+from twins.base.arrays import Arrays, Bools, Floats, Ints
 from twins.base.streams import stream
 from twins.calibration import Measurements, calibrate
 from twins.forecast import Forecast, Outlook, outlook_of
@@ -122,12 +122,22 @@ class Estimator:
 
         The work is what each device would really do, given the abilities that it has declared.
         """
-        costs = self.costs
+        costs = {name: column[np.asarray(level)] for name, column in columns_of(self.costs).items()}
+        return self.priced(outlook, costs, steps, share, deadline_s, stop_in_time, **more_work)
+
+    def priced(
+        self,
+        outlook: Outlook,
+        costs: Mapping[str, Any],
+        steps: ArrayLike,
+        share: ArrayLike,
+        deadline_s: float,
+        stop_in_time: bool = False,
+        **more_work: ArrayLike,
+    ) -> Forecast:
+        """As `forecast`, for sub-models that are given by the fields of their `Cost`."""
         work = work_of(
-            {
-                name: np.array([each[name] for each in costs])[np.asarray(level)]
-                for name in costs[0]
-            },
+            costs,
             self._whole,
             self._abilities(outlook.devices),
             self.samples(outlook.devices)[:, None],
@@ -170,7 +180,7 @@ class Estimator:
         def column(read: Callable[[Reply], float | None]) -> Floats:
             return np.array([reply and read(reply) for reply in replies], float)
 
-        elapsed_s = column(lambda reply: reply.elapsed_s)
+        elapsed_s = column(lambda reply: max(reply.elapsed_s - (reply.report.queued_s or 0), 0))
         sent = self._as_done(sent, column(lambda reply: reply.num_examples)[:, None])
         planned_steps = sent.work.steps[:, 0]
         measured = Measurements(
@@ -190,6 +200,10 @@ class Estimator:
         steps = np.where(recount, self._steps_in_epochs(samples), sent.work.steps)
         work = replace(sent.work, samples=samples, steps=steps)
         return Forecast.of(sent.outlook, work, sent.uplink, sent.deadline_s)
+
+
+def columns_of(rows: Sequence[Mapping[str, Any]]) -> Arrays:
+    return {name: np.array([row[name] for row in rows]) for name in rows[0]}
 
 
 def times_to_stop_by(sent: Forecast) -> dict[str, Floats]:

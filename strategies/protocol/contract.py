@@ -114,6 +114,8 @@ class Instruction(Hyperparameters):
     pruning_ratio: float | None = None
     """Train the whole model, then leave this share of the weights out of the reply."""
     bandwidth_share: float | None = None
+    in_turn: bool | None = None
+    """The devices of these orders upload one after another, each on the whole band."""
     time_budget_s: float | None = None
     """Stop computing in time to reply within this long of the invitation."""
     lead_s: float | None = None
@@ -150,6 +152,8 @@ class Report(_Scalars):
     squared_loss: float | None = None
     """The moving average of squared per-sample losses that Oort ranks by."""
     compute_s: float | None = None
+    queued_s: float | None = None
+    """How long it waited for its turn to upload."""
     energy_j: float | None = None
     first_loss: float | None = None
     """Of the model as it was received, on the first batch."""

@@ -85,6 +85,7 @@ def test_oort_pacer(later_loss, percentile):
 def test_fedcs_takes_the_largest_set_that_fits(tmp_path, uplink, deadline_s):
     transfer_s = np.array([5, 1, 9, 2, 3, 1.2, 7, 4])
     values = {"strategy": "fedcs", "uplink": uplink, "deadline-s": deadline_s}
+    values["fedcs.uploads"] = "parallel"
     (event,) = Bench(timed_fleet(tmp_path, transfer_s) | values).run(1)
 
     def fits(devices):
