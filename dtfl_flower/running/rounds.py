@@ -1,7 +1,7 @@
 """Takes a run through its rounds: when it evaluates, records, saves and stops."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 from rich.console import Console
 
 from dtfl_flower.records.checkpoint import Checkpoint
+from dtfl_flower.records.rows import RoundRow
 from dtfl_flower.records.tensorboard import TensorBoardLog
 from dtfl_flower.running.evaluators import Scorer
 from dtfl_flower.running.memory import steady_memory
@@ -28,12 +29,14 @@ class Rounds:
     checkpoint: Checkpoint
     saves: bool
     classes: Sequence[Any]
+    gives_up: Callable[[RoundRow], bool] | None = None
+    """Asked after each round but the last. Unlike a limit, it is hidden from the strategy."""
 
     def __post_init__(self) -> None:
         self._recorder, self._channel = self.checkpoint.recorder, self.checkpoint.channel
         self._config, self._totals = self._recorder.config, self._recorder.totals
         self._until_s = self._config.max_clock_s or math.inf
-        self._ending, self._last_note = False, ""
+        self._ending, self._given_up, self._last_note = False, False, ""
         self._recorder.watch(self.score.goal)
 
     def run(self, model: Arrays, console: Console) -> Arrays:
@@ -54,6 +57,8 @@ class Rounds:
         expected = self._config.num_clients if self._config.fleet == "real" else 0
         totals.coverage.close(self._channel, totals.updates_by_device, expected)
         self._save()
+        if self._given_up:
+            return self._model
         if not {"completed", "discarded"} & totals.outcomes.keys():
             config, note = self._config, self._last_note
             if config.fleet != "real" and config.wait_s <= config.latency_s:
@@ -95,6 +100,9 @@ class Rounds:
                 if self.saves:
                     self.checkpoint.save_if_due(event.arrays, config.checkpoint_every_s)
                 if self._ending:
+                    break
+                if self.gives_up and self.gives_up(row):
+                    self._given_up = True
                     break
 
     def _evaluate(self, server_round: int, arrays: Arrays) -> dict[str, Any] | None:

@@ -1,6 +1,7 @@
 """Puts a run together and sees it through."""
 
 import shlex
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from dtfl_flower.records.fingerprints import Fingerprints
 from dtfl_flower.records.folder import Run, claim_folder, locked
 from dtfl_flower.records.recorder import Recorder
 from dtfl_flower.records.resuming import require_same_run
+from dtfl_flower.records.rows import RoundRow
 from dtfl_flower.records.weights import to_store
 from dtfl_flower.running.engines import connect
 from dtfl_flower.running.evaluators import scorer_for
@@ -34,6 +36,7 @@ def run_config(
     flower_grid: Grid | None = None,
     report: bool = True,
     checkpoints: bool = True,
+    gives_up: Callable[[RoundRow], bool] | None = None,
 ) -> Run:
     """Run on the batched engine, or on `flower_grid` if the config asks for Flower's nodes."""
     require_files(config)
@@ -61,7 +64,7 @@ def run_config(
             console.print(note)
         start = arrays_of(experiment.model, experiment.layout.sent)
         model = model or {name: own.copy() for name, own in start.items()}
-        rounds = Rounds(strategy, score, checkpoint, checkpoints, experiment.classes)
+        rounds = Rounds(strategy, score, checkpoint, checkpoints, experiment.classes, gives_up)
         try:
             model = rounds.run(model, console)
         except KeyboardInterrupt:
