@@ -69,6 +69,9 @@ class Workload:
             told_lead_s=orders.column("lead_s", 0.0),
             told_upload_s=orders.column("upload_s", 0.0),
         )
+        if "scores_first" in orders.told:
+            scored = samples * np.array(orders.column("scores_first", False))
+            work = replace(work, scoring_flops=work.forward_flops_per_sample * scored)
         flops = work.flops_per_sample if trains else work.forward_flops_per_sample
         return replace(work, flops_per_sample=flops, upload_bytes=work.upload_bytes * trains)
 

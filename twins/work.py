@@ -14,6 +14,7 @@ UPLOAD_MARGIN = 1.6
 STEP_MARGIN = 1.5
 DEFAULTS = {
     "forward_flops_per_sample": np.nan,
+    "scoring_flops": 0.0,
     "clock_share": 1.0,
     **dict.fromkeys(("broadcast_mbps", "gather_mbps"), np.inf),
     **dict.fromkeys(("told_lead_s", "told_upload_s", "band_free_s"), 0.0),
@@ -29,6 +30,8 @@ class Work:
     flops_per_sample: NDArray[Any]
     forward_flops_per_sample: NDArray[Any]
     """What scoring would take in place of those."""
+    scoring_flops: Floats
+    """Spent once, before the first step."""
     memory_bytes: NDArray[Any]
     pruning_ratio: Floats
     samples: NDArray[Any]
@@ -61,7 +64,8 @@ class Work:
         return Work(**{field.name: getattr(self, field.name)[index] for field in fields(self)})
 
     def flops(self, steps: ArrayLike) -> Floats:
-        return self.flops_per_sample * examples_in(steps, self.samples, self.batch_size)
+        training = self.flops_per_sample * examples_in(steps, self.samples, self.batch_size)
+        return training + self.scoring_flops * np.greater(steps, 0)
 
     def effort(self, steps: ArrayLike) -> Floats:
         """Return the FLOPs that would take as long at the highest frequency."""

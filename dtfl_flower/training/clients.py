@@ -17,6 +17,7 @@ from dtfl_flower.tasks.models.state import shapes_of
 from dtfl_flower.tasks.task import Task
 from dtfl_flower.training.algorithms.choice import algorithm_of, require_suited
 from dtfl_flower.training.algorithms.turns import Turns
+from dtfl_flower.training.errands.choice import with_errands
 from dtfl_flower.training.jobs import Job, Trained
 from dtfl_flower.training.scoring import Scoring
 from dtfl_flower.training.trainer import Trainer
@@ -98,7 +99,8 @@ class Clients:
                 for row in group:
                     given = orders.models[row], orders.parcels[row], paddings[row]
                     jobs[row] = turns.begin(row, jobs[row], *given, trainer.settings.learning_rate)
-            for trained in trainer.train([jobs[row] for row in group], stop):
+            train = with_errands(trainer, orders, group)
+            for trained in train([jobs[row] for row in group], stop):
                 rows, reports = [group[at] for at in trained.positions], _reports(trained)
                 models = [orders.models[row] for row in rows]
                 counts = np.array([len(jobs[row].examples) for row in rows], float)
@@ -110,25 +112,32 @@ class Clients:
                 if plain and not any(paddings[row] or noises[row] for row in rows):
                     steps = trained.steps.tolist()
                     parcels = [
-                        turns.finish(row, trained.arrays_of(at), steps[at]) if turns else None
+                        turns.finish(row, trained.arrays_of(at), steps[at])
+                        if turns
+                        else trained.parcels.get(at)
                         for at, row in enumerate(rows)
                     ]
                     yield Piece(rows, block, reports, parcels)
                     continue
-                for row, model, own, report in zip(
-                    rows, models, block.singly(), reports, strict=True
+                for at, (row, model, own, report) in enumerate(
+                    zip(rows, models, block.singly(), reports, strict=True)
                 ):
                     arrays = self._noised(own.first, jobs[row], noises[row])
                     if padding := paddings[row]:
                         unsent = self.frozen.tensors.keys() - model.arrays.keys()
                         arrays = {n: a for n, a in padding.cut(arrays).items() if n not in unsent}
-                    parcel = turns.finish(row, arrays, report.local_steps or 0) if turns else None
+                    parcel = (
+                        turns.finish(row, arrays, report.local_steps or 0)
+                        if turns
+                        else trained.parcels.get(at)
+                    )
                     arrays = model.codec.encode(arrays, self._weight_names)
                     sent = Updates.of_one(own.devices[0], arrays, own.weights[0], model.mask)
                     yield Piece([row], sent, [report], [parcel])
 
     def _turns(self, orders: Orders) -> Turns | None:
-        if bool(self.algorithm) != bool(orders.parcels):
+        for_errand = any(each is not None for each in orders.column("loss_threshold"))
+        if bool(self.algorithm) != (bool(orders.parcels) and not for_errand):
             raise InputError(
                 f'client = "{self._settings.client}" is not the algorithm that the strategy follows'
             )
@@ -227,7 +236,10 @@ def _reports(trained: Trained) -> list[Report]:
     """Training that has diverged reports no loss; the server then judges the arrays."""
     losses = np.array([trained.loss, trained.squared_loss, trained.first_loss])
     columns = trained.steps, (losses < LARGEST_REPORT).all(0), *losses
-    return [
+    reports = [
         Report(steps, loss, squared, first_loss=first) if sound else Report(steps)
         for steps, sound, loss, squared, first in zip(*(c.tolist() for c in columns), strict=True)
     ]
+    for place, figures in trained.said.items():
+        vars(reports[place]).update(figures)
+    return reports

@@ -130,6 +130,14 @@ class Instruction(Hyperparameters):
     """Each step uses all of the device's examples."""
     proximal_mu: float | None = None
     own_classes_only: bool | None = None
+    reports_norm: bool | None = None
+    loss_threshold: float | None = None
+    """Keep a loss for each example. Those at or above this are hard, and are trained on first."""
+    fitting_examples: int | None = None
+    hard_share: float | None = None
+    """The fewest examples to choose under that threshold, and the share that is to be hard."""
+    scores_first: bool | None = None
+    """The device has no such losses yet, so a forward pass over its examples comes first."""
     held_out: bool | None = None
     """Evaluate on the device's held-out examples rather than on those it trains on."""
     metric: str | None = None
@@ -161,6 +169,12 @@ class Report(_Scalars):
     """What the processor was set to, if the device set it."""
     cost: float | None = None
     """What it claims the round cost: the seconds from invitation to reply, if it is honest."""
+    update_norm: float | None = None
+    """Of the change in all of its weights, under `reports_norm`."""
+    least_loss: float | None = None
+    high_loss: float | None = None
+    hard_examples: int | None = None
+    """Under a `loss_threshold`: its examples' least loss, their 80th percentile, and a count."""
 
     @classmethod
     def from_scalars(cls, scalars: Mapping[str, Any]) -> Self:

@@ -13,6 +13,8 @@ from twins.base.arrays import Arrays
 
 PARCEL_RECORDS = RECORDS, STATE, VERSIONS = "dtfl-records", "dtfl-state", "dtfl-versions"
 STATE_LOST = "it has lost the client algorithm's state, so the algorithm starts afresh everywhere"
+ANY_SIZE = -1
+"""In place of the size of a state that has a value for each example, and not for each weight."""
 LARGEST_VALUE = 1e15
 """No sum may overflow."""
 
@@ -53,7 +55,10 @@ class Parcel:
         if reply is None:
             raise UnusableReplyError("it lacks the client algorithm's records")
         for found, sizes in zip((reply.records, reply.state), self.expected, strict=True):
-            forms = {name: (values.dtype, values.shape) for name, values in found.items()}
+            forms = {
+                name: (values.dtype, (ANY_SIZE,) if sizes.get(name) == ANY_SIZE else values.shape)
+                for name, values in found.items()
+            }
             if forms != {name: (np.float32, (size,)) for name, size in sizes.items()}:
                 raise UnusableReplyError("its records are not those of the client algorithm")
         for name, values in reply.records.items():
