@@ -15,7 +15,6 @@ READ_BY |= {name: ["flower"] for name in FLOWER_STRATEGIES}
 STRATEGY_TOPICS = {topic for topics in READ_BY.values() for topic in topics}
 SEARCH_KEYS = ("hierarchy.v", "hierarchy.rho", "hierarchy.latency-unit-s", "hierarchy.temperature")
 NETWORK_KEYS = ("latency-s", "server-mbps", "server-s", "start-s", "busy-stragglers", "link-sensor")
-EDGE_CHOICES = ("local-steps", "stop-in-time")
 PAYMENT_KEYS = ("participants.inflating", "participants.adaptation")
 
 
@@ -45,7 +44,7 @@ def _why_idle(key: str, config: Config) -> str | None:
         "schedule is constant": key.startswith("schedule-") and config.schedule == "constant",
         "incentive.scheme is none": paying and config.incentive.scheme == "none",
         f"strategy is {strategy}": (others and not guided)
-        or (config.has_edges and key in ("cohort-size", "local-epochs", *EDGE_CHOICES))
+        or (config.has_edges and key in ("cohort-size", "local-epochs", "local-steps"))
         or (strategy in ("game", "hierfavg") and key in SEARCH_KEYS),
     }
     return next((reason for reason, holds in reasons.items() if holds), None)

@@ -18,7 +18,7 @@ from twins.base.errors import InputError
 from twins.base.snapshot import UnsavableError, capture, restore
 from twins.base.storage import read_arrays, write_arrays
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 
 
 class Checkpoint:

@@ -21,7 +21,11 @@ from strategies.faces.flower_adapter import FlowerAdapter
 from strategies.incentives.layer import Incentives
 from strategies.planning.plan import Planner
 from strategies.rounds.algorithm import Algorithm
+from strategies.rounds.averaging import Averaging
 from strategies.rounds.client_states import ClientStates
+from strategies.rounds.levers import Levers, SameSteps
+from strategies.rounds.stopping import Stopping
+from strategies.submodels.policy import SubModelPolicy
 from twins.base.errors import InputError
 
 Factory = Callable[[Experiment], Any]
@@ -63,6 +67,15 @@ def _require_parcels(built: Algorithm, config: Config) -> None:
         )
 
 
+def _levers(run: Experiment, policy: SubModelPolicy) -> Levers:
+    config = run.config
+    return Levers(
+        SameSteps(config.local_steps) if config.local_steps else None,
+        Stopping(run.estimator(policy), config.wait_s) if config.stop_in_time else None,
+        Averaging(config.averaging) if config.averaging else None,
+    )
+
+
 def build_strategy(run: Experiment, channel: Channel) -> Algorithm:
     config = run.config
     built = _factory(config.strategy)(run)
@@ -76,6 +89,7 @@ def build_strategy(run: Experiment, channel: Channel) -> Algorithm:
         built = FlowerAdapter(built, run.policy(), config, instruction_in)
     if not isinstance(built, Algorithm):
         raise InputError(f"strategy: {config.strategy!r} returned neither a Strategy nor a Planner")
+    built.levers = _levers(run, built.policy)
     if config.incentive.scheme != "none":
         if isinstance(built, FlowerAdapter):
             raise InputError(

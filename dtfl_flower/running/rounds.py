@@ -57,8 +57,9 @@ class Rounds:
         expected = self._config.num_clients if self._config.fleet == "real" else 0
         totals.coverage.close(self._channel, totals.updates_by_device, expected)
         self._save()
+        final = self.strategy.shown(self._model)
         if self._given_up:
-            return self._model
+            return final
         if not {"completed", "discarded"} & totals.outcomes.keys():
             config, note = self._config, self._last_note
             if config.fleet != "real" and config.wait_s <= config.latency_s:
@@ -70,8 +71,8 @@ class Rounds:
                 f"model is untrained. {note}".strip()
             )
         if self._config.evaluate_devices or self._config.fine_tune_steps:
-            self._recorder.record_devices(self.score.on_devices(self._model))
-        return self._model
+            self._recorder.record_devices(self.score.on_devices(final))
+        return final
 
     def _play(self, console: Console) -> None:
         config, first_round = self._config, self._totals.rounds + 1
@@ -118,19 +119,22 @@ class Rounds:
         self._channel.charge(self._config.server_s)
         self._ending, scores = ends(), None
         if self._ending or server_round % self._config.evaluate_every == 0:
-            scores = self.score(arrays, self._ending)
+            scores = self._scored(arrays, self._ending)
         if not self._ending and ends(scores):
             if self._config.nodes_hold_data:  # The nodes that were free may not speak for all.
-                scores = self.score(arrays, True)
+                scores = self._scored(arrays, True)
             self._ending = ends(scores)
         if self._ending:  # Questions that are still open have had their cost.
             self._channel.abandon(self._channel.lasting().values())
         return scores
 
+    def _scored(self, model: Arrays, final: bool) -> dict[str, Any] | None:
+        return self.score(self.strategy.shown(model), final)
+
     def _complete_last_figure(self) -> None:
         """For a run that was resumed with a limit that it had passed already."""
         totals = self._totals
-        if scores := self.score(self._model, True):
+        if scores := self._scored(self._model, True):
             self._recorder.record_evaluation(totals.rounds, scores)
             totals.correct(scores)
             totals.coverage.add_evaluation(totals.rounds, scores, self._channel, self.classes)

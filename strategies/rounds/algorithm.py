@@ -10,6 +10,7 @@ from strategies.channels.orders import Orders
 from strategies.channels.waiting import Waiting
 from strategies.planning.plan import RoundPlan, RoundState
 from strategies.rounds.growth import Growth
+from strategies.rounds.levers import Levers
 from strategies.rounds.part import Horizon, Part
 from strategies.settings import DEFAULT_DEADLINE_S, ServerSettings
 from strategies.submodels.policy import SubModelPolicy
@@ -19,7 +20,7 @@ from twins.base.arrays import Arrays
 class Algorithm(ABC):
     """Synchronous, asynchronous and hierarchical strategies differ in their `exchange`."""
 
-    STATE: tuple[str, ...] = ("optimiser", "growth", "incentives", "client_states")
+    STATE: tuple[str, ...] = ("optimiser", "growth", "incentives", "client_states", "levers")
     carries_parcels = False
     """Its orders pass `through_ordering`, and its replies come back whole."""
 
@@ -34,10 +35,15 @@ class Algorithm(ABC):
         self.growth, self.horizon = growth or Growth(policy), Horizon()
         self.incentives: Part | None = None
         self.client_states: Part | None = None
+        self.levers = Levers()
 
     @property
     def parts(self) -> list[Part]:
-        return [self.growth, *filter(None, [self.incentives, self.client_states])]
+        return [
+            self.growth,
+            *filter(None, [self.incentives, self.client_states]),
+            *self.levers.parts,
+        ]
 
     def play(self, server_round: int, model: Arrays, channel: Channel) -> Waiting[Arrays | None]:
         """Return the next model, or None if the round brought no update."""
@@ -81,6 +87,12 @@ class Algorithm(ABC):
         model = self.optimiser.step(self.model, mean.arrays, mean.held) if mean else None
         for part in self.parts:
             model = part.stepped(self.model, model, self.state)
+        return model
+
+    def shown(self, model: Arrays) -> Arrays:
+        """Return what is evaluated and saved when `model` is the newest."""
+        for part in self.parts:
+            model = part.shown(model)
         return model
 
     def learn(self) -> None:

@@ -49,5 +49,9 @@ class Part:
         """Return the next model in place of `model`, which is None if no update came."""
         return model
 
+    def shown(self, model: Arrays) -> Arrays:
+        """Return what is evaluated and saved in place of the newest model."""
+        return model
+
     def saved(self) -> None:
         """The run is as its checkpoint has it, between two rounds."""
