@@ -51,18 +51,20 @@ def run(
 
 @app.command()
 def sweep(
-    file: Annotated[Path, typer.Argument(help="A TOML file of grids and seeds.")],
+    file: Annotated[Path, typer.Argument(help="A TOML file of grids, ranges and seeds.")],
     assignments: Assignments = None,
     out: Annotated[Path | None, typer.Option(help="Default: runs/ and the file's name.")] = None,
     workers: Annotated[int | None, typer.Option(help="Cells at once. Default: one a core.")] = None,
     ray_address: Annotated[str | None, typer.Option(help="A Ray cluster's HOST:PORT.")] = None,
 ) -> None:
-    """Run a grid of configs over seeds and compare them. Start it again to resume."""
+    """Tune configs, run them over seeds and compare them. Start it again to resume."""
     from dtfl_flower.sweep.driver import run_sweep
 
     overrides = _overrides(assignments)
     table = run_sweep(file, overrides, out=out, workers=workers, ray_address=ray_address)
-    if (table["status"] == "failed").any():
+    from dtfl_flower.sweep.closing import has_failed
+
+    if has_failed(table):
         raise typer.Exit(1)
 
 

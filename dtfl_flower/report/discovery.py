@@ -128,6 +128,7 @@ def _read_sweep(path: Path) -> dict[Path, str] | None:
     for number, row in enumerate(rows, start=1):
         name, phase, status = from_text(row["folder"] or ""), row["phase"], row["status"]
         known = phase in ("tune", "report") and status in ("finished", "failed")
+        known |= (phase, status) == ("tune", "stopped")
         if not (known and name) or "\0" in name:
             raise InputError(
                 f"{path}: row {number} needs a folder, a phase (tune or report) and a status "

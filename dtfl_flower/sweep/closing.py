@@ -32,6 +32,14 @@ def write_sweep_report(table: pd.DataFrame, folder: Path, console: Console) -> N
         console.print(f"Report: {write_report([folder], folder / 'report')}")
 
 
+def has_failed(table: pd.DataFrame) -> bool:
+    """A search expects some of its trials to fail, and has failed only if all of them did."""
+    failed = table["status"] == "failed"
+    if "trial" in table:
+        failed &= table["trial"].isna()
+    return bool(failed.any() or table.attrs["unreported"])
+
+
 def _reported(table: pd.DataFrame) -> list[str]:
     return list(table["folder"][(table["phase"] == "report") & (table["status"] == "finished")])
 

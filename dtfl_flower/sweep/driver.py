@@ -2,22 +2,20 @@
 
 import os
 from collections.abc import Iterable, Mapping
-from contextlib import ExitStack, closing
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rich.console import Console
-
 from dtfl_flower.config.migration import OLD_CLOCK
 from dtfl_flower.config.schema import DEFAULTS, make_config
 from dtfl_flower.console import plain_console
-from dtfl_flower.records.folder import Run
 from dtfl_flower.records.receipt import has_old_clock
+from dtfl_flower.sweep.agenda import Agenda
 from dtfl_flower.sweep.cells import Cell, Entrant, plan
+from dtfl_flower.sweep.course import Course
 from dtfl_flower.sweep.spec import Sweep, SweepSource, read_sweep
 from dtfl_flower.sweep.store import CellStore, open_store
-from dtfl_flower.sweep.tuning import choose
 from twins.base.errors import InputError
 
 if TYPE_CHECKING:
@@ -60,14 +58,33 @@ def run_sweep(
             )
         workers = 1
     from dtfl_flower.sweep.closing import print_outcome, write_sweep_report
+    from dtfl_flower.sweep.progress import SweepProgress
     from dtfl_flower.sweep.results import as_csv, tabulate
+    from dtfl_flower.sweep.schedule import open_pool, run_cells
 
     with open_store(folder) as store:
         for path in store.changed_inputs(samples):
             console.print(f"{path} has changed, so the cells that use it run again.")
-        cells, errors, notes = _run_phases(sweep, entrants, store, console, workers, ray_address)
+        errors: dict[str, str] = {}
+        courses = [_course(sweep, entrant, store, errors) for entrant in entrants]
+        agenda = Agenda(courses, store, errors)
+        with closing(open_pool(samples, workers, ray_address)) as pool:
+            console.print(
+                f"Sweeping into {store.folder}: {agenda.left:,} of {sweep.count_cells():,} "
+                f"cells to run, {pool.size} at a time."
+            )
+            with SweepProgress(console, agenda.left, pool.size) as progress:
+                run_cells(agenda, pool, store, progress)
+        cells = _distinct(cell for course in courses for cell in course.tune)
+        cells += _distinct(cell for course in courses for cell in course.reported)
+        notes = [line for course in courses for line in course.notes]
         table = tabulate(cells, sweep.swept_keys, store, errors)
-        table.attrs |= {"folder": str(store.folder), "tuning": notes}
+        table.attrs |= {
+            "folder": str(store.folder),
+            "tuning": notes,
+            "best": [course.best for course in courses if course.best],
+            "unreported": [course.entrant.label for course in courses if not course.reported],
+        }
         store.files.write("results.csv", as_csv(table))
         if notes:
             store.files.write("tuning.txt", "\n".join([*notes, ""]).encode())
@@ -79,66 +96,12 @@ def run_sweep(
     return table
 
 
-def _run_phases(
-    sweep: Sweep,
-    entrants: list[Entrant],
-    store: CellStore,
-    console: Console,
-    workers: int | None,
-    ray_address: str | None,
-) -> tuple[list[Cell], dict[str, str], list[str]]:
-    """Return the table's cells, their errors by name, and what tuning found."""
-    from dtfl_flower.sweep.progress import SweepProgress
-    from dtfl_flower.sweep.schedule import open_pool, run_cells
+def _course(sweep: Sweep, entrant: Entrant, store: CellStore, errors: Mapping[str, str]) -> Course:
+    if sweep.is_searched(entrant.strategy):
+        from dtfl_flower.sweep.search.course import SearchCourse
 
-    settings = [(entrant, setting) for entrant in entrants for setting in entrant.settings]
-    possible = [cell for _, setting in settings for cell in (*setting.tune, *setting.report)]
-    errors = {cell.name: "" for cell in possible if store.is_finished(cell)}
-
-    def pending(cells: Iterable[Cell]) -> list[Cell]:
-        return [cell for cell in _distinct(cells) if cell.name not in errors]
-
-    tune = _distinct(cell for _, setting in settings for cell in setting.tune)
-    certain = [cell for entrant, each in settings if not entrant.is_tuned for cell in each.report]
-    first = pending([*tune, *certain])
-    # Until tuning ends, the setting that has got furthest stands in for the best.
-    later = sum(
-        min(len(pending(setting.report)) for setting in entrant.settings)
-        for entrant in entrants
-        if entrant.is_tuned
-    )
-    with ExitStack() as stack:
-        pool = stack.enter_context(closing(open_pool(possible, workers, ray_address)))
-        console.print(
-            f"Sweeping into {store.folder}: {len(first) + later:,} of {sweep.count_cells():,} "
-            f"cells to run, {pool.size} at a time."
-        )
-        progress = stack.enter_context(SweepProgress(console, len(first) + later, pool.size))
-        errors |= run_cells(first, pool, store, progress)
-        reported, notes = _reported_cells(sweep, entrants, store, errors)
-        progress.expect(len(pending(reported)))
-        errors |= run_cells(pending(reported), pool, store, progress)
-    return [*tune, *reported], errors, notes
-
-
-def _reported_cells(
-    sweep: Sweep, entrants: list[Entrant], store: CellStore, errors: Mapping[str, str]
-) -> tuple[list[Cell], list[str]]:
-    cells: list[Cell] = []
-    notes: list[str] = []
-    for entrant in entrants:
-        chosen = entrant.settings
-        if sweep.tuning and entrant.is_tuned:
-            summaries = {
-                cell.name: {} if errors[cell.name] else Run(store.folder_of(cell)).summary
-                for setting in entrant.settings
-                for cell in setting.tune
-            }
-            best, lines = choose(entrant, summaries, sweep.tuning.metric)
-            chosen = [best] if best else []
-            notes += lines
-        cells += [cell for setting in chosen for cell in setting.report]
-    return _distinct(cells), notes
+        return SearchCourse(sweep, entrant, store, errors)
+    return Course(sweep, entrant, store, errors)
 
 
 def _distinct(cells: Iterable[Cell]) -> list[Cell]:

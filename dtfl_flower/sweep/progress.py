@@ -32,18 +32,15 @@ class SweepProgress:
         if self._console.is_terminal:
             self._bar.stop()
 
-    def expect(self, cells: int) -> None:
-        """Correct the number of cells still to run, which tuning settles."""
-        self._total = self._done + cells
-        self._bar.update(self._task, total=self._total)
-
-    def show(self, label: str, error: str, took_s: float) -> None:
+    def show(self, label: str, error: str, stopped: str, took_s: float, to_come: int) -> None:
         self._done += 1
+        self._total = self._done + to_come  # Tuning settles it only as it goes.
         self._busy_s += took_s
         left = f"about {timedelta(seconds=round(self._remaining_s()))} left"
-        self._bar.update(self._task, completed=self._done, description=left)
+        self._bar.update(self._task, total=self._total, completed=self._done, description=left)
         if error or not self._console.is_terminal:
-            verdict = f"FAILED: {error}" if error else f"finished in {took_s:.1f} s"
+            ending = f"stopped ({stopped})" if stopped else "finished"
+            verdict = f"FAILED: {error}" if error else f"{ending} in {took_s:.1f} s"
             self._console.print(
                 printable(f"[{self._done}/{self._total}, {left}] {label} {verdict}")
             )

@@ -1,6 +1,6 @@
 """The table of a sweep: one row per cell."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pandas as pd
@@ -9,6 +9,7 @@ from dtfl_flower.records.folder import Run
 from dtfl_flower.records.outcome import final_metric, final_metrics, metric_of
 from dtfl_flower.records.tables import table_bytes
 from dtfl_flower.sweep.cells import Cell
+from dtfl_flower.sweep.stopping import read_verdict
 from dtfl_flower.sweep.store import CellStore
 
 LEADING_COLUMNS = ("folder", "phase", "status", "error", "strategy", "seed")
@@ -18,21 +19,23 @@ NOT_RESULTS = ("format_version", "seed", "lower_is_better")
 
 
 def tabulate(
-    cells: Iterable[Cell], swept_keys: list[str], store: CellStore, errors: Mapping[str, str]
+    cells: Sequence[Cell], swept_keys: list[str], store: CellStore, errors: Mapping[str, str]
 ) -> pd.DataFrame:
     """Return the rows in the sweep's order, whichever cell ended first."""
     rows, metrics = [], dict.fromkeys(MAIN_METRICS)
     for cell in cells:
         folder, error = store.folder_of(cell), errors[cell.name]
         summary = {} if error else Run(folder).summary
+        stopped = read_verdict(folder).stopped if cell.rule else ""
         scalars = _scalars(summary)
         metrics |= dict.fromkeys(scalars)
         rows.append(
             {
                 "folder": folder.relative_to(store.folder).as_posix(),
                 "phase": cell.phase,
-                "status": "failed" if error else "finished",
+                "status": "failed" if error else "stopped" if stopped else "finished",
                 "error": error,
+                "trial": cell.trial,
                 **{
                     key: cell.swept.get(key, cell.values[key])
                     for key in ("strategy", "seed", *swept_keys)
@@ -41,9 +44,9 @@ def tabulate(
                 **scalars,
             }
         )
-    table = pd.DataFrame(
-        rows, columns=list(dict.fromkeys([*LEADING_COLUMNS, *swept_keys, "metric", *metrics]))
-    )
+    trial = ["trial"] * any(cell.trial for cell in cells)
+    columns = [*LEADING_COLUMNS, *trial, *swept_keys, "metric", *metrics]
+    table = pd.DataFrame(rows, columns=list(dict.fromkeys(columns)))
     return table.assign(**{metric: pd.to_numeric(table[metric]) for metric in metrics})
 
 

@@ -1,17 +1,19 @@
 """Hands cells to a pool, and files what comes back."""
 
 import time
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from typing import Protocol
 
 from joblib import cpu_count
 
+from dtfl_flower.sweep.agenda import Agenda
 from dtfl_flower.sweep.attempt import Attempt
 from dtfl_flower.sweep.cells import Cell
 from dtfl_flower.sweep.inputs import input_digests
 from dtfl_flower.sweep.pools.local import LocalPool
 from dtfl_flower.sweep.progress import SweepProgress
+from dtfl_flower.sweep.stopping import read_verdict
 from dtfl_flower.sweep.store import CellStore
 from twins.base.errors import InputError
 from twins.base.storage import writing
@@ -43,37 +45,35 @@ def open_pool(cells: list[Cell], workers: int | None, ray_address: str | None) -
     return LocalPool(size, cores // size)
 
 
-def run_cells(
-    cells: list[Cell], pool: Pool, store: CellStore, progress: SweepProgress
-) -> dict[str, str]:
-    """Return each cell's error, or "", by name."""
-    stopping, errors = False, {}
+def run_cells(agenda: Agenda, pool: Pool, store: CellStore, progress: SweepProgress) -> None:
+    stopping, running = False, set[Future[tuple[Cell, str, float]]]()
 
     def see_through(cell: Cell) -> tuple[Cell, str, float]:
         started_s = time.monotonic()
         with store.attempt() as attempt:
-            error = pool.run(cell, attempt) or _changed_input(cell)
+            error = cell.refusal or pool.run(cell, attempt) or _changed_input(cell)
             if not stopping:
                 with writing(store.folder_of(cell)):
                     store.keep(cell, attempt, failed=bool(error))
         return cell, _one_line(error), time.monotonic() - started_s
 
-    # A worker keeps one data set, so the cells that share one go together.
-    cells = sorted(
-        cells, key=lambda c: [c.values[k] for k in ("dataset", "data-dir", "standardise")]
-    )
     with ThreadPoolExecutor(pool.size) as threads:
         try:
-            for future in as_completed([threads.submit(see_through, cell) for cell in cells]):
-                cell, error, took_s = future.result()
-                errors[cell.name] = error
-                progress.show(cell.label, error, took_s)
+            while True:
+                while len(running) < pool.size and (ready := agenda.take()):
+                    running.add(threads.submit(see_through, ready))
+                if not running:
+                    return
+                ended, running = wait(running, return_when=FIRST_COMPLETED)
+                for cell, error, took_s in (future.result() for future in ended):
+                    agenda.end(cell, error)
+                    stopped = read_verdict(store.folder_of(cell)).stopped
+                    progress.show(cell.label, error, stopped, took_s, agenda.left)
         except BaseException:
             stopping = True
             threads.shutdown(wait=False, cancel_futures=True)
             pool.close()
             raise
-    return errors
 
 
 def _changed_input(cell: Cell) -> str:

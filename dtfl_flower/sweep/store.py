@@ -14,8 +14,10 @@ from dtfl_flower.config.schema import Values
 from dtfl_flower.records.folder import Run
 from dtfl_flower.records.own_files import OwnFiles
 from dtfl_flower.records.receipt import CELLS, RECEIPT, SWEEP_STATE, Receipt, read_receipt
+from dtfl_flower.records.weights import WEIGHTS
 from dtfl_flower.sweep.attempt import Attempt
 from dtfl_flower.sweep.cells import Cell, changed_from_defaults, spelt_out
+from dtfl_flower.sweep.stopping import read_verdict
 from twins.base.errors import InputError
 
 OUTPUTS = (CELLS, "results.csv", "tuning.txt", "report", "rounds.csv")
@@ -34,7 +36,8 @@ class CellStore:
         own = self.folder / CELLS / cell.name
         if own.exists():
             return own
-        return self._finished_before.get(_identity(spelt_out(cell.values), cell.digests), own)
+        rule = cell.rule.digest if cell.rule else ""
+        return self._finished_before.get(_identity(spelt_out(cell.values), cell.digests, rule), own)
 
     @cached_property
     def _receipts(self) -> dict[Path, Receipt]:
@@ -44,7 +47,7 @@ class CellStore:
     @cached_property
     def _finished_before(self) -> dict[str, Path]:
         return {
-            _identity(receipt.config, receipt.digests): folder
+            _identity(receipt.config, receipt.digests, read_verdict(folder).rule): folder
             for folder, receipt in self._receipts.items()
             if (folder / "summary.json").exists()
         }
@@ -94,6 +97,8 @@ class CellStore:
         run.mkdir(exist_ok=True)
         shutil.rmtree(run / "checkpoint", ignore_errors=True)  # A cell is never resumed.
         Receipt(spelt_out(cell.values), cell.digests, cell.phase).write(run)
+        if read_verdict(run).stopped:
+            (run / WEIGHTS).unlink(missing_ok=True)
         if failed:
             (run / "summary.json").unlink(missing_ok=True)
         if attempt.log.exists() and attempt.log.stat().st_size:
@@ -149,7 +154,7 @@ def _named_by_contents(digests: dict[str, str]) -> set[str]:
     return digests.keys() - {"strategy"}
 
 
-def _identity(config: Values, digests: dict[str, str]) -> str:
+def _identity(config: Values, digests: dict[str, str], rule: str) -> str:
     names = _named_by_contents(digests)
     changed = {k: v for k, v in changed_from_defaults(config).items() if k not in names}
-    return json.dumps([changed, digests], sort_keys=True)
+    return json.dumps([changed, digests, rule], sort_keys=True)

@@ -8,9 +8,15 @@ from typing import Any
 from dtfl_flower.config.schema import FIELDS
 from dtfl_flower.records.outcome import final_metric, metric_of
 from dtfl_flower.sweep.cells import Entrant, Setting, describe
+from dtfl_flower.sweep.ranges import Range
+from dtfl_flower.sweep.spec import varied
 
 Summary = Mapping[str, Any]
 """A run's summary.json; empty if the cell failed."""
+Results = dict[Setting, Sequence[Summary]]
+"""By tuning seed."""
+EDGE = 0.05
+"""The share of a range, at either end, that counts as its edge."""
 
 
 def rank(summaries: Sequence[Summary], metric: str) -> tuple[float, ...]:
@@ -34,11 +40,8 @@ def _pooled(finals: Sequence[float]) -> tuple[float, float]:
     return len(finals) - len(sound), fmean(sound or [0.0])
 
 
-def choose(
-    entrant: Entrant, summaries: Mapping[str, Summary], metric: str
-) -> tuple[Setting | None, list[str]]:
+def choose(entrant: Entrant, results: Results, metric: str) -> tuple[Setting | None, list[str]]:
     """Return the best setting, the first among equals, and what to tell the user of it."""
-    results = {each: [summaries[cell.name] for cell in each.tune] for each in entrant.settings}
     ran = [setting for setting in results if any(results[setting])]
     if not ran:
         return None, [f"{entrant.label}: every tuning cell failed, so it is not reported."]
@@ -49,18 +52,26 @@ def choose(
         lines.append(f"  No setting reached the target, so {watched} decided.")
     if metric == "final_accuracy" and all(each.get(metric) is None for each in results[best]):
         lines.append(f"  This task has no accuracy, so {watched} decided.")
-    if failed := sum(not summary for each in results.values() for summary in each):
-        lines.append(f"  {failed} of its tuning cells failed, and counted as worst.")
     return best, [*lines, *_edges(entrant, best)]
 
 
 def _edges(entrant: Entrant, best: Setting) -> Iterator[str]:
-    for key, tried in entrant.axes.items():
-        value = best.own[key]
-        if len(tried) < 2 or any(isinstance(each, str | bool) for each in tried):
+    for key, axis in varied(entrant.axes).items():
+        value, is_range = best.own[key], isinstance(axis, Range)
+        if key in best.idle or not (edge := _edge(axis, value)):
             continue
         limits = [getattr(rule, end, None) for rule in FIELDS[key].metadata for end in ("ge", "le")]
-        if value in (min(tried), max(tried)):
-            side = "lower" if value == min(tried) else "higher"
-            advice = "and of what the key allows" if value in limits else f"so try {side} values"
-            yield f"  {key}={value} is on the edge of its grid, {advice}."
+        side, end = edge
+        advice = "and of what the key allows" if end in limits else f"so try {side} values"
+        yield f"  {key}={value} is on the edge of its {'range' if is_range else 'grid'}, {advice}."
+
+
+def _edge(axis: list[Any] | Range, value: Any) -> tuple[str, float] | None:
+    """Return the side on which `value` lies, and the last value on that side."""
+    if isinstance(axis, Range):
+        if value == axis.at(1) or axis.share(value) >= 1 - EDGE:
+            return "higher", axis.high
+        return ("lower", axis.low) if axis.share(value) <= EDGE else None
+    if any(isinstance(each, str | bool) for each in axis):
+        return None
+    return {min(axis): ("lower", value), max(axis): ("higher", value)}.get(value)

@@ -17,6 +17,7 @@ import psutil
 
 from dtfl_flower.sweep.attempt import Attempt
 from dtfl_flower.sweep.cell_run import run_attempt
+from dtfl_flower.sweep.stopping import Rule
 
 MAIN_THREAD_WAIT_S = 3.0
 
@@ -65,7 +66,8 @@ def main() -> None:
         request = requests.get()
         attempt = Attempt(Path(request["folder"]))
         _send_output_to(attempt.log)
-        error = run_attempt(request["values"], attempt, request["cores"])
+        rule = Rule.from_json(request["rule"]) if request["rule"] else None
+        error = run_attempt(request["values"], attempt, request["cores"], rule)
         with suppress(BrokenPipeError):  # The sweep is gone, and the listener is tidying up.
             print(json.dumps(error), file=answers)
         gc.collect()  # A run's cycles are few but large, which the collector's counts do not see.

@@ -7,49 +7,42 @@ from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
 from dtfl_flower.config.schema import FLOWER_DEFAULTS, Config, make_config
-from dtfl_flower.console import plain_console
 from dtfl_flower.experiment import Experiment
 from dtfl_flower.launch.superlink import PrivateFlower
 from dtfl_flower.sweep.attempt import Attempt
+from dtfl_flower.sweep.cell_run import run_cell
+from dtfl_flower.sweep.stopping import Rule
 
 APP_MODULE = """\
 from dtfl_flower.sweep.pools.flower import server_app_into
 
-server_app = server_app_into({folder!a})
+server_app = server_app_into({folder!a}, {rule!a})
 """
 
 
-def server_app_into(folder: str) -> ServerApp:
+def server_app_into(folder: str, rule: str | None) -> ServerApp:
     """Unlike the project's ServerApp, this writes into `folder`, and writes no report."""
     app = ServerApp()
 
     @app.main()
     def serve(grid: Grid, context: Context) -> None:
-        from dtfl_flower.running.runner import run_config
-
-        config, console = make_config(context.run_config), plain_console()
-        run_config(
-            config,
-            console=console,
-            out=Path(folder),
-            flower_grid=grid,
-            report=False,
-            checkpoints=False,
-        )
+        config = make_config(context.run_config)
+        run_cell(config, Path(folder), Rule.from_json(rule) if rule else None, grid)
 
     return app
 
 
-def run_through_flower(config: Config, attempt: Attempt, cores: int) -> None:
-    app = _write_app(attempt)
+def run_through_flower(config: Config, attempt: Attempt, cores: int, rule: Rule | None) -> None:
+    app = _write_app(attempt, rule)
     with PrivateFlower(attempt.flower_home) as flower:
         log = flower.stream(app, config.model_dump(), Experiment(config).num_clients, cores=cores)
         attempt.note(log)
         flower.require_success(log)
 
 
-def _write_app(attempt: Attempt) -> Path:
-    folder, module = attempt.folder / "app", APP_MODULE.format(folder=str(attempt.run_folder))
+def _write_app(attempt: Attempt, rule: Rule | None) -> Path:
+    folder = attempt.folder / "app"
+    module = APP_MODULE.format(folder=str(attempt.run_folder), rule=rule and rule.to_json())
     app = {
         "publisher": "dtfl",
         "components": {

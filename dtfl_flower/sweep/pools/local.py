@@ -33,6 +33,7 @@ class LocalPool:
         worker = self._take()
         assert worker.stdin and worker.stdout
         request = {"values": cell.values, "folder": str(attempt.folder), "cores": self._cores_each}
+        request["rule"] = cell.rule.to_json() if cell.rule else ""
         with suppress(BrokenPipeError):
             print(json.dumps(request), file=worker.stdin, flush=True)
         with suppress(json.JSONDecodeError):

@@ -22,6 +22,7 @@ from dtfl_flower.sweep.attempt import Attempt
 from dtfl_flower.sweep.cell_run import run_attempt
 from dtfl_flower.sweep.cells import Cell
 from dtfl_flower.sweep.inputs import input_paths, packed, unpack
+from dtfl_flower.sweep.stopping import Rule
 from twins.base.errors import InputError
 from twins.base.storage import replacing
 
@@ -53,7 +54,7 @@ class RayPool:
                 raise RuntimeError("the pool is closed")
             shipment = self._ship(cell)
             remote = self._remote.options(num_gpus=_gpus_for(cell))
-            task = remote.remote(cell.values, cell.digests, shipment)
+            task = remote.remote(cell.values, cell.digests, shipment, cell.rule)
             self._tasks.add(task)
         try:
             error, files = ray.get(task)
@@ -104,7 +105,7 @@ def _restore_paths(path: Path, cell: Cell, shipment: Shipment) -> None:
 
 
 def _run_on_node(
-    values: Values, digests: dict[str, str], shipment: Shipment
+    values: Values, digests: dict[str, str], shipment: Shipment, rule: Rule | None
 ) -> tuple[str, dict[str, bytes]]:
     """Return the cell's error, if any, and its files."""
     os.environ.update(opted_out_environment())
@@ -113,7 +114,7 @@ def _run_on_node(
             return f"{key}: the node {socket.gethostname()} has another version of {name!r}", {}
     values = values | {key: str(_receive(*file)) for key, file in shipment.items()}
     with tempfile.TemporaryDirectory(prefix="dtfl-") as scratch:
-        error = run_attempt(values, Attempt(Path(scratch)))
+        error = run_attempt(values, Attempt(Path(scratch)), rule=rule)
         files = (path for path in Path(scratch).rglob("*") if path.is_file())
         return error, {path.relative_to(scratch).as_posix(): path.read_bytes() for path in files}
 

@@ -114,9 +114,8 @@ def chosen(results, metric="time_to_target_s"):
     """`results` holds (time, accuracy) by deadline and seed; None is a failed cell."""
     (entrant,) = plan(read_sweep(TUNED))
     summaries = {
-        cell.name: {"time_to_target_s": result[0], "final_accuracy": result[1]} if result else {}
+        setting: [{"time_to_target_s": r[0], "final_accuracy": r[1]} if r else {} for r in by_seed]
         for setting, by_seed in zip(entrant.settings, results, strict=True)
-        for cell, result in zip(setting.tune, by_seed, strict=True)
     }
     best, lines = choose(entrant, summaries, metric)
     return best and best.own["deadline-s"], "\n".join(lines)

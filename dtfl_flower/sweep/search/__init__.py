@@ -1,0 +1,1 @@
+"""Tuning by trials: what to try next, and when to give up on a trial."""
