@@ -7,12 +7,15 @@ from dtfl_flower.experiment import Experiment
 from predictor.pretraining import saved_predictor
 from simulation.oracle import Hindsight, OraclePlanner
 from strategies.baselines.fedavg import FedAvgPlanner
+from strategies.baselines.fedbalancer import FedBalancerPlanner
 from strategies.baselines.fedbuff import FedBuff
 from strategies.baselines.fedcs import FedCsPlanner
 from strategies.baselines.federated_dropout import DropoutPlanner
 from strategies.baselines.heterofl import HeteroFlPlanner, rates_of
+from strategies.baselines.loss_lists import LossLists
 from strategies.baselines.oort import OortPlanner
 from strategies.baselines.over_selection import OverSelectionPlanner
+from strategies.baselines.pisces import Pisces
 from strategies.baselines.power_of_choice import PowerOfChoicePlanner
 from strategies.baselines.refl import Refl
 from strategies.faces.faces import Faces
@@ -65,6 +68,19 @@ def oort(run: Experiment) -> Planned:
     return planned(run, OortPlanner(run.estimator(policy), run.config, run.config.oort), policy)
 
 
+def fedbalancer(run: Experiment) -> Planned:
+    """It has no `configure_fit` face, whose rounds carry only the model."""
+    config, policy = run.config, run.policy()
+    if config.client != "plain":
+        raise InputError(
+            f'client = "{config.client}" cannot go with strategy = "fedbalancer", whose devices '
+            "keep a state of their own"
+        )
+    settings, lists = (config.oort, config.fedbalancer), LossLists(config.fleet != "real")
+    planner = FedBalancerPlanner(run.estimator(policy), config, *settings, lists)
+    return Planned(planner, policy, config.server)
+
+
 def fedcs(run: Experiment) -> Planned:
     policy = run.policy()
     return planned(run, FedCsPlanner(run.estimator(policy), run.config, run.config.fedcs), policy)
@@ -96,6 +112,10 @@ def dropout(run: Experiment) -> Planned:
 
 def fedbuff(run: Experiment) -> FedBuff:
     return FedBuff(run.policy(), run.config, run.config.server, run.config.fedbuff)
+
+
+def pisces(run: Experiment) -> Pisces:
+    return Pisces(run.policy(), run.config, run.config.server, run.config.pisces)
 
 
 def refl(run: Experiment) -> Refl:

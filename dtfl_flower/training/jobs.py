@@ -63,7 +63,8 @@ class Trained:
         """Return the rows that a device trained on and their losses, in the order of its steps."""
         if self.seen is None:
             return np.zeros(0, int), np.zeros(0)
-        rows, losses = (each[: self.steps[place], place] for each in self.seen)
+        taken = slice(self.steps[place]), place
+        rows, losses = self.seen[0][taken], self.seen[1][taken]
         return rows[rows >= 0], losses[rows >= 0]
 
     def says(self, place: int, **figures: float) -> None:

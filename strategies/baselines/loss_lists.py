@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from strategies.channels.orders import Orders
 from strategies.planning.plan import RoundState
-from strategies.protocol.parcels import STATE_LOST, Parcel, Versions
+from strategies.protocol.parcels import ANY_SIZE, STATE_LOST, Parcel, Versions
 from strategies.rounds.part import Part
 from twins.base.arrays import Arrays
 
@@ -34,7 +34,7 @@ class LossLists(Part):
 
     def _parcel(self, device: int) -> Parcel:
         if not self.run:
-            return Parcel({}, self.states.get(device, {}), expected=({}, {LOSS_LIST: -1}))
+            return Parcel({}, self.states.get(device, {}), expected=({}, {LOSS_LIST: ANY_SIZE}))
         rounds = self.used.get(device, 0), self._saved.get(device, 0)
         return Parcel({}, versions=Versions(f"{self.run}-{device}", *rounds))
 

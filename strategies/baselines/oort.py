@@ -6,17 +6,20 @@ A tried device's duration is the one last observed. An untried device's is estim
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from strategies.baselines.settings import OortSettings
 from strategies.channels.channel import FleetView
+from strategies.channels.orders import Reply
 from strategies.planning.estimator import Estimator
 from strategies.planning.plan import Planner, RoundPlan, RoundState
 from strategies.planning.sampling import MOST_POLLED, uniform_sample, weighted_sample
 from strategies.settings import RoundSettings
 from twins.base.arrays import Floats, Ints
 from twins.base.streams import stream
+from twins.forecast import Forecast, outlook_of
 
 PACER_WINDOW = 20
 PACER_STEP = 5.0
@@ -43,8 +46,22 @@ PRESETS = {
 }
 
 
+def reward_of(reply: Reply, batch_size: int) -> float:
+    """Return the statistical utility of the examples that a device trained on."""
+    steps, examples = reply.report.local_steps, reply.num_examples
+    trained = examples if steps is None else min(examples, steps * batch_size)
+    return float(trained * (reply.report.squared_loss or 0.0) ** 0.5)
+
+
 class OortPlanner(Planner):
-    STATE = ("percentile", "exploration", "estimator", "tried", "exploited_rewards")
+    STATE: tuple[str, ...] = (
+        "percentile",
+        "exploration",
+        "estimator",
+        "tried",
+        "exploited_rewards",
+        "timed_flops",
+    )
 
     def __init__(self, estimator: Estimator, rounds: RoundSettings, settings: OortSettings) -> None:
         self.estimator, self._rounds, self._settings = estimator, rounds, settings
@@ -54,6 +71,9 @@ class OortPlanner(Planner):
         self.tried: dict[int, list[float]] = {}
         """Each device's reward, last round and duration."""
         self.exploited_rewards: list[float] = []
+        self.timed_flops = 0.0
+        """For each example, of the model that the durations speak for."""
+        self.sent: Forecast | None = None
         self._exploited: list[int] = []
 
     def scores(self, server_round: int, devices: Ints) -> Floats:
@@ -72,6 +92,49 @@ class OortPlanner(Planner):
         return np.asarray(np.minimum(1, preferred_s / np.maximum(duration_s, 1e-9)) ** 2)
 
     def plan(self, server_round: int, fleet: FleetView) -> RoundPlan:
+        self._follow_growth()
+        if not len(devices := self._select(server_round, fleet)):
+            return RoundPlan.skip("", self._rounds.wait_s)
+        return self.plan_for(server_round, devices, fleet)
+
+    def plan_for(self, server_round: int, devices: Ints, fleet: FleetView) -> RoundPlan:
+        """Say what the chosen are to do, and set `sent` to that."""
+        # The twins serve only to tell which of the untried are quick.
+        if self._settings.explore_by_speed and not self.tried.keys() >= set(devices.tolist()):
+            self.sent = self.forecast(devices, fleet)
+        return RoundPlan(devices, self._rounds.wait_s, quorum=self._rounds.cohort_size)
+
+    def forecast(
+        self,
+        devices: Ints,
+        fleet: FleetView,
+        steps: Ints | None = None,
+        deadline_s: float = 0.0,
+        among: int = 0,
+        **more_work: Any,
+    ) -> Forecast:
+        """By default, of the nominal steps by the longest deadline, with the band split equally."""
+        estimator, rounds = self.estimator, self._rounds
+        return estimator.forecast(
+            outlook_of(estimator.twins, devices, fleet.now_s()),
+            -1,
+            estimator.nominal_steps(devices) if steps is None else steps,
+            1 / (among or len(devices)),
+            deadline_s or rounds.wait_s,
+            rounds.stop_in_time,
+            **more_work,
+        )
+
+    def _follow_growth(self) -> None:
+        """Otherwise those last timed on a narrower model would pass for the quick."""
+        flops = self.estimator.policy.cost(1.0).flops_per_sample
+        if self.timed_flops not in (0, flops):
+            delays_s = self.estimator.twins.table["overhead_s"]
+            for device, entry in self.tried.items():
+                entry[2] += max(entry[2] - delays_s[device], 0) * (flops / self.timed_flops - 1)
+        self.timed_flops = flops
+
+    def _select(self, server_round: int, fleet: FleetView) -> Ints:
         preset, rng = self._preset, stream(self._rounds.seed, "selection", server_round)
         places, available = self._rounds.places(preset.over_selection), fleet.available()
         tried = available[np.isin(available, list(self.tried))]
@@ -95,8 +158,7 @@ class OortPlanner(Planner):
         pool = np.lexsort((rng.random(len(untried)), -promise))[: EXPLORATION_POOL * left]
         chosen = np.append(exploited, weighted_sample(untried[pool], promise[pool], left, rng))
         rest = uniform_sample(np.setdiff1d(available, chosen), places - len(chosen), rng)
-        devices = np.sort(np.append(chosen, rest))
-        return RoundPlan(devices, self._rounds.wait_s, quorum=self._rounds.cohort_size)
+        return np.sort(np.append(chosen, rest))
 
     def _empty(self, devices: Ints) -> Ints:
         self.estimator.twins.make_room(devices)
@@ -113,15 +175,28 @@ class OortPlanner(Planner):
         untried = ~np.isin(outlook.devices, list(self.tried))
         return outlook.devices[untried], promise[untried]
 
+    def duration_s(self, reply: Reply) -> float:
+        """Return what the speed penalty is to judge a device by."""
+        return reply.elapsed_s
+
+    def nominal_duration_s(self, reply: Reply) -> float:
+        """Return how long the reply would have taken with the nominal steps."""
+        report, nominal = reply.report, self.estimator.nominal_steps(np.array([reply.device]))
+        compute_s = min(report.compute_s or 0.0, reply.elapsed_s)
+        return reply.elapsed_s + compute_s * (nominal.item() / max(report.local_steps or 0, 1) - 1)
+
     def learn(self, server_round: int, state: RoundState) -> None:
-        rewards = {
-            device: reply.num_examples * (reply.report.squared_loss or 0.0) ** 0.5
-            for device, reply in state.finished.items()
-        }
+        if (sent := self.sent) is not None:
+            # A round that closed at its quorum shows only that the rest took longer than it did.
+            waited = Forecast.of(sent.outlook, sent.work, sent.uplink, state.waited_s)
+            self.estimator.calibrate(waited, state)
+        self.sent, batch_size = None, self.estimator.policy.batch_size
+        rewards = {device: reward_of(reply, batch_size) for device, reply in state.finished.items()}
         average = float(np.mean(list(rewards.values()))) if rewards else 0.0
         unseen_s = UNSEEN_DURATION_FACTOR * state.waited_s
         for device in state.plan.devices.tolist():
-            duration_s = state.arrivals_s.get(device, unseen_s)
+            reply = state.finished.get(device)
+            duration_s = self.duration_s(reply) if reply else state.arrivals_s.get(device, unseen_s)
             self.tried[device] = [rewards.get(device, average), server_round, duration_s]
         exploited = [rewards[device] for device in self._exploited if device in rewards]
         self.exploited_rewards.append(float(np.mean(exploited)) if exploited else 0.0)

@@ -76,15 +76,38 @@ class FedBuffSettings(Settings):
 
 
 class PyramidFlSettings(Settings):
-    pass
+    """The keys of `oort` apply too."""
+
+    confidence: float = Field(1.0, ge=0, le=1)
+    """Share of a device's idle time that is filled with more steps (beta)."""
+    least_dropout: float = Field(0.1, ge=0, lt=1)
+    """The chance that the device with the largest update leaves each tensor out of its upload."""
+    most_dropout: float = Field(0.6, ge=0, lt=1)
+    """The chance for the others rises towards this with their rank."""
+    spares: bool = True
+    """Invite all of Oort's 1.3 K choices and keep the first K replies; `false` invites only the K
+    that are expected to be quickest."""
 
 
 class FedBalancerSettings(Settings):
-    pass
+    """The keys of `oort` apply too."""
+
+    window: int = Field(20, ge=1)
+    """Rounds between changes of the loss threshold's ratio and the deadline's (w)."""
+    threshold_step: float = Field(0.05, ge=0, le=1)
+    """How far the loss threshold's ratio moves in a change (lss)."""
+    deadline_step: float = Field(0.05, ge=0, le=1)
+    """How far the deadline's ratio moves in a change (dss)."""
+    hard_share: float = Field(1.0, ge=0.5, le=1)
+    """Share of a device's chosen examples that are drawn from above the threshold (p)."""
 
 
 class PiscesSettings(Settings):
-    pass
+    staleness_penalty: float = Field(0.5, ge=0, le=10)
+    """Exponent of a device's recent staleness in its score (beta)."""
+    staleness_bound: float = Field(1.0, gt=0)
+    """The steps that the model may take while the slowest device works, as a multiple of
+    `cohort-size` (b / C). A lower bound makes fewer and larger steps."""
 
 
 class FlowerSettings(Settings):

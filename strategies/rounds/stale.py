@@ -34,6 +34,8 @@ class Stale(Algorithm):
 
     STATE: tuple[str, ...] = ("models", "dispatches")
     carries_parcels = True
+    by_examples = False
+    """Updates reach `weighing` with their numbers of examples as weights, rather than with 1."""
 
     def __init__(
         self, policy: SubModelPolicy, rounds: RoundSettings, server: ServerSettings | None = None
@@ -73,7 +75,8 @@ class Stale(Algorithm):
         self._bases: dict[int, SubModel] = {}
         weighed = self.weighing(self.mean(self.model), self._staleness)
         rebase = partial(_rebased, self.model, self._bases, self.layout.weights)
-        aggregator = Changed(rebase, self.through_parts(weighed, self.model, self.state))
+        inner = self.through_parts(weighed, self.model, self.state)
+        aggregator = Changed(rebase, inner if self.by_examples else Changed(equally, inner))
         self._intake = Intake(self.layout, aggregator)
         for device in [device for device in self.in_flight if device not in self._tickets]:
             sent = self.in_flight[device]
@@ -149,4 +152,4 @@ def _rebased(
         before = np.stack([starts[device].arrays[name] for device in block.devices.tolist()])
         moved[name] = np.subtract(block.arrays[name], before, dtype=precise(before.dtype))
         moved[name] += today[name]
-    return equally(replace(block, arrays=block.arrays | moved))
+    return replace(block, arrays=block.arrays | moved)

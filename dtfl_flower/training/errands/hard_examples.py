@@ -10,6 +10,7 @@ from dtfl_flower.training.errands.errand import Train
 from dtfl_flower.training.jobs import Job, Trained
 from strategies.baselines.loss_lists import LOSS_LIST
 from strategies.channels.orders import Orders
+from strategies.protocol.client_algorithm import Vector
 from strategies.protocol.parcels import Parcel
 from twins.base.arrays import Arrays, Floats, Ints
 
@@ -17,7 +18,7 @@ HIGH_PERCENTILE = 80
 
 
 def chosen(
-    losses: Floats, threshold: float, fitting: int, hard_share: float, rng: np.random.Generator
+    losses: Vector, threshold: float, fitting: int, hard_share: float, rng: np.random.Generator
 ) -> Ints:
     """Return the positions of as many examples as fit, or as are hard if that is more.
 
@@ -34,10 +35,12 @@ def on_hard_examples(
 ) -> Iterator[Trained]:
     lists = _lists(train, orders, jobs)
     thresholds = orders.column("loss_threshold")
-    rules = thresholds, orders.column("fitting_examples", 1), orders.column("hard_share", 1.0)
+    asked = orders.column("fitting_examples", 1), orders.column("hard_share", 1.0)
     narrowed = [
-        replace(job, examples=job.examples[chosen(losses, *rule, job.rng)])
-        for job, losses, *rule in zip(jobs, lists, *rules, strict=True)
+        replace(job, examples=job.examples[chosen(losses, threshold, fitting, share, job.rng)])
+        for job, losses, threshold, fitting, share in zip(
+            jobs, lists, thresholds, *asked, strict=True
+        )
     ]
     for trained in train(narrowed, stop):
         for place, at in enumerate(trained.positions):
@@ -53,7 +56,7 @@ def on_hard_examples(
         yield trained
 
 
-def _lists(train: Train, orders: Orders, jobs: Sequence[Job]) -> list[Floats]:
+def _lists(train: Train, orders: Orders, jobs: Sequence[Job]) -> list[Vector]:
     """A device without a list of its examples makes one, in a forward pass over them all."""
     states: list[Arrays] = [parcel.state for parcel in orders.parcels] or [{}] * len(jobs)
     lists = [np.array(state.get(LOSS_LIST, ()), np.float32) for state in states]
@@ -67,7 +70,7 @@ def _lists(train: Train, orders: Orders, jobs: Sequence[Job]) -> list[Floats]:
     return lists
 
 
-def _refresh(losses: Floats, examples: Ints, rows: Ints, found: Floats) -> None:
+def _refresh(losses: Vector, examples: Ints, rows: Ints, found: Floats) -> None:
     """Give each of the device's `examples` that is among `rows` the last loss found for it."""
     rows, last = np.unique(rows[::-1], return_index=True)
     seen = np.isin(examples, rows)
