@@ -134,7 +134,8 @@ class Experiment:
         config, awake = self.config, self.start_width
         cuts = awake < 1 or (pruning.mode == "structured" and pruning.min_width < 1)
         layout = self._coupled_layout if cuts else self.layout
-        return SubModelPolicy(layout, pruning, config.batch_size, config.seed, choices, awake)
+        given = layout, pruning, config.batch_size, config.seed, choices, awake
+        return SubModelPolicy(*given, compression=config.compression)
 
     @cached_property
     def start_width(self) -> float:

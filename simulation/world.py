@@ -73,7 +73,8 @@ class Workload:
             scored = samples * np.array(orders.column("scores_first", False))
             work = replace(work, scoring_flops=work.forward_flops_per_sample * scored)
         flops = work.flops_per_sample if trains else work.forward_flops_per_sample
-        return replace(work, flops_per_sample=flops, upload_bytes=work.upload_bytes * trains)
+        upload = {name: getattr(work, name) * trains for name in ("upload_bytes", "encoding_flops")}
+        return replace(work, flops_per_sample=flops, **upload)
 
 
 class World:

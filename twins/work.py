@@ -14,7 +14,7 @@ UPLOAD_MARGIN = 1.6
 STEP_MARGIN = 1.5
 DEFAULTS = {
     "forward_flops_per_sample": np.nan,
-    "scoring_flops": 0.0,
+    **dict.fromkeys(("scoring_flops", "decoding_flops", "encoding_flops"), 0.0),
     "clock_share": 1.0,
     **dict.fromkeys(("broadcast_mbps", "gather_mbps"), np.inf),
     **dict.fromkeys(("told_lead_s", "told_upload_s", "band_free_s"), 0.0),
@@ -32,6 +32,9 @@ class Work:
     """What scoring would take in place of those."""
     scoring_flops: Floats
     """Spent once, before the first step."""
+    decoding_flops: NDArray[Any]
+    encoding_flops: NDArray[Any]
+    """For a compressed download and upload."""
     memory_bytes: NDArray[Any]
     pruning_ratio: Floats
     samples: NDArray[Any]
@@ -65,7 +68,8 @@ class Work:
 
     def flops(self, steps: ArrayLike) -> Floats:
         training = self.flops_per_sample * examples_in(steps, self.samples, self.batch_size)
-        return training + self.scoring_flops * np.greater(steps, 0)
+        coding = self.decoding_flops + self.encoding_flops
+        return training + self.scoring_flops * np.greater(steps, 0) + coding
 
     def effort(self, steps: ArrayLike) -> Floats:
         """Return the FLOPs that would take as long at the highest frequency."""

@@ -1,6 +1,7 @@
 """The client mod for users' own apps. It is free of torch."""
 
 import time
+import zlib
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +10,7 @@ from flwr.clientapp.typing import ClientAppCallable
 
 from dtfl_flower.node.identity import abilities_of, introduce
 from dtfl_flower.node.loading import loading
-from strategies.protocol.codecs import codec_of
+from strategies.protocol.codecs import PLAIN, Codec, Weights
 from strategies.protocol.contract import (
     ARRAYS,
     CONFIG,
@@ -25,6 +26,8 @@ from strategies.protocol.wire import from_record, to_record
 from strategies.submodels.masks import Mask
 from strategies.submodels.padding import Outline, Padding
 from twins.base.errors import InputError
+
+ONLY_TWINFEDAVG = "TwinMod can prune and compress only under the strategy TwinFedAvg"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +58,8 @@ class TwinMod:
         if kind not in (MessageType.TRAIN, MessageType.EVALUATE):
             return call_next(message, context)
         asked = Instruction.from_scalars(config_of(message.content))
+        if Codec.of(asked) != PLAIN and not asked.outline:
+            raise InputError(ONLY_TWINFEDAVG)
         # Measure before working, so that the load is not our own.
         said = {} if asked.simulated else _introduction(context, abilities)
         if kind == MessageType.TRAIN:
@@ -71,6 +76,14 @@ def _introduction(context: Context, abilities: Abilities) -> dict[str, Any]:
     return introduce(context, None if name is None else str(name), abilities)
 
 
+def _key(context: Context) -> int:
+    """Each node has a rotation of its own, so that their errors average out."""
+    own = context.node_config.get("partition-id")
+    if isinstance(own, int) and 0 <= own < 2**32:
+        return own
+    return zlib.crc32(str(context.node_config.get("name", context.node_id)).encode())
+
+
 def _train(
     message: Message,
     context: Context,
@@ -78,24 +91,27 @@ def _train(
     asked: Instruction,
     abilities: Abilities,
 ) -> Message:
-    outline = Outline.from_text(asked.outline) if asked.outline else None
-    if outline is None and (asked.mask or asked.pruning_ratio):
-        raise InputError("TwinMod can prune only under the strategy TwinFedAvg")
-    padding = None
-    if outline and asked.mask:
+    if not asked.outline:  # Any other strategy's config is the app's own business.
+        if asked.mask:
+            raise InputError(ONLY_TWINFEDAVG)
+        return call_next(message, context)
+    started_s, codec = time.monotonic(), Codec.of(asked)
+    outline, padding = Outline.from_text(asked.outline), None
+    shapes, weights = outline.shapes, outline.weights or Weights()
+    if asked.mask:
         mask = Mask.unpack(asked.mask, outline.shapes)
-        padding = Padding(outline, mask, asked.activation_scaling or 0.0)
+        shapes, padding = mask.shapes, Padding(outline, mask, asked.activation_scaling or 0.0)
     content = RecordDict(dict(message.content))
-    if asked.outline:  # Any other strategy's config is the app's own business.
-        content[CONFIG] = abilities.heeded(config_of(content))
-    if padding:
-        content[ARRAYS] = to_record(padding.expand(from_record(content.array_records[ARRAYS])))
+    content[CONFIG] = abilities.heeded(config_of(content))
+    if recodes := padding or codec != PLAIN:
+        received = codec.decode_download(
+            from_record(content.array_records[ARRAYS]), shapes, weights
+        )
+        content[ARRAYS] = to_record(padding.expand(received) if padding else received)
     message.content = content
 
-    started_s = time.monotonic()
     reply = call_next(message, context)
-    compute_s = time.monotonic() - started_s
-    if reply.has_error() or outline is None:
+    if reply.has_error():
         return reply
 
     arrays, metrics = reply.content.get(ARRAYS), reply.content.metric_records.get(METRICS)
@@ -104,10 +120,11 @@ def _train(
     steps: Any = metrics.get("local-steps")
     if steps is None and abilities.can_stop_early and asked.time_budget_s:
         raise InputError('TwinMod: with can_stop_early, put "local-steps" into the metrics')
-    if padding or asked.pruning_ratio:
+    if recodes:
         trained = padding.cut(from_record(arrays)) if padding else from_record(arrays)
-        reply.content[ARRAYS] = to_record(
-            codec_of(asked.pruning_ratio).encode(trained, outline.trainable)
-        )
+        if {name: values.shape for name, values in trained.items()} != shapes and codec != PLAIN:
+            raise InputError("TwinMod: the reply's arrays are not those of the model that was sent")
+        reply.content[ARRAYS] = to_record(codec.encode(trained, received, weights, _key(context)))
+    compute_s = time.monotonic() - started_s
     report_of(reply.content).update(Report(steps, compute_s=compute_s).to_scalars())
     return reply

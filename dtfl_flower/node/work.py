@@ -35,17 +35,20 @@ def prepare(context: Context) -> None:
 
 def _orders(
     context: Context, arrays: ArrayRecord, instruction: Instruction
-) -> tuple[Clients, Orders]:
+) -> tuple[Clients, Orders, float]:
+    """The last is how long decoding took."""
     clients, device = own_clients(context, checksum := agreed_checksum(context))
     # Without a checksum, nothing says that this node's frozen weights are the server's.
     held = clients.frozen.tensors if checksum else ()
-    return clients, orders_of(np.array([device]), [arrays], [instruction], clients.shapes, held)
+    known, began_s = (clients.shapes, clients.weights, held), time.monotonic()
+    orders = orders_of(np.array([device]), [arrays], [instruction], *known)
+    return clients, orders, time.monotonic() - began_s
 
 
 def _train(
     context: Context, arrays: ArrayRecord, instruction: Instruction, parcel: Parcel | None = None
 ) -> tuple[Update, Parcel | None]:
-    clients, orders = _orders(context, arrays, instruction)
+    clients, orders, decoding_s = _orders(context, arrays, instruction)
     orders = replace(orders, parcels=[parcel] if parcel else [])
     hook, share = context.node_config.get("share-hook"), instruction.bandwidth_share
     if hook and context.run_config.get("uplink") == "shared":
@@ -53,15 +56,16 @@ def _train(
     hook, set_ghz = context.node_config.get("frequency-hook"), None
     if hook and (asked_ghz := instruction.frequency_ghz):
         set_ghz = float(load_callable("frequency-hook", str(hook))(asked_ghz) or asked_ghz)
-    started_s = time.monotonic()
+    started_s = time.monotonic() - decoding_s
     # A simulated fleet has applied its own device's abilities already.
     if not instruction.simulated:
         orders = orders.within(np.array([abilities_of(context)]))
     heeded = orders.instruction(0)
     stop = stopping_rule(heeded.to_scalars()) if heeded.time_budget_s else None
     ((_, block, (report,), (parcel,)),) = clients.train(orders, stop)
+    sent = to_record(orders.models[0].upload(block.first, int(orders.devices[0])))
     report.compute_s, report.frequency_ghz = time.monotonic() - started_s, set_ghz
-    return Update(to_record(block.first), int(block.weights[0]), report), parcel
+    return Update(sent, int(block.weights[0]), report), parcel
 
 
 def _readings(context: Context, instruction: Instruction) -> dict[str, Any]:
@@ -140,7 +144,7 @@ def _cost(message: Message, context: Context, working_s: float) -> float:
 
 def answer_evaluation(message: Message, context: Context) -> Message:
     readings = _readings(context, instruction := instruction_in(message))
-    clients, orders = _orders(context, arrays_in(message.content), instruction)
+    clients, orders, _ = _orders(context, arrays_in(message.content), instruction)
     content = RecordDict({METRICS: MetricRecord(next(clients.score(orders)))})
     report_of(content).update(readings)
     return Message(content, reply_to=message)

@@ -13,7 +13,7 @@ from dtfl_flower.config.training import TrainingSettings
 from dtfl_flower.data.datasets import Dataset
 from dtfl_flower.data.partitions import Partition
 from dtfl_flower.tasks.models.calling import scalable_weights
-from dtfl_flower.tasks.models.state import shapes_of
+from dtfl_flower.tasks.models.state import shapes_of, weights_of
 from dtfl_flower.tasks.task import Task
 from dtfl_flower.training.algorithms.choice import algorithm_of, require_suited
 from dtfl_flower.training.algorithms.turns import Turns
@@ -21,10 +21,10 @@ from dtfl_flower.training.errands.choice import with_errands
 from dtfl_flower.training.jobs import Job, Trained
 from dtfl_flower.training.scoring import Scoring
 from dtfl_flower.training.trainer import Trainer
+from dtfl_flower.training.uploads import Uploads
 from strategies.aggregation.aggregator import Updates
 from strategies.aggregation.intake import Intake
 from strategies.channels.orders import Orders, Reply
-from strategies.protocol.codecs import PLAIN
 from strategies.protocol.contract import (
     HELD_CLASSES,
     LARGEST_REPORT,
@@ -41,7 +41,7 @@ from twins.base.streams import stream
 
 
 class Piece(NamedTuple):
-    """Some of the orders' updates, as their devices would send them."""
+    """Some of the orders' updates, before any codec."""
 
     rows: list[int]
     block: Updates
@@ -65,7 +65,8 @@ class Clients:
         self._settings, self._seed, self._task = settings, seed, task
         self._trainer = Trainer(model, data.x_train, data.y_train, settings, task)
         self.shapes, self.frozen = shapes_of(model), self._trainer.frozen
-        self._weight_names = [name for name, p in model.named_parameters() if p.requires_grad]
+        self.weights = weights_of(model)
+        self._weight_names = list(self.weights.dtypes)
         self.algorithm = algorithm_of(settings)
         self.score = Scoring(self._trainer, data, partition, seed)
 
@@ -73,21 +74,20 @@ class Clients:
         """Be a simulated fleet's workers. Each piece is folded in before the next is trained."""
         devices, replies = orders.devices.tolist(), {}
         if not (orders.trains and intake):
-            return [
-                Reply(d, metrics=own) for d, own in zip(devices, self.score(orders), strict=True)
-            ]
-        own_classes = orders.column("own_classes_only", False)
+            scores = self.score(orders.on_devices())
+            return [Reply(d, metrics=own) for d, own in zip(devices, scores, strict=True)]
+        uploads = Uploads(orders, intake)
         for rows, block, reports, parcels in self.train(orders):
             counts, faults = block.weights.tolist(), _faults(orders, rows, parcels)
-            sound = block[~np.isin(block.devices, list(faults))] if faults else block
-            if len(sound.devices):
-                faults |= intake.take(sound, orders.models[rows[0]].codec, own_classes[rows[0]])
+            faults |= uploads.deliver(rows, block, but=faults)
             for row, count, report, parcel in zip(rows, counts, reports, parcels, strict=True):
                 fault = faults.get(device := devices[row])
                 replies[row] = Reply(device, int(count), report, rejection=fault, parcel=parcel)
+                replies[row].content = uploads.content(row, replies[row])
         return [replies[row] for row in range(len(devices))]
 
     def train(self, orders: Orders, stop: Callable[[int], bool] | None = None) -> Iterator[Piece]:
+        orders = orders.on_devices()
         paddings = [
             self._padding(model) if padded else None
             for model, padded in zip(orders.models, orders.column("padded"), strict=True)
@@ -108,7 +108,7 @@ class Clients:
                 if jobs[rows[0]].classes is not None:
                     arrays[HELD_CLASSES] = np.array([jobs[row].classes for row in rows])
                 block = Updates(orders.devices[rows], arrays, counts, models[0].mask)
-                plain = all(each.mask is block.mask and each.codec == PLAIN for each in models)
+                plain = all(each.mask is block.mask for each in models)
                 if plain and not any(paddings[row] or noises[row] for row in rows):
                     steps = trained.steps.tolist()
                     parcels = [
@@ -131,7 +131,6 @@ class Clients:
                         if turns
                         else trained.parcels.get(at)
                     )
-                    arrays = model.codec.encode(arrays, self._weight_names)
                     sent = Updates.of_one(own.devices[0], arrays, own.weights[0], model.mask)
                     yield Piece([row], sent, [report], [parcel])
 

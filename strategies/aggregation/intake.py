@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from strategies.aggregation.aggregator import Aggregator, Updates
-from strategies.protocol.codecs import PLAIN, Codec
+from strategies.protocol.codecs import PLAIN
 from strategies.protocol.contract import HELD_CLASSES, UnusableReplyError
 from strategies.submodels.layout import ModelLayout
+from strategies.submodels.policy import SubModel
 
 LARGEST_WEIGHT = 1e6
 LARGEST_BUFFER = 1e15  # The variance of unscaled inputs can be large, but no sum may overflow.
@@ -18,13 +19,23 @@ class Intake:
     layout: ModelLayout
     aggregator: Aggregator
 
-    def take(self, block: Updates, codec: Codec, own_classes_only: bool) -> dict[int, str]:
-        """Pass the sound updates on, and return what is wrong with each other device's.
+    def take_upload(
+        self, upload: Updates, model: SubModel, own_classes_only: bool
+    ) -> dict[int, str]:
+        """As `take`, for what one device has sent back of `model`."""
+        if model.codec != PLAIN:
+            try:
+                parts = model.codec.decode(upload.first, model.arrays, self.layout.coded)
+            except UnusableReplyError as error:
+                return {int(upload.devices[0]): str(error)}
+            arrays, held = ({name: each[None] for name, each in own.items()} for own in parts)
+            upload = replace(upload, arrays=arrays, held=held)
+        return self.take(upload, own_classes_only)
 
-        Under a codec, a block is of one device.
-        """
+    def take(self, block: Updates, own_classes_only: bool = False) -> dict[int, str]:
+        """Pass the sound updates on, and return what is wrong with each other device's."""
         try:
-            block = self._decoded(block, codec, own_classes_only)
+            block = self._checked(block, own_classes_only)
         except UnusableReplyError as error:
             return dict.fromkeys(block.devices.tolist(), str(error))
         faults: dict[int, str] = {}
@@ -41,18 +52,16 @@ class Intake:
             self.aggregator.add(block[~np.isin(block.devices, list(faults))] if faults else block)
         return faults
 
-    def _decoded(self, block: Updates, codec: Codec, own_classes_only: bool) -> Updates:
+    def _checked(self, block: Updates, own_classes_only: bool) -> Updates:
         shapes = block.mask.shapes if block.mask else self.layout.shapes
-        arrays, held = dict(block.arrays), {}
-        if codec != PLAIN:
-            parts = codec.decode(block.first, {name: shapes[name] for name in self.layout.weights})
-            arrays, held = ({name: each[None] for name, each in own.items()} for own in parts)
+        arrays, held = dict(block.arrays), dict(block.held)
         if own_classes_only:
             classes = arrays.pop(HELD_CLASSES, np.zeros(0))
             for name in self.layout.sent.keys() & self.layout.classifier:
                 if classes.dtype != bool or classes.shape[1:] != shapes[name][:1]:
                     raise UnusableReplyError("it does not say which classes it holds")
-                held[name] = classes.reshape(*classes.shape, *[1] * (len(shapes[name]) - 1))
+                rows = classes.reshape(*classes.shape, *[1] * (len(shapes[name]) - 1))
+                held[name] = rows & held.get(name, True)
         if arrays.keys() != self.layout.sent.keys():
             raise UnusableReplyError("its tensors are not the model's")
         for name, values in arrays.items():

@@ -34,7 +34,7 @@ class PowerOfChoicePlanner(Planner):
         pool = uniform_sample(fleet.available(), max(count, MOST_POLLED), rng)
         candidates = weighted_sample(pool, self.sizes.of(pool, fleet), count, rng)
         if self._settings.losses == "polled" and isinstance(fleet, Channel):
-            losses, unknown = self._poll_losses(candidates, fleet), -math.inf
+            losses, unknown = self._poll_losses(server_round, candidates, fleet), -math.inf
             candidates = candidates[np.isin(candidates, fleet.available())]  # Time has passed.
         else:
             losses, unknown = self.reported, math.inf
@@ -49,10 +49,10 @@ class PowerOfChoicePlanner(Planner):
             usual = sum(known.values()) / len(known)
             self.reported.update({d: losses.get(d, usual) for d in state.plan.devices.tolist()})
 
-    def _poll_losses(self, candidates: Ints, channel: Channel) -> dict[int, float]:
+    def _poll_losses(self, number: int, candidates: Ints, channel: Channel) -> dict[int, float]:
         """Send the model out for one forward pass."""
         wait_s = self._rounds.wait_s * self._settings.poll_share
         scores = scores_in(
-            ask(channel, questions(candidates, self._policy.core(self._arrays), wait_s))
+            ask(channel, questions(candidates, self._policy.core(self._arrays, number), wait_s))
         )
         return {device: score.loss for device, score in scores.items()}

@@ -13,7 +13,7 @@ from strategies.aggregation.aggregator import Updates
 from strategies.aggregation.intake import Intake
 from strategies.channels.orders import Orders, Reply
 from strategies.protocol import flower_internals as flower
-from strategies.protocol.codecs import KEPT_WEIGHTS, codec_of
+from strategies.protocol.codecs import PLAIN, Codec, Weights
 from strategies.protocol.contract import (
     ARRAYS,
     CONFIG,
@@ -26,11 +26,12 @@ from strategies.protocol.contract import (
 )
 from strategies.protocol.parcels import parcel_in
 from strategies.protocol.wire import from_record, to_named_record, to_parameters
+from strategies.submodels.layout import ModelLayout
 from strategies.submodels.masks import Mask
 from strategies.submodels.policy import SubModel
 from twins.base.arrays import Ints, Shape
 
-OF_THE_MODEL = ("mask", "activation_scaling", "pruning_ratio")
+OF_THE_MODEL = ("mask", "activation_scaling", *Codec.__annotations__)
 
 
 def messages_of(
@@ -56,6 +57,7 @@ def orders_of(
     records: Sequence[ArrayRecord],
     instructions: Sequence[Instruction],
     shapes: Mapping[str, Shape],
+    weights: Weights,
     held: Collection[str] = (),
 ) -> Orders:
     """Read what was sent to each device, given the whole model's `shapes`. It may come without
@@ -63,19 +65,22 @@ def orders_of(
     distinct = {id(record): record for record in records}
 
     @cache
-    def model_of(key: int, packed: bytes | None, scaling: float, ratio: float) -> SubModel:
+    def model_of(key: int, packed: bytes | None, scaling: float, codec: Codec) -> SubModel:
         mask = Mask.unpack(packed, shapes) if packed else None
         own, arrays = mask.shapes if mask else shapes, from_record(distinct[key])
-        if len(arrays) < len(own):
+        if len(arrays) < len(codec.download_names(own, weights)):
             own = {name: shape for name, shape in own.items() if name not in held}
         if "0" in arrays:  # Flower's older API numbers the tensors.
-            arrays = dict(zip(own, arrays.values(), strict=False))
+            arrays = dict(zip(codec.download_names(own, weights), arrays.values(), strict=False))
+        came_as = None if codec == PLAIN else distinct[key]
+        arrays = codec.decode_download(arrays, own, weights)
         if {name: values.shape for name, values in arrays.items()} != own:
             raise ValueError("the arrays that were sent do not fit the model and the mask")
-        return SubModel({name: arrays[name] for name in own}, mask, scaling or 0.0, codec_of(ratio))
+        arrays = {name: arrays[name] for name in own}
+        return SubModel(arrays, mask, scaling or 0.0, codec, weights=weights, came_as=came_as)
 
     models = [
-        model_of(id(record), *(getattr(each, name) for name in OF_THE_MODEL))
+        model_of(id(record), each.mask, each.activation_scaling, Codec.of(each))
         for record, each in zip(records, instructions, strict=True)
     ]
     names = {name for each in instructions for name, v in vars(each).items() if v is not None}
@@ -83,14 +88,13 @@ def orders_of(
     return Orders(devices, models, np.zeros(len(devices)), told)
 
 
-def orders_in(
-    messages: Sequence[Message], devices: Ints, shapes: Mapping[str, Shape], held: Collection[str]
-) -> Orders:
+def orders_in(messages: Sequence[Message], devices: Ints, layout: ModelLayout) -> Orders:
     """Read messages of one kind, of either API."""
     contents = [message.content for message in messages]
     instructions = [Instruction.from_scalars(flower.config_of(each)) for each in contents]
+    known = layout.shapes, layout.coded, layout.unsent
     return replace(
-        orders_of(devices, list(map(flower.arrays_in, contents)), instructions, shapes, held),
+        orders_of(devices, list(map(flower.arrays_in, contents)), instructions, *known),
         ttl_s=np.array([message.metadata.ttl for message in messages]),
         trains=all(m.metadata.message_type.startswith(MessageType.TRAIN) for m in messages),
         api="fit" if any(map(flower.is_fit_instruction, contents)) else "train",
@@ -113,9 +117,8 @@ def read_reply(answer: Message | FitRes, orders: Orders, row: int, intake: Intak
             update = Update.from_content(answer.content)
         else:
             result = answer if isinstance(answer, FitRes) else flower.fit_res_of(answer.content)
-            update = _update_of(
-                result, [*model.arrays, HELD_CLASSES if own_classes else KEPT_WEIGHTS]
-            )
+            names = [*model.arrays, *[HELD_CLASSES] * own_classes]
+            update = _update_of(result, model.codec.upload_names(names, model.weights))
             reply.metrics = update.metrics
         reply.num_examples, reply.report = update.num_examples, update.report
         if orders.parcels and reply.content:
@@ -126,7 +129,7 @@ def read_reply(answer: Message | FitRes, orders: Orders, row: int, intake: Intak
         reply.rejection = str(error)
     else:
         reply.rejection = (
-            intake.take(block, model.codec, own_classes).get(device) if intake else None
+            intake.take_upload(block, model, own_classes).get(device) if intake else None
         )
     return reply
 

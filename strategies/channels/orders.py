@@ -55,7 +55,15 @@ class Orders:
     def telling(self, **told: Any) -> Self:
         shape = self.devices.shape
         columns = {name: np.broadcast_to(values, shape).tolist() for name, values in told.items()}
-        return replace(self, told={**self.told, **columns})
+        models = self.models
+        if left_out := columns.pop("left_out", None):
+            models = [each.leaving_out(own) for each, own in zip(models, left_out, strict=True)]
+        return replace(self, models=models, told={**self.told, **columns})
+
+    def on_devices(self) -> Self:
+        """Return these with each model as its devices decode it."""
+        decoded = {model: model.on_device() for model in set(self.models)}
+        return replace(self, models=[decoded[model] for model in self.models])
 
     def column(self, name: str, default: Any = None) -> list[Any]:
         if name not in self.told:

@@ -22,6 +22,7 @@ from strategies.channels.waiting import Waiting
 from strategies.faces.buffers import BufferRule
 from strategies.faces.grid import ChannelGrid
 from strategies.planning.plan import RoundPlan
+from strategies.protocol.codecs import PLAIN
 from strategies.protocol.contract import ARRAYS, Update
 from strategies.protocol.wire import from_record, to_record
 from strategies.rounds.algorithm import Algorithm
@@ -82,7 +83,8 @@ class FlowerAdapter(Algorithm):
         messages = self._invitations(grid)
         orders = grid.orders_in(messages)
         orders = orders.telling(schedule_round=self.server_round)  # It may not send the round.
-        cores = {m: self.policy.core(m.arrays) for m in set(orders.models) if self.policy.awake < 1}
+        cores = {m: self.policy.core(m.arrays, self.server_round) for m in set(orders.models)}
+        cores = {m: core for m, core in cores.items() if core.mask or core.codec != PLAIN}
         orders = replace(
             orders, models=[cores.get(model, model) for model in orders.models], messages=None
         )

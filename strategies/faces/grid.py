@@ -92,7 +92,7 @@ class ChannelGrid(LocalGrid):
 
     def orders_in(self, messages: Sequence[Message]) -> Orders:
         devices = np.array(self.devices_of(messages), int)
-        return orders_in(messages, devices, self._layout.shapes, self._layout.unsent)
+        return orders_in(messages, devices, self._layout)
 
     def answer(self, messages: list[Message], timeout_s: float) -> list[Message]:
         if all(m.metadata.message_type.startswith(MessageType.QUERY) for m in messages):
@@ -116,8 +116,7 @@ class ChannelGrid(LocalGrid):
                 answers.append(Message(Error(0, problem), reply_to=question))
                 continue
             if content is None and orders.trains:
-                arrays = kept.updates[reply.device].first
-                record = to_record(orders.models[row].codec.encode(arrays, self._layout.weights))
+                record = to_record(kept.updates[reply.device].first)
                 content = Update(record, reply.num_examples, reply.report).to_content()
             content = content or RecordDict({METRICS: MetricRecord(dict(reply.metrics))})
             flower.report_of(content).update(reply.report.to_scalars())

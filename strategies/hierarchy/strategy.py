@@ -60,7 +60,8 @@ class Hierarchy(Algorithm):
         ):
             cloud.merge(edge)
             self.state.exchanges += exchanges
-        size_bytes = self.cloud.estimator.costs[-1]["upload_bytes"]
+        # An edge's model reaches the cloud exactly, so it is not compressed.
+        size_bytes = self.layout.cost(self.policy.core(self.model).mask, 1).upload_bytes
         channel.charge(float(transfer_s(size_bytes, settings.backhaul_mbps)) + settings.cloud_s)
         return cloud.result()
 

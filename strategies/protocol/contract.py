@@ -113,6 +113,13 @@ class Instruction(Hyperparameters):
     """The whole model's `Outline`, for a node that has no model to look at."""
     pruning_ratio: float | None = None
     """Train the whole model, then leave this share of the weights out of the reply."""
+    left_out: str | None = None
+    """For each trainable tensor, 1 if the reply is to leave it out, and else 0."""
+    up_bits: int | None = None
+    down_bits: int | None = None
+    """Bits for each weight, in the reply and in this message; None for their own type."""
+    coding_seed: int | None = None
+    """This round's, for the rotations of those two."""
     bandwidth_share: float | None = None
     in_turn: bool | None = None
     """The devices of these orders upload one after another, each on the whole band."""

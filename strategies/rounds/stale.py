@@ -128,7 +128,9 @@ class Stale(Algorithm):
 
     def _orders(self, devices: list[int], sent: Dispatch) -> Orders:
         if (number := sent.server_round) not in self._starts:
-            self._starts[number] = replace(self.policy, awake=sent.awake).core(self.models[number])
+            self._starts[number] = replace(self.policy, awake=sent.awake).core(
+                self.models[number], number
+            )
         told = {"server_round": number, "bandwidth_share": sent.share}
         orders = Orders.of(np.array(devices), self._starts[number], 0, **told)
         return self.through_ordering(replace(orders, ttl_s=np.full(len(devices), sent.ttl_s)))

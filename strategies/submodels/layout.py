@@ -1,7 +1,7 @@
 """A model as the server sees it: its tensors, what they cost, and which units they share."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from strategies.protocol.client_algorithm import Load
-from strategies.protocol.codecs import PLAIN, Codec
+from strategies.protocol.codecs import PLAIN, Codec, Weights
 from strategies.submodels.masks import Mask
 from twins.base.arrays import Arrays, Floats, Ints, Shape
 from twins.work import TRAINING_PASSES
@@ -51,7 +51,7 @@ class TensorLayout:
 
 @dataclass(frozen=True)
 class Cost:
-    """The cost of one sub-model. All names but the last are those of `Work`."""
+    """The cost of one sub-model. The names are those of `Work`."""
 
     download_bytes: int
     upload_bytes: int
@@ -60,6 +60,8 @@ class Cost:
     pruning_ratio: float
     forward_flops_per_sample: float
     """What scoring an example takes."""
+    decoding_flops: float = 0.0
+    encoding_flops: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -103,6 +105,13 @@ class ModelLayout:
         return [name for name, tensor in self.tensors.items() if tensor.trainable]
 
     @cached_property
+    def coded(self) -> Weights:
+        """What a codec must know of those."""
+        dtypes = {name: self.tensors[name].dtype for name in self.weights}
+        tied = {name: str(t.tied_to) for name, t in self.sent.items() if t.tied_to in dtypes}
+        return Weights(dtypes, tied)
+
+    @cached_property
     def weight_count(self) -> int:
         return sum(math.prod(self.shapes[name]) for name in self.weights)
 
@@ -116,19 +125,15 @@ class ModelLayout:
         return {name: arrays[self.tensors[name].tied_to or name] for name in arrays}
 
     def cost(self, mask: Mask | None, batch_size: int, codec: Codec = PLAIN) -> Cost:
-        """Return the cost of training what `mask` keeps, and of sending it back through `codec`."""
+        """Return the cost of training what `mask` keeps, and of sending it through `codec`."""
         shapes = mask.shapes if mask else self.shapes
-        size_bytes = weight_bytes = weights = 0
         forward = self.attention_multiply_adds
         training = forward * self.attention_passes
         state_bytes = activations = passing = 0.0
         for name, tensor in self.tensors.items():
             count = math.prod(shapes[name])
             own_bytes = count * tensor.dtype.itemsize
-            size_bytes += own_bytes * tensor.sent
-            weight_bytes += own_bytes * tensor.trainable
             state_bytes += own_bytes * (not tensor.tied_to if tensor.frozen else COPIES_IN_MEMORY)
-            weights += count * tensor.trainable
             forward += count * tensor.uses
             training += count * tensor.uses * tensor.passes
             outputs = math.prod(shapes[name][:1]) * tensor.uses * tensor.own_outputs
@@ -137,8 +142,23 @@ class ModelLayout:
             else:  # With no backward pass to keep them for, only the widest layer's take room.
                 passing = max(passing, outputs)
         example_bytes = BYTES_PER_ACTIVATION * activations + BYTES_PER_FLOAT * passing
-        upload_bytes = size_bytes - weight_bytes + codec.size_bytes(weights, weight_bytes)
-        download_bytes = size_bytes + len(mask.packed if mask else "")
+
+        def size(names: Iterable[str]) -> tuple[int, int]:
+            counts = {name: math.prod(shapes[name]) for name in names if name in self.tensors}
+            size_bytes = sum(n * self.tensors[name].dtype.itemsize for name, n in counts.items())
+            return sum(counts.values()), size_bytes
+
+        def plain_bytes(names: Iterable[str]) -> int:
+            return size(name for name in names if name not in self.coded.dtypes)[1]
+
+        (weights, weight_bytes), uploaded = size(self.weights), size(codec.uploaded(self.weights))
+        upload_bytes = plain_bytes(codec.upload_names(self.sent, self.coded))
+        upload_bytes += codec.upload_bytes(*uploaded)
+        download_bytes = plain_bytes(codec.download_names(self.sent, self.coded))
+        download_bytes += codec.download_bytes(weights, weight_bytes) + len(
+            mask.packed if mask else ""
+        )
+        state_bytes += weight_bytes * codec.sends_change  # It keeps the model as it came.
         down, up, held = (count * weights * BYTES_PER_FLOAT for count in self.load)
         return Cost(
             download_bytes=round(self.wire_scale * (download_bytes + down)),
@@ -147,6 +167,8 @@ class ModelLayout:
             memory_bytes=state_bytes + held + example_bytes * batch_size,
             pruning_ratio=1 - codec.kept(weights) / self.weight_count,
             forward_flops_per_sample=2 * forward,
+            decoding_flops=codec.decoding_flops(weights),
+            encoding_flops=codec.encoding_flops(uploaded[0]),
         )
 
     def awake_sizes(self, awake: float) -> list[int]:

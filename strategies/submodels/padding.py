@@ -2,9 +2,11 @@
 
 import json
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
+from strategies.protocol.codecs import Weights
 from strategies.submodels.layout import ModelLayout
 from strategies.submodels.masks import Mask, input_gain
 from twins.base.arrays import Arrays, Shape
@@ -20,23 +22,32 @@ class Outline:
     """The weights of dense and convolutional layers, which make up for lost inputs."""
     unsent: frozenset[str] = frozenset()
     """The tensors that a sub-model may come without."""
+    weights: Weights | None = None
+    """What a codec needs beyond their names. It is sent only with compression."""
 
     @classmethod
-    def of(cls, layout: ModelLayout) -> "Outline":
+    def of(cls, layout: ModelLayout, compressed: bool = False) -> "Outline":
         tensors = layout.tensors.items()
         return cls(
             layout.shapes,
             layout.weights,
             [name for name, each in tensors if each.scalable and each.uses and len(each.shape) > 1],
+            weights=layout.coded if compressed else None,
         )
 
     def to_text(self) -> str:
-        return json.dumps([self.shapes, self.trainable, self.scaled], separators=(",", ":"))
+        parts: list[Any] = [self.shapes, self.trainable, self.scaled]
+        if self.weights:
+            parts += [[dtype.name for dtype in self.weights.dtypes.values()], self.weights.tied]
+        return json.dumps(parts, separators=(",", ":"))
 
     @classmethod
     def from_text(cls, text: str) -> "Outline":
-        shapes, trainable, scaled = json.loads(text)
-        return cls({name: tuple(shape) for name, shape in shapes.items()}, trainable, scaled)
+        shapes, trainable, scaled, *more = json.loads(text)
+        dtypes, tied = more or (["float32"] * len(trainable), {})
+        weights = Weights(dict(zip(trainable, map(np.dtype, dtypes), strict=True)), tied)
+        shapes = {name: tuple(shape) for name, shape in shapes.items()}
+        return cls(shapes, trainable, scaled, weights=weights)
 
 
 class Padding:

@@ -1,18 +1,21 @@
 """Cuts a round's sub-models out of the global model."""
 
 import math
-from dataclasses import dataclass, field
-from functools import cached_property
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 
 import numpy as np
 from flwr.app import ArrayRecord
 
-from strategies.protocol.codecs import PLAIN, Codec, codec_of
+from strategies.protocol.codecs import PLAIN, Codec, Weights
+from strategies.protocol.few_bits import WHOLE_BITS
 from strategies.protocol.wire import to_record
-from strategies.settings import PruningSettings
+from strategies.settings import CompressionSettings, PruningSettings
 from strategies.submodels.layout import Cost, ModelLayout
 from strategies.submodels.masks import Mask
 from twins.base.arrays import Arrays, Floats, Ints
+from twins.base.errors import InputError
 from twins.base.streams import stream
 
 
@@ -25,10 +28,48 @@ class SubModel:
     scaling: float = 0.0
     codec: Codec = PLAIN
     cost: Cost | None = None
+    weights: Weights = field(default_factory=Weights)
+    price: Callable[[Codec], Cost] | None = None
+    came_as: ArrayRecord | None = None
+    """What it was read from, if it came in a message. `arrays` are then as they were decoded."""
+    original: "SubModel | None" = None
+    """One that differs only in its upload, and so has the same download."""
 
     @cached_property
     def record(self) -> ArrayRecord:
-        return to_record(self.arrays)
+        if self.came_as is not None:
+            return self.came_as
+        if self.original:
+            return self.original.record
+        return to_record(self.codec.encode_download(self.arrays, self.weights))
+
+    @cached_property
+    def received(self) -> Arrays:
+        """The arrays as a device decodes them."""
+        if self.came_as is not None:
+            return self.arrays
+        if self.original:
+            return self.original.received
+        return self.codec.as_received(self.arrays, self.weights)
+
+    def on_device(self) -> "SubModel":
+        return SubModel(self.received, self.mask, self.scaling) if self.codec.down_bits else self
+
+    def upload(self, trained: Arrays, device: int) -> Arrays:
+        return self.codec.encode(trained, self.received, self.weights, device)
+
+    def leaving_out(self, left_out: str | None) -> "SubModel":
+        """Return the same, but with only some of its tensors to be sent back."""
+        if left_out is None:
+            return self
+        count = len(self.weights.dtypes)
+        if not (isinstance(left_out, str) and len(left_out) == count and not left_out.strip("01")):
+            raise InputError(
+                f"strategy: left_out needs a 0 or a 1 for each of the {count} trainable tensors"
+            )
+        codec = replace(self.codec, left_out=left_out)
+        cost = self.price(codec) if self.price else None
+        return replace(self, codec=codec, cost=cost, original=self.original or self)
 
 
 @dataclass
@@ -45,6 +86,7 @@ class SubModelPolicy:
     """The share of each layer's units that may be trained. Growth raises it."""
     takes_turns: bool = False
     """Nobody can train all of the model, so each round takes the next narrowest width's units."""
+    compression: CompressionSettings = field(default_factory=CompressionSettings)
     _costs: dict[tuple[float, float], Cost] = field(default_factory=dict, init=False)
 
     @property
@@ -54,7 +96,14 @@ class SubModelPolicy:
             self.choices or np.linspace(self.settings.min_width, 1, self.settings.levels)
         )
 
-    def cost(self, width: float) -> Cost:
+    @property
+    def compresses(self) -> bool:
+        return self._codec(1).sends_change
+
+    def cost(self, width: float, left_out: str | None = None) -> Cost:
+        if left_out is not None:
+            codec = replace(self._codec(width), left_out=left_out)
+            return self.layout.cost(self._mask(width), self.batch_size, codec)
         if (key := (self.awake, width)) not in self._costs:
             mask = self._mask(width)
             self._costs[key] = self.layout.cost(mask, self.batch_size, self._codec(width))
@@ -71,20 +120,22 @@ class SubModelPolicy:
         personal = self.settings.units == "random"
         orders: list[Ints] | None = None
         made: dict[float, SubModel] = {}
-        submodels = []
+        submodels, seed = [], self._coding_seed(server_round)
         for device, width in zip(devices.tolist(), widths.tolist(), strict=True):
             if width not in made or (personal and width < 1):
                 if (share := self._units(width)) < 1 and (personal or orders is None):
                     orders = self._orders(server_round, device, model)
                 mask = self._mask(width, orders)
                 arrays, scaling = (mask.slice(model), self.scaling(share)) if mask else (model, 0.0)
-                made[width] = SubModel(arrays, mask, scaling, self._codec(width), self.cost(width))
+                codec, cost = self._codec(width, seed), self.cost(width)
+                price = partial(self.layout.cost, mask, self.batch_size)
+                made[width] = SubModel(arrays, mask, scaling, codec, cost, self.layout.coded, price)
             submodels.append(made[width])
         return submodels
 
-    def core(self, model: Arrays) -> SubModel:
-        """Return the part of the model that is awake."""
-        return self.cut(0, model, np.zeros(1, np.int64), np.ones(1))[0]
+    def core(self, model: Arrays, server_round: int = 0) -> SubModel:
+        """Return the part of the model that is awake. Give the round if it is to be sent."""
+        return self.cut(server_round, model, np.zeros(1, np.int64), np.ones(1))[0]
 
     def _mask(self, width: float, orders: list[Ints] | None = None) -> Mask | None:
         structured = self.settings.mode == "structured"
@@ -93,8 +144,16 @@ class SubModelPolicy:
     def _units(self, width: float) -> float:
         return self.awake * (width if self.settings.mode == "structured" else 1)
 
-    def _codec(self, width: float) -> Codec:
-        return codec_of(0.0 if self.settings.mode == "structured" else 1 - width**2)
+    def _codec(self, width: float, seed: int | None = None) -> Codec:
+        ratio = 0.0 if self.settings.mode == "structured" else 1 - width**2
+        bits = self.compression.up_bits, self.compression.down_bits
+        up, down = (None if each == WHOLE_BITS else each for each in bits)
+        return Codec(ratio or None, up_bits=up, down_bits=down, coding_seed=seed)
+
+    def _coding_seed(self, server_round: int) -> int | None:
+        if not self.compresses:
+            return None
+        return int(stream(self.seed, "coding", server_round).integers(2**31))
 
     def _orders(self, server_round: int, device: int, model: Arrays) -> list[Ints]:
         """Unless units go by their weights, those awake are the first ones."""

@@ -62,7 +62,10 @@ class Inclusion(Part):
             state.plan = replace(plan, patience_s=self._patience_s(plan))
         if channel and self.sends_scouts and len(plan.devices):
             # A real node that is still at old work is asked too, and answers when it has done.
-            there, awake = channel.connected(), partial(self._estimator.policy.core, model)
+            there, awake = (
+                channel.connected(),
+                partial(self._estimator.policy.core, model, server_round),
+            )
             others = there[~np.isin(there, [*plan.devices, *channel.lasting()])]
             self._scouts = self.scouting.ask(server_round, channel, others, awake).tolist()
         return model

@@ -86,7 +86,7 @@ class TwinFedAvg(TwinStrategy):
             self._inclusion.sends_scouts = False
         self._fraction_evaluate, self._evaluate_wait_s = fraction_evaluate, evaluate_wait_s
         self._expected_nodes, self._nodes = min_available_nodes, nodes
-        self._outline = Outline.of(layout).to_text()
+        self._outline = Outline.of(layout, self.policy.compresses).to_text()
 
     def _connect(self, grid: Grid) -> LiveChannel:
         return LiveChannel(grid, self._nodes, self._expected_nodes, through_mod=True)

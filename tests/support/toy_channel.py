@@ -14,7 +14,7 @@ from strategies.aggregation.intake import Intake
 from strategies.channels.orders import Orders, Reply
 from strategies.faces.grid import ChannelGrid
 from strategies.planning.plan import Planner
-from strategies.protocol.codecs import PLAIN, codec_of
+from strategies.protocol.codecs import Codec
 from strategies.protocol.contract import Report
 from strategies.rounds.loop import play_rounds
 from strategies.rounds.part import Horizon
@@ -51,11 +51,11 @@ class Toy:
             replies.append(Reply(device, count, Report(compute_s=999.0), error=error))
             if orders.trains and not error:
                 arrays = {"w": orders.models[row].arrays["w"] + device + 1}
-                intake.take(Updates.of_one(device, arrays, count), PLAIN, False)
+                intake.take(Updates.of_one(device, arrays, count))
         return replies
 
     def invite(self, device, trains=True, pruning_ratio=None, **told):
-        model = SubModel(START, codec=codec_of(pruning_ratio))
+        model = SubModel(START, codec=Codec(pruning_ratio))
         return replace(Orders.of(np.array([device]), model, 1e4, **told), trains=trains)
 
     def send(self, *orders):

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable
 import torch
 from torch import Tensor, nn
 
+from strategies.protocol.codecs import Weights
 from twins.base.arrays import Arrays, Shape
 
 
@@ -28,6 +29,19 @@ def arrays_of(model: nn.Module, names: Iterable[str] | None = None) -> Arrays:
         name: (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
         for name, tensor in tensors.items()
     }
+
+
+def weights_of(model: nn.Module) -> Weights:
+    """Return the trainable tensors, as the server's layout has them."""
+    first: dict[Tensor, str] = {}
+    names = {
+        name: first.setdefault(tensor, name)
+        for name, tensor in tensors_of(model).items()
+        if isinstance(tensor, nn.Parameter) and tensor.requires_grad
+    }
+    arrays = arrays_of(model, (name for name, own in names.items() if name == own))
+    tied = {name: own for name, own in names.items() if name != own}
+    return Weights({name: values.dtype for name, values in arrays.items()}, tied)
 
 
 def load_arrays(model: nn.Module, arrays: Arrays, held: Collection[str] = ()) -> nn.Module:

@@ -11,7 +11,7 @@ from dtfl_flower.tasks.models.built_in import build_model
 from dtfl_flower.tasks.models.description import describe_model
 from dtfl_flower.tasks.models.shrinking import shrink
 from dtfl_flower.tasks.models.state import shapes_of
-from strategies.protocol.codecs import LargestWeights
+from strategies.protocol.codecs import Codec
 from strategies.settings import PruningSettings
 from strategies.submodels.policy import SubModelPolicy
 
@@ -114,8 +114,8 @@ def test_a_sub_model_computes_as_the_whole_with_pruned_units_zeroed(name):
 @pytest.mark.parametrize("ratio", [0.1, 0.5, 0.91])
 def test_pruning_after_training_is_charged_for_what_it_sends(name, ratio):
     model, layout = described(name)
-    reply = LargestWeights(ratio).encode(arrays_of(model), list(dict(model.named_parameters())))
-    whole, cost = layout.cost(None, 4), layout.cost(None, 4, LargestWeights(ratio))
+    reply = Codec(ratio).encode(arrays_of(model), arrays_of(model), layout.coded, 0)
+    whole, cost = layout.cost(None, 4), layout.cost(None, 4, Codec(ratio))
     assert cost.upload_bytes == sum(values.nbytes for values in reply.values()) < whole.upload_bytes
     assert cost.download_bytes == whole.download_bytes
     assert cost.flops_per_sample == whole.flops_per_sample

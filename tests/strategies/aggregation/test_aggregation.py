@@ -16,7 +16,7 @@ from strategies.aggregation.intake import Intake
 from strategies.aggregation.mean import MaskedMean
 from strategies.faces.faces import Faces
 from strategies.planning.plan import Planner, RoundPlan
-from strategies.protocol.codecs import KEPT_WEIGHTS, PLAIN, LargestWeights
+from strategies.protocol.codecs import Codec, Weights
 from strategies.protocol.contract import (
     ARRAYS,
     CONFIG,
@@ -26,6 +26,7 @@ from strategies.protocol.contract import (
     Update,
 )
 from strategies.protocol.flower_internals import allow_messages_outside_a_run
+from strategies.protocol.largest_weights import KEPT_WEIGHTS
 from strategies.protocol.wire import from_record, to_record
 from strategies.settings import PruningSettings
 from strategies.submodels.layout import ModelLayout, TensorLayout
@@ -81,7 +82,7 @@ class Round(Planner):
 
 
 def keep_largest(arrays, names, ratio):
-    return LargestWeights(ratio).encode(arrays, names)
+    return Codec(ratio).encode(arrays, arrays, Weights(dict.fromkeys(names, F4)), 0)
 
 
 def content(arrays, examples=1):
@@ -258,5 +259,5 @@ def test_one_bad_device_in_a_block_is_left_out_alone():
     arrays = {name: np.stack([values] * 3) for name, values in model([1] * 4, [1] * 4).items()}
     arrays["out"][1:, 0, 0] = np.nan, 4
     intake = Intake(LAYOUT, MaskedMean(START))
-    assert list(intake.take(Updates(np.arange(5, 8), arrays, np.ones(3)), PLAIN, False)) == [6]
+    assert list(intake.take(Updates(np.arange(5, 8), arrays, np.ones(3)))) == [6]
     assert intake.aggregator.result().arrays["out"].tolist() == [[2.5, 1, 1, 1]]
