@@ -80,7 +80,7 @@ class Faces(Planned, Strategy, FitStrategy):
 
     def _invite(self, server_round: int, arrays: ArrayRecord, fleet: FleetView) -> list[int]:
         self.open(server_round, from_record(arrays), fleet)
-        self.state.note_sent(orders := self.orders())
+        self.state.note_sent(orders := self.through_ordering(self.orders()))
         self._orders, self._node_ids = orders, list(map(fleet.node_id, orders.devices.tolist()))
         return self._node_ids
 

@@ -23,6 +23,7 @@ class EdgePlanner(Planner):
     def __init__(self, cloud: Cloud, assigned: Assignment, rounds: RoundSettings) -> None:
         self._cloud, self._estimator, self._assigned = cloud, cloud.estimator, assigned
         self._rounds = rounds
+        self._stops = cloud.settings.guidance or rounds.stop_in_time
         self.spent_j: dict[int, float] = {}
 
     def plan(self, server_round: int, fleet: FleetView) -> RoundPlan:
@@ -79,7 +80,7 @@ class EdgePlanner(Planner):
             settings.local_steps,
             self._assigned.share,
             deadline_s,
-            stop_in_time=settings.guidance,
+            stop_in_time=self._stops,
             clock_share=clock_shares,
             broadcast_mbps=worst_mbps if self._cloud.broadcasts else np.inf,
         )
@@ -94,7 +95,7 @@ class EdgePlanner(Planner):
             self._estimator.widths[levels],
             sent.work.steps[:, 0],
             sent.work.share[:, 0] if sent.uplink.shared else None,
-            stop_in_time=settings.guidance,
+            stop_in_time=self._stops,
             grace_s=grace_s(deadline_s, self._estimator.twins) * delayed,
             told={
                 **times_to_stop_by(sent),
