@@ -8,6 +8,7 @@ from strategies.planning.estimator import Estimator
 from strategies.planning.foresight import Foresight
 from strategies.rounds.growth import Growth, why_no_growth
 from strategies.settings import (
+    CompressionSettings,
     PruningSettings,
     RoundSettings,
     ServerSettings,
@@ -36,7 +37,7 @@ class TwinStrategy(Faces):
         How devices train, which the twins need to estimate time.
     uplink
         How a bandwidth share becomes a rate.
-    rounds, twin, pruning, predictor, hardware, server
+    rounds, twin, pruning, predictor, hardware, server, compression
         The config keys of those topics; each has defaults. Growth mutes most of a model, so it
         needs `rounds` with a `start_width`, and weights that are new.
     cache_dir
@@ -56,6 +57,7 @@ class TwinStrategy(Faces):
         predictor: PredictorSettings | None = None,
         hardware: HardwareSettings | None = None,
         server: ServerSettings | None = None,
+        compression: CompressionSettings | None = None,
         cache_dir: Path | None = None,
     ) -> None:
         rounds, predictor = rounds or RoundSettings(), predictor or PredictorSettings()
@@ -66,6 +68,7 @@ class TwinStrategy(Faces):
             raise InputError(f"start_width: this model cannot grow, as {reason}")
         pruning, uplink = pruning or PruningSettings(), uplink or Uplink(shared=False)
         policy = SubModelPolicy(layout, pruning, batch_size, rounds.seed, awake=awake)
+        policy.compression = compression or policy.compression
         estimator = Estimator(policy, local_epochs, uplink, predictor.window)
         self.twins = estimator.twins
         self.foresight = Foresight(estimator, predictor, hardware or HardwareSettings(), cache_dir)

@@ -245,10 +245,14 @@ class LocalClient(ClientProxy):
             raise RuntimeError
         sent = dict(zip(self.clients.shapes, parameters_to_ndarrays(ins.parameters), strict=True))
         orders = orders_of(
-            np.array([self.device]), [to_record(sent)], self.told[-1:], self.clients.shapes
+            np.array([self.device]),
+            [to_record(sent)],
+            self.told[-1:],
+            self.clients.shapes,
+            self.clients.weights,
         )
         ((_, block, (report,), _),) = self.clients.train(orders)
-        arrays = list(block.first.values())
+        arrays = list(orders.models[0].upload(block.first, self.device).values())
         arrays = [values * np.nan for values in arrays] if self.fault == "diverges" else arrays
         return FitRes(Status(Code.OK, ""), pack(arrays), int(block.weights[0]), report.to_scalars())
 
