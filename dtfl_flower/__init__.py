@@ -13,6 +13,7 @@ _EXPORTS = {
     "Experiment": "dtfl_flower.experiment",
     "FleetView": "strategies.channels.channel",
     "HardwareSettings": "twins.settings",
+    "CompressionSettings": "strategies.settings",
     "InputError": "twins.base.errors",
     "NodeSettings": "strategies.settings",
     "Planner": "strategies.planning.plan",
