@@ -7,8 +7,12 @@ from typing import Any
 TWIN_START_WIDTH = 0.25
 OLD_CLOCK = {"latency-s": 0.0, "link-sensor": True}
 """What 0.1.0 simulated, which had neither key."""
-UNCOMPRESSED = {"compression.up-bits": 32, "compression.down-bits": 32}
-EARLIER_WAYS = {**UNCOMPRESSED, "averaging": 0.0, "fedcs.uploads": "parallel"}
+EARLIER_WAYS = {
+    "compression.up-bits": 32,
+    "compression.down-bits": 32,
+    "averaging": 0.0,
+    "fedcs.uploads": "parallel",
+}
 """What runs did before there were these keys."""
 KEPT = {*OLD_CLOCK, *EARLIER_WAYS}
 """A resumed run keeps its own values of these, although their defaults have changed."""
@@ -57,8 +61,5 @@ def as_stored(values: Mapping[str, Any], folder: Path | None = None) -> dict[str
         and not (folder / "task.json").exists()
     )
     if old or "twin.stop-in-time" in values:
-        is_fedcs = values.get("strategy") == "fedcs"
-        values = {k: v for k, v in EARLIER_WAYS.items() if is_fedcs or k != "fedcs.uploads"} | dict(
-            values
-        )
+        values = {**EARLIER_WAYS, **values}
     return upgraded({**OLD_CLOCK, **values} if old and values.get("fleet") != "real" else values)

@@ -21,7 +21,7 @@ from dtfl_flower.config.learning import (
 )
 from dtfl_flower.config.lora import LoraSettings
 from dtfl_flower.config.metrics import MetricSettings
-from dtfl_flower.config.migration import KEPT, UNCOMPRESSED, as_stored, upgraded
+from dtfl_flower.config.migration import KEPT, as_stored, upgraded
 from dtfl_flower.config.suited import SHORT_ROUNDS, with_suited_training
 from dtfl_flower.config.training import TrainingSettings
 from predictor.settings import PredictorSettings
@@ -48,10 +48,16 @@ NAMED_FLEETS = ("auto", "synthetic", "ideal", "square", "real")
 HIERARCHIES = ("hierarchical", "game", "dacm", "hierfavg")
 DEFAULT_NUM_CLIENTS = 50
 MAX_CLIENTS = 1_000_000
-TWIN_LEVERS: Values = {"stop-in-time": True, **UNCOMPRESSED}
+TWIN_LEVERS: Values = {
+    "stop-in-time": True,
+    "averaging": 0.2,
+    "compression.up-bits": 2,
+    "compression.down-bits": 6,
+}
 PRESETS: dict[str, Values] = {
     "twin": TWIN_LEVERS,
     "oracle": TWIN_LEVERS,
+    "fedcs": {"fedcs.uploads": "sequential"},
     "twin-paper": {
         "predictor.features": "seven",
         "pruning.mode": "after-training",
@@ -95,7 +101,7 @@ class RunSettings(Settings):
     """Rounds between central evaluations. The last round is always evaluated."""
     averaging: float = Field(0.0, ge=0, le=1)
     """Evaluate and save a moving average of the models, which spans this share of the rounds so
-    far; 0 is off. Devices still train the newest model."""
+    far; 0 is off. Devices still train the newest model. It is 0.2 for `twin` and `oracle`."""
     out_dir: str = "runs"
     """Each run makes its own folder in this one, unless `--out` names it."""
     resume: str = ""

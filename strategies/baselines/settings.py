@@ -26,8 +26,9 @@ class FedCsSettings(Settings):
     """Share of the online devices asked for their resources; at least `cohort-size` are."""
     time_share: float = Field(1.0, gt=0, le=1)
     """Share of the deadline that a device's estimated time must fit in."""
-    uploads: Literal["sequential", "parallel"] = "sequential"
-    """On a shared band, devices take turns on all of it, as in the paper, or split it equally."""
+    uploads: Literal["sequential", "parallel"] = "parallel"
+    """On a shared band, devices split it equally or take turns on all of it. With `strategy =
+    "fedcs"` the default is `sequential`, as in the paper."""
 
 
 class PowerOfChoiceSettings(Settings):

@@ -98,8 +98,11 @@ class Stale(Algorithm):
     def invite(self, devices: Ints, ttl_s: float, share: float | None) -> None:
         sent = Dispatch(self.server_round, self._channel.now_s(), ttl_s, share, self.policy.awake)
         if invited := devices.tolist():
-            self.in_flight.update(dict.fromkeys(invited, sent))
-            tickets = self._channel.send(self._orders(invited, sent))
+            orders = self._orders(invited, sent)  # A part may wait for readings first.
+            self.in_flight.update(
+                dict.fromkeys(invited, sent._replace(sent_s=self._channel.now_s()))
+            )
+            tickets = self._channel.send(orders)
             self._tickets.update(zip(invited, tickets, strict=True))
 
     def replies(self, until_s: float, wanted: int = 1) -> Waiting[bool]:
