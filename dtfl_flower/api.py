@@ -5,10 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from dtfl_flower.config.conflicts import require_fit
-from dtfl_flower.config.registry import require_strategy
-from dtfl_flower.config.schema import Config, flatten, make_config, read_values, require_files
-from dtfl_flower.config.task_kinds import kind_of
+from dtfl_flower.config.runnable import require_runnable
+from dtfl_flower.config.schema import Config, flatten, make_config, read_values
 from dtfl_flower.console import messages_to, plain_console
 from dtfl_flower.records.folder import Run, require_unused
 from dtfl_flower.records.resuming import saved_values
@@ -21,9 +19,7 @@ def load_config(source: ConfigSource = None, overrides: Mapping[str, Any] | None
     """Check a TOML file or a mapping of config keys, with `overrides` laid over it."""
     values = read_values(Path(source)) if isinstance(source, str | os.PathLike) else source or {}
     config = make_config({**flatten(values), **flatten(overrides or {})})
-    require_files(config)
-    require_strategy(config.strategy)
-    require_fit(config, kind_of(config))
+    require_runnable(config)
     return config
 
 

@@ -10,15 +10,12 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
-from pathlib import Path
 from typing import Any, Literal
 
-from dtfl_flower.config.conflicts import require_fit
 from dtfl_flower.config.idle_keys import idle_keys
-from dtfl_flower.config.learning import BUILT_IN_DATASETS, BUILT_IN_MODELS, PRETRAINED
-from dtfl_flower.config.metrics import AUTO, METRICS
-from dtfl_flower.config.references import is_reference, load_callable, references_in
-from dtfl_flower.config.registry import require_strategy
+from dtfl_flower.config.learning import ON_NODES
+from dtfl_flower.config.references import references_in
+from dtfl_flower.config.runnable import require_runnable
 from dtfl_flower.config.schema import (
     DEFAULT_NUM_CLIENTS,
     DEFAULTS,
@@ -27,10 +24,7 @@ from dtfl_flower.config.schema import (
     Values,
     anchored,
     make_config,
-    require_files,
-    suggestion,
 )
-from dtfl_flower.config.task_kinds import kind_of
 from dtfl_flower.sweep.inputs import input_digests
 from dtfl_flower.sweep.ranges import Range
 from dtfl_flower.sweep.spec import Space, Sweep, varied
@@ -209,7 +203,8 @@ def setting_at(sweep: Sweep, strategy: str, point: Values, own: Values) -> Setti
     tuning_seeds = tuning.seeds if tuning else []
     given = given_values(sweep, strategy, swept)
     config = make_config({**given, "seed": max(sweep.seeds + tuning_seeds)})
-    _require_runnable(config)
+    _require_sweepable(config)
+    require_runnable(config)
     if tuning and tuning.metric == "time_to_target_s" and config.target_value is None:
         raise InputError(
             "tuning on time_to_target_s needs a target or target-accuracy; or use "
@@ -232,30 +227,11 @@ def refused_setting(sweep: Sweep, strategy: str, point: Values, own: Values, why
     return Setting(own, cells, [], {})
 
 
-def _require_runnable(config: Config) -> None:
-    require_files(config)
+def _require_sweepable(config: Config) -> None:
     if config.fleet == "real":
         raise InputError('fleet: a sweep simulates its fleet, so it cannot be "real"')
+    if config.dataset == ON_NODES:
+        raise InputError(f'dataset: a sweep simulates its nodes, so it cannot be "{ON_NODES}"')
     for key, name in references_in(config.values()).items():
         if name.startswith("__main__:"):
             raise InputError(f"{key}: workers cannot import {name!r}; move it to a module")
-        load_callable(key, name)
-    require_strategy(config.strategy)
-    require_fit(config, kind_of(config))
-    is_named = is_reference(config.model) or config.model.startswith(PRETRAINED)
-    if config.model not in BUILT_IN_MODELS and not is_named:
-        hint = suggestion(config.model, BUILT_IN_MODELS)
-        raise InputError(f"model: unknown name {config.model!r}{hint}")
-    if config.metric != AUTO and not is_reference(config.task):
-        if config.metric not in METRICS:
-            hint = suggestion(config.metric, METRICS)
-            raise InputError(f"metric: unknown name {config.metric!r}{hint}")
-        config.goal(METRICS)  # Whether the task has it is known only with the data.
-    dataset = config.dataset
-    is_bare_name = Path(dataset).name == dataset and not is_reference(dataset)
-    if is_bare_name and dataset not in BUILT_IN_DATASETS:
-        hint = suggestion(dataset, BUILT_IN_DATASETS)
-        raise InputError(
-            f"dataset: unknown name {dataset!r}{hint or '.'} Write a Hugging Face name as "
-            "owner/name, and a folder as ./name"
-        )

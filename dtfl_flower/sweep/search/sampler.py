@@ -60,7 +60,7 @@ class NearBestSampler(BaseSampler):
             x[y.argmin()],
             choices,
             max(1, int(len(done) ** GROWTH) >> repeats),
-            1 + repeats / 4,
+            min(1 + repeats / 4, 2),
             rng,
         )
         chosen = drawn[_expected_gain(x, y, drawn, choices > 0).argmax()].tolist()

@@ -11,7 +11,7 @@ import pytest
 import torch
 from paths import ROOT
 
-from dtfl_flower import InputError, find_runs, run_sweep
+from dtfl_flower import InputError, Run, find_runs, run_sweep
 from dtfl_flower.cli import main
 from dtfl_flower.records.tables import from_text
 from dtfl_flower.sweep import schedule
@@ -29,7 +29,7 @@ class PoolOfThisProcess:
 
     def run(self, cell, attempt):
         self.ran.append(cell.label)
-        return run_attempt(cell.values, attempt)
+        return run_attempt(cell.values, attempt, rule=cell.rule)
 
     def close(self):
         pass
@@ -70,6 +70,25 @@ def test_each_combination_is_tuned_apart_and_reported_on_other_seeds(capsys):
     assert "fedavg batch-size=16: best is learning-rate=0.1." in printed
     assert "[6/6, about 0:00:00 left]" in printed
     assert "\x1b" not in printed
+
+
+def test_a_stopped_trial_is_the_beginning_of_the_same_run():
+    config = {**TINY, "num-server-rounds": 12, "target-accuracy": 0.3, "start-width": 0.5}
+    config |= {"schedule": "cosine", "fleet": "ideal"}
+    space = {"fedavg": {"learning-rate": {"low": 0.001, "high": 1}}}
+    tuning = {"seeds": [1], "trials": 2, "start": [{"learning-rate": r} for r in (0.3, 0.001)]}
+    tables = [
+        sweep(config=config, strategies=space, tuning={**tuning, "stop-early": stops})
+        for stops in (True, False)
+    ]
+    assert [list(table.status[:2]) for table in tables] == [
+        ["finished", "stopped"],
+        ["finished"] * 2,
+    ]
+    stopped, whole = (Run(Path("out", t.folder[1])).rounds.drop(columns="wall_s") for t in tables)
+    assert len(stopped) < len(whole) == 12
+    assert stopped.equals(whole[: len(stopped)])
+    assert [run.config["seed"] for run in find_runs([Path("out")])] == [0]
 
 
 def test_an_extended_grid_runs_only_its_new_cells(pool):
