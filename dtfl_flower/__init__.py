@@ -7,13 +7,13 @@ from typing import Any
 PACKAGES = ("simulation", "strategies", "predictor", "twins")
 _EXPORTS = {
     "ClientAlgorithm": "strategies.protocol.client_algorithm",
+    "CompressionSettings": "strategies.settings",
     "Config": "dtfl_flower.config.schema",
     "DeviceTurn": "strategies.protocol.client_algorithm",
     "DigitalTwin": "twins.store",
     "Experiment": "dtfl_flower.experiment",
     "FleetView": "strategies.channels.channel",
     "HardwareSettings": "twins.settings",
-    "CompressionSettings": "strategies.settings",
     "InputError": "twins.base.errors",
     "NodeSettings": "strategies.settings",
     "Planner": "strategies.planning.plan",
