@@ -73,6 +73,16 @@ def normalised() -> nn.Module:
     return nn.Sequential(nn.Flatten(), *hidden, nn.Linear(64, CLASSES))
 
 
+def batch_normalised() -> nn.Module:
+    def block(inputs: int, outputs: int) -> list[nn.Module]:
+        convolution = nn.Conv2d(inputs, outputs, 3, 2, 1, bias=False)
+        return [convolution, nn.BatchNorm2d(outputs), nn.ReLU()]
+
+    hidden = nn.Linear(32 * 7 * 7, 64, bias=False), nn.BatchNorm1d(64), nn.ReLU()
+    layers = *block(1, 16), *block(16, 32), nn.Flatten(), *hidden
+    return nn.Sequential(*layers, nn.Linear(64, CLASSES))
+
+
 class Residual(nn.Module):
     """A small residual net with GroupNorm, as is usual on skewed data."""
 

@@ -4,8 +4,10 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
 
+import torch
 from flwr.app import RecordDict
 
+from dtfl_flower.tasks.processors import in_lanes, lanes
 from strategies.aggregation.aggregator import Updates
 from strategies.aggregation.intake import Intake
 from strategies.channels.orders import Orders, Reply
@@ -35,9 +37,20 @@ class Uploads:
             rows, block = [rows[at] for at in places], block[places]
         if rows and all(self._models[row].codec == PLAIN for row in rows):
             return self._intake.take(block, self._own_classes[rows[0]])
+        runs = [(rows[run.start], block[run]) for run in self._runs(rows)]
+        large = (
+            sum(values.size for values in block.arrays.values()) > VALUES_AT_ONCE * len(runs) / 4
+        )
+        coded = in_lanes(self._coded, runs, lanes(torch.device("cpu")) if large else 1)
         faults: dict[int, str] = {}
-        for run in self._runs(rows):
-            faults |= self._take(rows[run.start], block[run])
+        for (row, _), own in zip(runs, coded, strict=True):
+            model, own_classes = self._models[row], self._own_classes[row]
+            if model.came_as is not None:
+                self._sent[row] = own.first
+            if _needs_bytes(model):
+                faults |= self._intake.take_upload(own, model, own_classes)
+            else:
+                faults |= self._intake.take(own, own_classes)
         return faults
 
     def content(self, row: int, reply: Reply) -> RecordDict | None:
@@ -55,21 +68,16 @@ class Uploads:
             start, end = end, end + len(list(alike))
             yield from (slice(at, min(at + step, end)) for at in range(start, end, step))
 
-    def _take(self, row: int, block: Updates) -> dict[int, str]:
-        model, own_classes, devices = (
-            self._models[row],
-            self._own_classes[row],
-            block.devices.tolist(),
-        )
-        if not _needs_bytes(model):
-            known = model.received, model.arrays, model.weights
-            arrays, held = model.codec.as_decoded(block.arrays, *known, devices)
-            return self._intake.take(replace(block, arrays=arrays, held=held), own_classes)
-        sent = model.upload(block.first, devices[0])
-        if model.came_as is not None:
-            self._sent[row] = sent
-        upload = Updates.of_one(devices[0], sent, block.weights[0], block.mask)
-        return self._intake.take_upload(upload, model, own_classes)
+    def _coded(self, run: tuple[int, Updates]) -> Updates:
+        """Return one device's upload if it needs bytes, and else what the server would decode."""
+        row, block = run
+        model, devices = self._models[row], block.devices.tolist()
+        if _needs_bytes(model):
+            sent = model.upload(block.first, devices[0])
+            return Updates.of_one(devices[0], sent, block.weights[0], block.mask)
+        known = model.received, model.arrays, model.weights
+        arrays, held = model.codec.as_decoded(block.arrays, *known, devices)
+        return replace(block, arrays=arrays, held=held)
 
 
 def _needs_bytes(model: SubModel) -> bool:

@@ -37,6 +37,14 @@ def _hadamard(size: int) -> Singles:
     return np.asarray(signs / np.sqrt(size), np.float32)
 
 
+def _mixed(values: Singles) -> Singles:
+    """Return the Hadamard transform across the rows of [vector, row, value, block], which is its
+    own inverse. In products this small, BLAS starts no threads to compete with training's."""
+    mixed = np.empty_like(values)
+    np.matmul(_hadamard(values.shape[1]), values.swapaxes(1, 2), out=mixed.swapaxes(1, 2))
+    return mixed
+
+
 @lru_cache(maxsize=16)
 def _uniform_rotation(seed: int, purpose: str) -> Singles:
     """The draws come from a hash, since NumPy's generators may change between its versions."""
@@ -143,8 +151,8 @@ class Coding:
         """Return the points of the grid, [vector, value, block], and the blocks' scales."""
         count, rows, blocks, _ = (by_row := self._by_row(vectors)).shape
         with np.errstate(all="ignore"):
-            levels = (turns.mT @ by_row.mT).reshape(count, rows, SIDE * blocks)
-            rotated = (_hadamard(rows) @ levels).reshape(count, rows * SIDE, blocks)
+            levels = turns.mT @ by_row.mT
+            rotated = _mixed(levels).reshape(count, rows * SIDE, blocks)
             energy = np.einsum("vib,vib->vb", rotated, rotated)[:, None]
             step = np.sqrt(energy) * np.float32(STEPS[self.bits - 1] / np.sqrt(rows * SIDE))
             levels = levels.reshape(rotated.shape)
@@ -159,6 +167,5 @@ class Coding:
         count, rows, blocks, _ = (by_row := self._by_row(out)).shape
         with np.errstate(all="ignore"):
             levels *= scales
-            unmixed = _hadamard(rows) @ levels.reshape(count, rows, SIDE * blocks)
-            np.matmul(unmixed.reshape(count, rows, SIDE, blocks).mT, turns.mT, out=by_row)
+            np.matmul(_mixed(levels.reshape(count, rows, SIDE, blocks)).mT, turns.mT, out=by_row)
         return out
