@@ -17,6 +17,7 @@ from strategies.baselines.oort import OortPlanner
 from strategies.baselines.over_selection import OverSelectionPlanner
 from strategies.baselines.pisces import Pisces
 from strategies.baselines.power_of_choice import PowerOfChoicePlanner
+from strategies.baselines.pyramidfl import PyramidFlPlanner
 from strategies.baselines.refl import Refl
 from strategies.faces.faces import Faces
 from strategies.hierarchy.cloud import Cloud
@@ -66,6 +67,14 @@ def over_selection(run: Experiment) -> Planner:
 def oort(run: Experiment) -> Planned:
     policy = run.policy()
     return planned(run, OortPlanner(run.estimator(policy), run.config, run.config.oort), policy)
+
+
+def pyramidfl(run: Experiment) -> Planned:
+    config, policy = run.config, run.policy()
+    if config.pyramidfl.least_dropout > config.pyramidfl.most_dropout:
+        raise InputError("pyramidfl.least-dropout: it cannot exceed pyramidfl.most-dropout")
+    planner = PyramidFlPlanner(run.estimator(policy), config, config.oort, config.pyramidfl)
+    return planned(run, planner, policy)
 
 
 def fedbalancer(run: Experiment) -> Planned:

@@ -72,7 +72,8 @@ class FedBalancerPlanner(OortPlanner):
         excess = np.ceil(np.maximum(whole.turnaround_s - deadline_s, 0) / step_s - 1e-6)[:, 0]
         steps = np.maximum(nominal - excess, 1).astype(np.int64)
         fitting = np.ceil(steps / epochs - 1e-6) * batch_size
-        self.sent = self.forecast(devices, fleet, steps[:, None], deadline_s, scoring_flops=scoring)
+        wait_s = min(deadline_s * (1 + self._own.slack), self._rounds.wait_s)
+        self.sent = self.forecast(devices, fleet, steps[:, None], wait_s, scoring_flops=scoring)
         told = {
             "loss_threshold": self.threshold,
             "fitting_examples": fitting.astype(np.int64),
@@ -81,7 +82,7 @@ class FedBalancerPlanner(OortPlanner):
         }
         return RoundPlan(
             devices,
-            deadline_s,
+            wait_s,
             steps=steps,
             stop_in_time=self._rounds.stop_in_time,
             quorum=self._rounds.cohort_size,

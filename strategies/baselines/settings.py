@@ -101,6 +101,9 @@ class FedBalancerSettings(Settings):
     """How far the deadline's ratio moves in a change (dss)."""
     hard_share: float = Field(1.0, ge=0.5, le=1)
     """Share of a device's chosen examples that are drawn from above the threshold (p)."""
+    slack: float = Field(0.2, ge=0)
+    """A round waits this share longer than the deadline that work is fitted to, since times are
+    only estimates."""
 
 
 class PiscesSettings(Settings):

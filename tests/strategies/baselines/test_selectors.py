@@ -44,6 +44,16 @@ def test_oort_gives_a_straggler_the_average_reward_and_twice_the_wait():
     assert planner.tried[2] == [20, 3, 4]
 
 
+def test_oort_rewards_only_the_examples_trained_on_and_follows_growth():
+    planner, grid = oort({"batch-size": 4, "start-width": 0.25})
+    planner.plan(1, grid)
+    planner.learn(1, ended_round([0], {0: (2.0, 10, 3.0)}))
+    assert planner.tried[0] == [4 * 3, 1, 2]
+    planner.estimator.policy.awake = 0.5
+    planner.plan(2, grid)
+    assert planner.tried[0][2] == pytest.approx(4, rel=0.02)
+
+
 @pytest.mark.parametrize(("preset", "places", "exploited"), [("oort", 11, 1), ("fedscale", 13, 2)])
 def test_oort_presets_split_the_first_round(preset, places, exploited):
     planner, grid = oort({"oort.preset": preset})
