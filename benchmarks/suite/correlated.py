@@ -1,9 +1,8 @@
-"""Inputs that the time-to-accuracy benchmark derives from those that it is given."""
+"""The data set of the correlated scenario, in which slow devices hold classes of their own."""
 
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 
 from dtfl_flower.data.sources.files import read_idx
 
@@ -23,16 +22,3 @@ def correlated_data(data_dir: Path, out: Path) -> Path:
         np.savez(scratch := out.with_name("unfinished.npz"), **arrays, client=client)
         scratch.replace(out)
     return out
-
-
-def altered_fleets(fleet: Path, folder: Path) -> dict[str, Path]:
-    table = pd.read_csv(fleet)
-    altered = {
-        "links x 0.2": table.assign(link_mbps=table.link_mbps * 0.2),
-        "links x 5": table.assign(link_mbps=table.link_mbps * 5),
-        "no signal or distance": table.drop(columns=["snr_db", "distance_m"]),
-    }
-    paths = {name: folder / f"{name.replace(' ', '-')}.csv" for name in altered}
-    for name, path in paths.items():
-        altered[name].to_csv(path, index=False)
-    return paths
