@@ -60,12 +60,12 @@ def test_a_device_scores_all_examples_once_and_then_refreshes_those_it_trains_on
 def test_the_first_pass_is_on_the_clock_once(tmp_path):
     fleet = timed_fleet(tmp_path, [1])
     path = tmp_path / "fleet.csv"
-    path.write_text(path.read_text().replace("1e4", "1e-3"))
+    path.write_text(path.read_text().replace("1e4", "0.1"))
     bench = Bench(fleet | KEYS)
     first, second = (event.state.finished[0].report for event in bench.run(2))
-    forward_s = 2 * (64 * 64 + 64 * 10) / 1e6
+    forward_s = 2 * (64 * 64 + 64 * 10) / 1e8
     assert first.compute_s == pytest.approx(20 * 4 * forward_s, rel=0.05)
-    assert second.compute_s == pytest.approx(first.compute_s * 3 / 4 * second.local_steps / 5)
+    assert second.compute_s == pytest.approx(first.compute_s * 3 / 4)
 
 
 @pytest.mark.parametrize(

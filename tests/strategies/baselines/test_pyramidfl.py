@@ -47,7 +47,7 @@ def test_oort_judges_a_device_by_its_base_steps(tmp_path):
 
 
 def test_tensors_left_out_keep_their_values_save_time_and_count_in_the_norm(tmp_path):
-    chance = {"pyramidfl.least-dropout": 0.5, "pyramidfl.most-dropout": 0.5, "seed": 2}
+    chance = {"pyramidfl.least-dropout": 0.5, "pyramidfl.most-dropout": 0.5, "seed": 0}
     bench = Bench(timed_fleet(tmp_path, [1]) | KEYS | chance)
     (event,) = bench.run(1)
     trained = bench.trained(0, bench.start, server_round=1)
