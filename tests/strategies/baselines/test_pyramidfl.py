@@ -1,6 +1,8 @@
 import numpy as np
 import pytest
-from bench import Bench, ended_round, flat, timed_fleet
+from bench import Bench, ended_round, flat, recorded, timed_fleet
+from nodes import InProcessNodes
+from records import assert_same_model
 
 KEYS = {"strategy": "pyramidfl", "batch-size": 4}
 
@@ -59,3 +61,14 @@ def test_tensors_left_out_keep_their_values_save_time_and_count_in_the_norm(tmp_
     assert event.state.arrivals_s[0] == pytest.approx(1 + share, abs=1e-3)
     norm = np.linalg.norm(flat(trained) - flat(bench.start))
     assert bench.strategy.planner.norms == {0: pytest.approx(norm, rel=1e-5)}
+
+
+@pytest.mark.slow
+def test_real_nodes_leave_out_what_simulated_ones_do(tmp_path, monkeypatch):
+    nodes = InProcessNodes(tmp_path, monkeypatch)
+    for device in range(3):
+        nodes.add(f"d{device:02}", **{"partition-id": device, "num-partitions": 3})
+    keys = KEYS | {"local-steps": 3, "samples-per-client": 20, "pyramidfl.confidence": 0.0}
+    simulated = recorded(tmp_path, keys | timed_fleet(tmp_path, [1] * 3) | {"num-server-rounds": 1})
+    assert simulated.clients.bytes_up.min() < 4 * 4810
+    assert_same_model(nodes.run(1, **keys), simulated, atol=1e-6)
