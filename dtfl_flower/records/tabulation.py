@@ -102,10 +102,11 @@ class Tabulator:
                     reply.report.local_steps or 0, reply.num_examples, self._batch_size
                 )
                 idle_s = compute_s * free_share(np.array(heard.said.cpu_load, float))
+                flops = examples * cost.flops_per_sample + cost.coding_flops
                 megabits = (cost.download_bytes + cost.upload_bytes) * 8e-6
                 row = row._replace(
                     measured_mbps=megabits / (reply.elapsed_s - compute_s),
-                    measured_gflops=float(examples * cost.flops_per_sample / idle_s / 1e9) or None,
+                    measured_gflops=float(flops / idle_s / 1e9) or None,
                 )
             yield row
 
@@ -117,9 +118,8 @@ class Tabulator:
             if each.kind == "train" and each.local_steps and each.examples:
                 batch_size = min(each.batch_size or self._batch_size, each.examples)
                 flops = each.flops_per_sample or self._whole_model.flops_per_sample
-                gflop = float(
-                    examples_in(each.local_steps, each.examples, batch_size) * flops / 1e9
-                )
+                examples = examples_in(each.local_steps, each.examples, batch_size)
+                gflop = float(examples * flops + each.coding_flops) / 1e9
             own = {name: getattr(each, name, None) for name in ExchangeRow._fields}
             yield ExchangeRow._make(
                 {**own, "device": self._name_of(each.device), "gflop": gflop}.values()

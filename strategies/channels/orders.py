@@ -8,10 +8,12 @@ import numpy as np
 from flwr.app import Message, RecordDict
 from numpy.typing import ArrayLike
 
+from strategies.protocol.codecs import Codec
 from strategies.protocol.contract import Instruction, Report
 from strategies.protocol.parcels import Parcel
 from strategies.submodels.policy import SubModel
 from twins.base.arrays import Bools, Floats, Ints
+from twins.base.errors import InputError
 
 EXPIRY_GRACE_S = 15.0
 """How long after its deadline an order is still delivered."""
@@ -58,6 +60,10 @@ class Orders:
         models = self.models
         if left_out := columns.pop("left_out", None):
             models = [each.leaving_out(own) for each, own in zip(models, left_out, strict=True)]
+        if taken := columns.keys() & Codec.__annotations__:
+            raise InputError(
+                f"strategy: a plan cannot tell {min(taken)}, which the settings decide"
+            )
         return replace(self, models=models, told={**self.told, **columns})
 
     def on_devices(self) -> Self:

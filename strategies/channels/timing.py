@@ -29,6 +29,7 @@ class Timing:
     bandwidth_share: float | None = None
     flops_per_sample: float | None = None
     """None for the whole model."""
+    coding_flops: float = 0.0
     batch_size: float | None = None
     """None for the run's own, and infinite for all of the node's examples."""
     local_steps: int | None = None
@@ -54,6 +55,7 @@ class Timing:
     def note_work(self, orders: Orders, row: int) -> None:
         asked, cost = orders.instruction(row), orders.models[row].cost
         self.flops_per_sample = cost.flops_per_sample if cost else None
+        self.coding_flops = cost.coding_flops if cost else 0.0
         self.batch_size = math.inf if asked.full_batch else asked.batch_size
         self.local_steps = asked.local_steps
 

@@ -63,6 +63,10 @@ class Cost:
     decoding_flops: float = 0.0
     encoding_flops: float = 0.0
 
+    @property
+    def coding_flops(self) -> float:
+        return self.decoding_flops + self.encoding_flops
+
 
 @dataclass(frozen=True)
 class ModelLayout:

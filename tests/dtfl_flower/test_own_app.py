@@ -77,6 +77,11 @@ class HalfWidth(dtfl.Planner):
         return dtfl.RoundPlan(devices, 600.0, np.full(len(devices), 0.5))
 
 
+class Everyone(dtfl.Planner):
+    def plan(self, server_round, fleet):
+        return dtfl.RoundPlan(fleet.available(), 600.0)
+
+
 def run(app, model=MLP, shape=(4,), rounds=1, config=None, planner=HalfWidth, **settings):
     grid, strategy = Nodes(app), dtfl.TwinFedAvg(dtfl.describe_model(model, shape), **settings)
     strategy.planner = planner() if planner else strategy.planner
@@ -293,3 +298,43 @@ def test_fedavgs_arguments_name_their_replacements():
     with pytest.raises(dtfl.InputError, match=r"fraction_train.*cohort_size.*weighted_by_key"):
         dtfl.TwinFedAvg(layout, fraction_train=0.5, weighted_by_key="n")
     dtfl.TwinFedAvg(layout, server=dtfl.ServerSettings(), nodes=dtfl.NodeSettings())
+
+
+def test_the_mod_decodes_for_the_app_and_encodes_its_change():
+    model, seen = nn.Sequential(nn.Linear(4, 600), nn.ReLU(), nn.Linear(600, 2)), []
+
+    def train(message, context):
+        seen.append(flat(message.content["arrays"]))
+        return add_one(message, context)
+
+    bits = dtfl.CompressionSettings(up_bits=8, down_bits=1)
+    keys = {"compression": bits, "fraction_evaluate": 0}
+    keys["pruning"] = dtfl.PruningSettings(units="prefix", scaling=0.0)
+    result, grid, strategy = run(app_of(train), model, **keys)
+    start = from_record(ArrayRecord(model.state_dict()))
+    (sub,) = strategy.policy.cut(1, start, np.arange(1), np.array([0.5]))
+    assert (
+        grid.sizes == [(sub.cost.download_bytes - len(sub.mask.packed), sub.cost.upload_bytes)] * 2
+    )
+    np.testing.assert_array_equal(seen[0][seen[0] != 0], flat(sub.received))
+    # Each node's rotation is that of the simulated device with its number.
+    trained = {name: np.stack([values + 1] * 2) for name, values in sub.received.items()}
+    simulated, _ = sub.codec.as_decoded(trained, sub.received, sub.arrays, sub.weights, [0, 1])
+    found = flat(sub.mask.slice(from_record(result.arrays)))
+    np.testing.assert_allclose(found, flat({n: v.mean(0) for n, v in simulated.items()}), atol=1e-6)
+    np.testing.assert_allclose(found, flat(sub.arrays) + 1, atol=0.05)
+
+
+@pytest.mark.parametrize("bits", [{"up_bits": 2}, {"down_bits": 6}])
+def test_a_mod_that_predates_compression_is_rejected(bits):
+    def older(message, context, call_next):
+        for key in ("up-bits", "down-bits", "coding-seed"):
+            message.content.get("config", {}).pop(key, None)
+        return dtfl.TwinMod()(message, context, call_next)
+
+    app = app_of(lambda m, context: reply_to(m, ArrayRecord(MLP.state_dict())), mods=[older])
+    keys = {"compression": dtfl.CompressionSettings(**bits), "fraction_evaluate": 0}
+    _, _, strategy = run(app, planner=Everyone, **keys)
+    assert not strategy.state.finished
+    assert all("lacks the" in reason for reason in strategy.state.rejected.values())
+    assert len(strategy.state.rejected) == 2
