@@ -1,18 +1,13 @@
 """Runs a cell, in whichever process was given it."""
 
 import traceback
-from pathlib import Path
-from typing import TYPE_CHECKING
 
-from dtfl_flower.config.schema import Config, Values, make_config
-from dtfl_flower.console import plain_console
+from dtfl_flower.config.schema import Values, make_config
 from dtfl_flower.sweep.attempt import Attempt
-from dtfl_flower.sweep.stopping import Referee, Rule
+from dtfl_flower.sweep.refereed import run_cell
+from dtfl_flower.sweep.stopping import Rule
 from twins.base.errors import InputError
 from twins.base.storage import WriteError
-
-if TYPE_CHECKING:
-    from flwr.serverapp import Grid
 
 
 def run_attempt(values: Values, attempt: Attempt, cores: int = 1, rule: Rule | None = None) -> str:
@@ -33,20 +28,3 @@ def run_attempt(values: Values, attempt: Attempt, cores: int = 1, rule: Rule | N
         plain = isinstance(error, InputError | WriteError)
         return str(error) if plain else f"{type(error).__name__}: {error}"
     return ""
-
-
-def run_cell(config: Config, folder: Path, rule: Rule | None, grid: "Grid | None" = None) -> None:
-    from dtfl_flower.running.runner import run_config
-
-    referee = Referee(rule) if rule else None
-    run_config(
-        config,
-        console=plain_console(quiet=grid is None),
-        out=folder,
-        flower_grid=grid,
-        report=False,
-        checkpoints=False,
-        gives_up=referee.gives_up if referee else None,
-    )
-    if referee:
-        referee.write_verdict(folder)

@@ -10,7 +10,7 @@ from dtfl_flower.config.schema import FLOWER_DEFAULTS, Config, make_config
 from dtfl_flower.experiment import Experiment
 from dtfl_flower.launch.superlink import PrivateFlower
 from dtfl_flower.sweep.attempt import Attempt
-from dtfl_flower.sweep.cell_run import run_cell
+from dtfl_flower.sweep.refereed import run_cell
 from dtfl_flower.sweep.stopping import Rule
 
 APP_MODULE = """\
