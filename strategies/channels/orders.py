@@ -79,7 +79,8 @@ class Orders:
     def instruction(self, row: int) -> Instruction:
         model, told = self.models[row], {name: values[row] for name, values in self.told.items()}
         if model.mask:
-            told |= {"mask": model.mask.packed, "activation_scaling": model.scaling}
+            mask = model.mask.to_bytes(bool(model.codec.down_bits))
+            told |= {"mask": mask, "activation_scaling": model.scaling}
         return Instruction(**told, **vars(model.codec))
 
     def within(self, abilities: Bools) -> Self:

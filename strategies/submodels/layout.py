@@ -159,9 +159,8 @@ class ModelLayout:
         upload_bytes = plain_bytes(codec.upload_names(self.sent, self.coded))
         upload_bytes += codec.upload_bytes(*uploaded)
         download_bytes = plain_bytes(codec.download_names(self.sent, self.coded))
-        download_bytes += codec.download_bytes(weights, weight_bytes) + len(
-            mask.packed if mask else ""
-        )
+        download_bytes += codec.download_bytes(weights, weight_bytes)
+        download_bytes += len(mask.to_bytes(bool(codec.down_bits))) if mask else 0
         state_bytes += weight_bytes * codec.sends_change  # It keeps the model as it came.
         down, up, held = (count * weights * BYTES_PER_FLOAT for count in self.load)
         return Cost(

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -32,13 +33,33 @@ class Mask:
             np.concatenate([a for axes in self.kept.values() for a in axes])
         ).tobytes()
 
+    def to_bytes(self, compressed: bool) -> bytes:
+        return (
+            self._brief if compressed and 2 * len(self._brief) < len(self.packed) else self.packed
+        )
+
+    @cached_property
+    def _brief(self) -> bytes:
+        """One bit for each axis, and then the bits of those that are cut. The full mask of a frozen
+        transformer would outweigh its compressed adapters."""
+        axes = [axis for own in self.kept.values() for axis in own]
+        cut = [not axis.all() for axis in axes]
+        return np.packbits(np.concatenate([cut, *compress(axes, cut)])).tobytes()
+
     @classmethod
     def unpack(cls, packed: bytes, whole_shapes: Mapping[str, Sequence[int]]) -> "Mask":
+        """Read either form. They differ in length."""
         lengths = [length for shape in whole_shapes.values() for length in shape]
-        if len(packed) != (sum(lengths) + 7) // 8:
-            raise ValueError("the mask was made for another model")
         bits = np.unpackbits(np.frombuffer(packed, np.uint8)).astype(bool)
-        axes = iter(np.split(bits, np.cumsum(lengths)))
+        start = len(lengths) if 2 * len(packed) < (sum(lengths) + 7) // 8 else 0
+        listed = bits[:start] if start else np.ones(len(lengths), bool)
+        ends = start + np.cumsum([0, *compress(lengths, listed)])
+        if len(packed) != (ends[-1] + 7) // 8:
+            raise ValueError("the mask was made for another model")
+        given = iter(np.split(bits, ends)[1:])
+        axes = (
+            next(given) if own else np.ones(n, bool) for n, own in zip(lengths, listed, strict=True)
+        )
         return cls({name: tuple(next(axes) for _ in shape) for name, shape in whole_shapes.items()})
 
     @cached_property

@@ -15,6 +15,7 @@ from strategies.protocol.few_bits import Coding
 from strategies.protocol.wire import from_record
 from strategies.settings import CompressionSettings, PruningSettings
 from strategies.submodels.layout import ModelLayout, TensorLayout
+from strategies.submodels.masks import Mask
 from strategies.submodels.policy import SubModelPolicy
 from twins.base.errors import InputError
 
@@ -28,7 +29,7 @@ LAYOUT = ModelLayout(
         "out": TensorLayout((7, 20), np.dtype("f8"), True, units={1: UNITS}),
         "again": TensorLayout((20, 30), F4, False, units={0: UNITS}, tied_to="hidden"),
         "gain": TensorLayout((), F4, True),
-        "frozen": TensorLayout((50, 50), F4, False, frozen=True, sent=False),
+        "frozen": TensorLayout((500, 50), F4, False, frozen=True, sent=False),
     },
     group_sizes=(20,),
 )
@@ -126,10 +127,8 @@ CHOICES = (
 @given(*CHOICES)
 def test_the_price_is_the_bytes_that_are_sent(up, down, width, mode, left_out):
     sub = cut(up, down, width, mode, left_out)
-    download = from_record(sub.record)
-    assert sub.cost.download_bytes == size_bytes(download) + len(
-        sub.mask.packed if sub.mask else ""
-    )
+    download, mask = from_record(sub.record), Orders.of(np.arange(1), sub, 1.0).instruction(0).mask
+    assert sub.cost.download_bytes == size_bytes(download) + len(mask or "")
     assert not {"frozen", "again" if down < 32 else ""} & download.keys()
     sent = sub.upload(model(1, sub.received, 0.1), 0)
     if not (sub.codec.prunes and up == down == 32):  # It prices mixed types by their mean size.
@@ -163,6 +162,16 @@ def test_a_simulation_decodes_what_a_server_would(up, down, width, left_out):
             assert_array_equal(found[name][1:], values, strict=True)
     for name in ("variance", "batches"):
         assert_array_equal(block.first[name], trained[1][name], strict=True)
+
+
+@given(SEEDS, st.booleans())
+def test_a_compressed_downloads_mask_lists_only_the_axes_that_are_cut(seed, compressed):
+    mask = LAYOUT.mask(0.5, [np.random.default_rng(seed).permutation(20)])
+    sent = mask.to_bytes(compressed)
+    assert len(sent) == -(-(10 + 5 * 20 if compressed else 5 * 20 + 2 * 30 + 7 + 550) // 8)
+    assert Mask.unpack(sent, LAYOUT.shapes).packed == mask.packed
+    with pytest.raises(ValueError, match="another model"):
+        Mask.unpack(sent[:-1], LAYOUT.shapes)
 
 
 def test_each_round_and_device_has_a_rotation_of_its_own():
