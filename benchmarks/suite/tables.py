@@ -9,26 +9,20 @@ from scipy import stats
 
 
 def reported(folder: Path) -> pd.DataFrame:
-    """Return the reported cells. A miss counts at the time when it was given up."""
+    """Return the reported cells. A miss, or a failure, counts as the longest of all the runs."""
     cells = pd.read_csv(folder / "results.csv").query("phase == 'report'")
-    if len(failed := cells.query("status == 'failed'")):
-        raise SystemExit(f"{folder / failed.folder.iloc[0]} failed: {failed.error.iloc[0]}")
     time_s = cells.time_to_target_s
-    return cells.assign(missed=time_s.isna(), time_s=time_s.fillna(cells.clock_s))
+    return cells.assign(missed=time_s.isna(), time_s=time_s.fillna(cells.clock_s.max()))
 
 
-def times_s(cells: pd.DataFrame) -> pd.DataFrame:
-    """Return [seed, strategy], the quickest first. Fewer misses count before less time."""
-    table = cells.pivot(index="seed", columns="strategy", values="time_s")
-    ranks = pd.DataFrame(
-        {"misses": cells.groupby("strategy").missed.sum(), "s": np.log(table).mean()}
-    )
-    return table[ranks.sort_values(["misses", "s"]).index]
+def ranked(cells: pd.DataFrame) -> list[str]:
+    """Return the strategies, the quickest first. Fewer misses count before less time."""
+    means = cells.assign(log_s=np.log(cells.time_s)).groupby("strategy")[["missed", "log_s"]].mean()
+    return list(means.sort_values(["missed", "log_s"]).index)
 
 
 def ranked_rivals(scenarios: list[pd.DataFrame]) -> list[str]:
-    logs = pd.concat(np.log(times_s(cells)) for cells in scenarios)
-    return list(logs.mean().drop("twin").sort_values().index)
+    return ranked(pd.concat(scenarios).query("strategy != 'twin'"))
 
 
 def with_interval(values: pd.Series, digits: int) -> str:
@@ -57,16 +51,19 @@ def scenario_table(cells: pd.DataFrame) -> str:
             "Worst class (%)": f"{100 * own.worst_class_accuracy.mean():.1f}",
         }
 
-    return markdown([row(name, cells[cells.strategy == name]) for name in times_s(cells)])
+    return markdown([row(name, cells[cells.strategy == name]) for name in ranked(cells)])
 
 
 def lead_table(scenarios: dict[str, pd.DataFrame]) -> str:
     """The lead is the best rival's time over `twin`'s, seed by seed."""
     leads, rows = {}, []
-    for name, table in ((name, times_s(cells)) for name, cells in scenarios.items()):
-        rival = table.columns.drop("twin")[0]
-        leads[name] = table[rival] / table["twin"]
-        rows.append((name, f"`{rival}`", with_interval(leads[name], 2)))
+    for name, cells in scenarios.items():
+        rival = ranked_rivals([cells])[0]
+        times_s = cells.pivot(index="seed", columns="strategy", values="time_s")
+        leads[name] = times_s[rival] / times_s["twin"]
+        misses = cells[cells.strategy.isin(["twin", rival])].groupby("strategy").missed.sum()
+        said = "".join(f", `{each}` missed {count}" for each, count in misses.items() if count)
+        rows.append((name, f"`{rival}`", with_interval(leads[name], 2) + said))
     overall = np.exp(np.log(pd.DataFrame(leads)).mean(axis=1))
     rows.append(("Geometric mean", "", with_interval(overall, 2)))
     headings = "Scenario", "Best rival", "`twin`'s lead"

@@ -52,14 +52,19 @@ def upgraded(values: Mapping[str, Any]) -> dict[str, Any]:
     return values
 
 
+def earlier_defaults(values: Mapping[str, Any], is_first_release: bool = False) -> dict[str, Any]:
+    """Return what the version that stored these settings did, where it had no key for that."""
+    if is_first_release or "twin.start-width" in values:
+        return EARLIER_WAYS | (OLD_CLOCK if values.get("fleet") != "real" else {})
+    return EARLIER_WAYS if "twin.stop-in-time" in values else {}
+
+
 def as_stored(values: Mapping[str, Any], folder: Path | None = None) -> dict[str, Any]:
-    """Give a simulated run of 0.1.0 its clock. If a user has shortened its config, the run is still
-    known by its `folder`, in which later versions store a task."""
-    old = "twin.start-width" in values or (
+    """If a user has shortened the config of a run of 0.1.0, the run is still known by its `folder`,
+    in which later versions store a task."""
+    is_first_release = bool(
         folder
         and any(folder.glob("checkpoint/*.safetensors"))
         and not (folder / "task.json").exists()
     )
-    if old or "twin.stop-in-time" in values:
-        values = {**EARLIER_WAYS, **values}
-    return upgraded({**OLD_CLOCK, **values} if old and values.get("fleet") != "real" else values)
+    return upgraded({**earlier_defaults(values, is_first_release), **values})

@@ -3,8 +3,9 @@
 import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
-from dtfl_flower.config.migration import as_stored
+from dtfl_flower.config.migration import as_stored, earlier_defaults
 from dtfl_flower.config.schema import Values
 
 RECEIPT = "cell.json"
@@ -24,15 +25,23 @@ class Receipt:
         (folder / RECEIPT).write_text(json.dumps(asdict(self), indent=2) + "\n", encoding="utf-8")
 
 
-def has_old_clock(sweep_folder: Path) -> bool:
-    """Say whether 0.1.0 began this sweep, whose cells must then all keep its clock."""
-    receipts = map(read_receipt, sweep_folder.glob(f"{CELLS}/*"))
-    return any(receipt and receipt.phase is None for receipt in receipts)
+def kept_defaults(sweep_folder: Path) -> Values:
+    """Return the defaults of the earlier version that began this sweep, which all cells keep."""
+    kept: Values = {}
+    for folder in sweep_folder.glob(f"{CELLS}/*"):
+        kept |= earlier_defaults(_saved(folder).get("config", {}))
+    return kept
+
+
+def _saved(folder: Path) -> dict[str, Any]:
+    try:
+        saved = json.loads((folder / RECEIPT).read_bytes())
+        return saved | {"config": dict(saved["config"]), "digests": dict(saved["digests"])}
+    except (OSError, ValueError, KeyError, TypeError):
+        return {}
 
 
 def read_receipt(folder: Path) -> Receipt | None:
-    try:
-        saved = json.loads((folder / RECEIPT).read_bytes())
-        return Receipt(as_stored(saved["config"]), dict(saved["digests"]), saved.get("phase"))
-    except (OSError, ValueError, KeyError, TypeError):
-        return None
+    if saved := _saved(folder):
+        return Receipt(as_stored(saved["config"]), saved["digests"], saved.get("phase"))
+    return None

@@ -7,12 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from dtfl_flower.config.migration import OLD_CLOCK
 from dtfl_flower.config.schema import DEFAULTS, make_config
 from dtfl_flower.console import plain_console
-from dtfl_flower.records.receipt import has_old_clock
+from dtfl_flower.records.receipt import kept_defaults
 from dtfl_flower.sweep.agenda import Agenda
-from dtfl_flower.sweep.cells import Cell, Entrant, plan
+from dtfl_flower.sweep.cells import Cell, Entrant, describe, plan
 from dtfl_flower.sweep.course import Course
 from dtfl_flower.sweep.spec import Sweep, SweepSource, read_sweep
 from dtfl_flower.sweep.store import CellStore, open_store
@@ -43,9 +42,9 @@ def run_sweep(
     console = plain_console(quiet=quiet)
     out_dir = make_config({"out-dir": sweep.shared.get("out-dir", DEFAULTS["out-dir"])}).out_dir
     folder = Path(out_dir, sweep.name) if out is None else Path(out)
-    if has_old_clock(folder):
-        console.print(f"{folder} keeps the clock of 0.1.0: latency-s = 0 and link-sensor = true.")
-        sweep = replace(sweep, shared=OLD_CLOCK | sweep.shared)
+    if kept := kept_defaults(folder):
+        console.print(describe(f"{folder} keeps the defaults of the version that began it:", kept))
+        sweep = replace(sweep, shared=kept | sweep.shared)
     entrants = plan(sweep)
     samples = [setting.report[0] for entrant in entrants for setting in entrant.settings]
     engines = {cell.values["engine"] for cell in samples}

@@ -43,6 +43,8 @@ class FedCsPlanner(EstimatingPlanner):
         outlook = self.estimator.poll(server_round, fleet, max(fraction, self._rounds.cohort_size))
         choose = self._sequential if self._in_turn else self._parallel
         sent = choose(outlook, deadline_s * self._settings.time_share)
+        if not len(sent.outlook.devices) and self.estimator.twins.untimed:
+            sent = self._trial(outlook, deadline_s)
         if not len(devices := sent.outlook.devices):
             polled = len(outlook.devices)
             reason = f"none of the {polled} polled devices should finish in {deadline_s:.3g} s"
@@ -66,6 +68,13 @@ class FedCsPlanner(EstimatingPlanner):
         return self.estimator.forecast(
             outlook, -1, steps, share, rounds.wait_s, rounds.stop_in_time
         )
+
+    def _trial(self, outlook: Outlook, within_s: float) -> Forecast:
+        """Speeds are only guessed until somebody is invited, so go by the transfers alone."""
+        count = min(self._rounds.cohort_size, max(len(outlook.devices), 1))
+        job = self._on_share(outlook, 1.0 if self._in_turn else 1 / count)
+        least_s = (job.turnaround_s - job.compute_s)[:, 0]
+        return job[np.argsort(least_s, kind="stable")[: min(count, (least_s <= within_s).sum())]]
 
     def _sequential(self, outlook: Outlook, within_s: float) -> Forecast:
         alone = self._on_share(outlook, 1.0)

@@ -44,3 +44,11 @@ def test_waiting_for_a_turn_is_not_taken_for_a_slow_link(tmp_path):
     bench.run(3)
     factors = bench.strategy.planner.estimator.twins.table["log_link_factor"]
     assert factors[:3] == pytest.approx(0, abs=0.01)
+
+
+def test_a_guess_that_devices_are_slow_does_not_keep_them_out_for_ever(tmp_path):
+    values = timed_fleet(tmp_path, [0.1, 0.1, 5]) | IN_TURN | {"deadline-s": 1.0}
+    bench = Bench(values | {"local-steps": 3000, "samples-per-client": 32})
+    plan = bench.strategy.planner.plan(1, bench.channel)
+    assert bench.strategy.planner.sent.compute_s.min() > 1
+    assert plan.devices.tolist() == [0, 1]
