@@ -20,6 +20,7 @@ from strategies.submodels.policy import SubModel
 
 MLP_MEGABITS = 4810 * 32e-6
 KNOWN_TIMES = {"latency-s": 0.0, "link-sensor": True}
+UNCOMPRESSED = {"compression.up-bits": 32, "compression.down-bits": 32}
 
 
 def timed_fleet(folder, transfer_s, leaves_s=None):

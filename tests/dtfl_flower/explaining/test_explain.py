@@ -2,6 +2,7 @@ import shutil
 
 import numpy as np
 import pytest
+from bench import UNCOMPRESSED
 from typer.testing import CliRunner
 
 import dtfl_flower as dtfl
@@ -19,6 +20,7 @@ SMALL = {
     "num-clients": 24,
     "cohort-size": 4,
     "num-server-rounds": 5,
+    **UNCOMPRESSED,  # The deadline is fitted to these sizes, and is for fedavg too.
     "deadline-s": 0.03,
     "latency-s": 0.0,
     "link-sensor": True,

@@ -5,6 +5,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from bench import UNCOMPRESSED
 from frozen_models import HEAD_BYTES, body
 from torch import nn
 
@@ -40,7 +41,7 @@ def assert_same_model(one, other):
 @pytest.mark.parametrize(
     "keys",
     [
-        {"strategy": "twin", "predictor.rule": True, "pruning.min-width": 1.0},
+        {"strategy": "twin", "predictor.rule": True, "pruning.min-width": 1.0, **UNCOMPRESSED},
         {"strategy": "fedbuff"},
         {"strategy": "refl"},
         {"strategy": "FedMedian"},

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from bench import Bench, flat, recorded, timed_fleet
+from bench import UNCOMPRESSED, Bench, flat, recorded, timed_fleet
 from flwr.serverapp.strategy import FedAvg, FedMedian
 from paths import ROOT
 
@@ -111,6 +111,7 @@ def test_the_docs_name_every_baseline_and_its_keys():
 
 def test_without_the_network_twin_invites_those_expected_to_fit(tmp_path):
     values = {"predictor.rule": True, "twin.exploration": 0.0, "pruning.min-width": 1.0}
+    values |= UNCOMPRESSED
     fleet = timed_fleet(tmp_path, [1, 4, 4.8, 9])  # Twice that, and a tenth, must fit in 10 s.
     run = recorded(tmp_path, {**fleet, **values, "deadline-s": 10.0, "num-server-rounds": 1})
     assert run.candidates.probability.tolist() == [1, 1, 0, 0]

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from bench import Bench, flat
+from bench import UNCOMPRESSED, Bench, flat
 from flwr.app import ConfigRecord, Context, Message, RecordDict
 from toys import telemetry_of
 
@@ -25,9 +25,9 @@ WHOLE_FLOPS, HALF_FLOPS, HALF_BYTES = 6 * 64 * 74, 6 * 32 * 74, 4 * 2410
 LACKS = ("cannot-shrink", "cannot-limit-steps", "cannot-stop-early")
 
 
-def estimator_of(*abilities, samples=100.0):
+def estimator_of(*abilities, samples=100.0, bits=UNCOMPRESSED):
     experiment = dtfl.Experiment(
-        dtfl.load_config({"local-epochs": 2, "fleet": "real", "start-width": 1.0})
+        dtfl.load_config({"local-epochs": 2, "fleet": "real", "start-width": 1.0, **bits})
     )
     estimator = experiment.estimator(experiment.policy(dtfl.PruningSettings()))
     for device, able in enumerate(abilities):
@@ -46,6 +46,14 @@ def test_a_forecast_is_of_what_each_node_would_really_do():
     assert work.upload_bytes.tolist() == [HALF_BYTES] * 4
     assert work.steps.tolist() == [3, 3, 2 * 4, 3]
     assert work.budget_s.tolist() == [9, 9, 9, np.inf]
+
+
+def test_a_forecast_prices_compression_and_its_work():
+    estimator, outlook = estimator_of([1, 1, 1], bits={})
+    forecast = estimator.forecast(outlook, -1, 3, 1.0, 9.0)
+    assert forecast.download_s.item() == pytest.approx((4 + 19 * (4 + 192)) / 1e6)
+    assert forecast.upload_s.item() == pytest.approx((4 + 19 * (4 + 64)) / 1e6)
+    assert forecast.work.flops(3).item() == 3 * 32 * WHOLE_FLOPS + 2 * 200 * 4810
 
 
 def test_speed_is_learnt_from_the_examples_that_a_node_turns_out_to_hold():

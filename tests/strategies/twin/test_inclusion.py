@@ -195,7 +195,8 @@ def test_a_scouts_sample_holds_every_class_and_stands_for_all_its_data(tmp_path)
 
 
 def test_every_unit_is_trained_under_a_deadline_that_the_whole_model_cannot_meet(tmp_path):
-    values = timed_fleet(tmp_path, [1.0] * 3) | {"deadline-s": 1.6, "predictor.rule": True}
+    # At 2 bits up and 6 down, the whole model takes 2 s.
+    values = timed_fleet(tmp_path, [7.7] * 3) | {"deadline-s": 1.6, "predictor.rule": True}
     bench = Bench(values)
     events = bench.run(12)
     assert all(cost.pruning_ratio for event in events for cost in event.state.costs.values())

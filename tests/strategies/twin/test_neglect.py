@@ -37,7 +37,7 @@ def test_a_long_run_on_alike_devices_never_slows_and_ends_whole(tmp_path):
 
 
 def test_nobody_waits_for_a_scout_and_it_takes_none_of_the_band(tmp_path):
-    fleet = {**timed_fleet(tmp_path, [0.5, 0.5, 0.5, 900]), "uplink": "shared", "deadline-s": 10.0}
+    fleet = {**timed_fleet(tmp_path, [0.5, 0.5, 0.5, 900]), "uplink": "shared", "deadline-s": 0.5}
     (event,) = (bench := Bench({**fleet, "twin.exploration": 0.0})).run(1)
     assert list(bench.channel.lasting()) == [3]
     assert event.state.plan.shares.sum() == pytest.approx(1)

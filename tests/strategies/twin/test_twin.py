@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 import pytest
-from bench import Bench, flat
+from bench import UNCOMPRESSED, Bench, flat
 from flwr.app import ConfigRecord
 from flwr.common import Code, FitRes, GetPropertiesRes, Status, parameters_to_ndarrays
 from flwr.common import ndarrays_to_parameters as pack
@@ -90,7 +90,7 @@ def test_every_plan_keeps_to_the_threshold_the_band_and_the_cohort(values):
 
 
 def test_messages_carry_the_plan_that_the_predictor_judged():
-    setup = Setup(**STRAINED, **{"stop-in-time": True, "latency-s": 0.05})
+    setup = Setup(**STRAINED, **UNCOMPRESSED, **{"stop-in-time": True, "latency-s": 0.05})
     setup.run(4)
     strategy, masked = setup.faces(), 0
     estimator, predictor = setup.foresight.estimator, setup.foresight.learner.predictor
@@ -162,7 +162,7 @@ def assert_idle_but_alive(setup, events, note):
 
 
 def test_with_nobody_eligible_rounds_are_skipped_with_a_reason(tmp_path):
-    values = {"deadline-s": 1.0, "twin.exploration": 0.0, "link-sensor": True, "latency-s": 0.0}
+    values = {"deadline-s": 0.1, "twin.exploration": 0.0, "link-sensor": True, "latency-s": 0.0}
     setup = on_trace(tmp_path, "a,0,1e-9,1,1", "b,0,1e-9,1,1", **values)
     events = setup.run(3)
     assert_idle_but_alive(setup, events, "none of the 2 polled devices is likely to finish")
@@ -179,7 +179,7 @@ def test_with_nobody_finishing_the_run_goes_on_and_the_twins_take_note(tmp_path)
 
 
 def test_exploration_gives_a_fleet_that_looks_hopeless_a_try(tmp_path):
-    values = {"deadline-s": 1.0, "twin.exploration": 0.1, "link-sensor": True, "latency-s": 0.0}
+    values = {"deadline-s": 0.1, "twin.exploration": 0.1, "link-sensor": True, "latency-s": 0.0}
     plans = [e.state.plan for e in on_trace(tmp_path, "a,0,1e-9,1,1", **values).run(12)]
     tried = [plan for plan in plans if len(plan.devices)]
     assert tried
