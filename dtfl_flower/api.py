@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from dtfl_flower.config.runnable import require_runnable
-from dtfl_flower.config.schema import Config, flatten, make_config, read_values
+from dtfl_flower.config.schema import Config, flatten, make_config, read_config
 from dtfl_flower.console import messages_to, plain_console
 from dtfl_flower.records.folder import Run, require_unused
 from dtfl_flower.records.resuming import saved_values
@@ -17,7 +17,7 @@ ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | None
 
 def load_config(source: ConfigSource = None, overrides: Mapping[str, Any] | None = None) -> Config:
     """Check a TOML file or a mapping of config keys, with `overrides` laid over it."""
-    values = read_values(Path(source)) if isinstance(source, str | os.PathLike) else source or {}
+    values = read_config(Path(source)) if isinstance(source, str | os.PathLike) else source or {}
     config = make_config({**flatten(values), **flatten(overrides or {})})
     require_runnable(config)
     return config

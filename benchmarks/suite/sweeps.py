@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from dtfl_flower.config.schema import DEFAULTS, Values
+from dtfl_flower.config.schema import DEFAULTS, Values, read_values
 
 HERE = Path(__file__).resolve().parent
 
@@ -44,6 +44,8 @@ class Scenario:
     def sweep(self, base: Path, inputs: Values, starts: dict[str, Values]) -> dict[str, Any]:
         """Return the sweep of the strategies that `starts` names."""
         spaces = {name: SPACES[name] | (self.levers if name != "twin" else {}) for name in starts}
+        if read_values(base).get("uplink") == "independent" and "fedcs" in spaces:
+            del spaces["fedcs"]["fedcs.uploads"]
         begin = [
             {"strategy": name, **self._adapted({k: v for k, v in own.items() if k in spaces[name]})}
             for name, own in starts.items()

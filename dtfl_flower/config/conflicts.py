@@ -1,4 +1,4 @@
-"""Settings that cannot work with a kind of task."""
+"""Settings that cannot work with a kind of task, or with a strategy."""
 
 from dtfl_flower.config.learning import BUILT_IN_MODELS, GRU, Kind
 from dtfl_flower.config.references import is_reference
@@ -31,6 +31,16 @@ def require_fit(config: Config, kind: Kind) -> None:
     if is_reference(config.task) and hasattr(own_task(config.task), "optimiser"):
         keys = ("momentum", "optimiser")[: 1 + (config.optimiser != usual_optimiser(values))]
         _refuse([*changed, "optimiser"], keys, f"the task {config.task} has its own optimiser")
+
+
+def require_strategy_fit(config: Config) -> None:
+    if config.pyramidfl.least_dropout > config.pyramidfl.most_dropout:
+        raise InputError("pyramidfl.least-dropout: it cannot exceed pyramidfl.most-dropout")
+    if config.strategy == "fedbalancer" and config.client != "plain":
+        raise InputError(
+            f'client = "{config.client}" cannot go with strategy = "fedbalancer", whose devices '
+            "keep a state of their own"
+        )
 
 
 def _refuse(changed: list[str], keys: tuple[str, ...], cause: str) -> None:

@@ -15,6 +15,8 @@ READ_BY |= {name: ["flower"] for name in FLOWER_STRATEGIES}
 STRATEGY_TOPICS = {topic for topics in READ_BY.values() for topic in topics}
 SEARCH_KEYS = ("hierarchy.v", "hierarchy.rho", "hierarchy.latency-unit-s", "hierarchy.temperature")
 NETWORK_KEYS = ("latency-s", "server-mbps", "server-s", "start-s", "busy-stragglers", "link-sensor")
+MOMENTS = dict.fromkeys(("server.beta2", "server.epsilon"), ("adam", "yogi"))
+MOMENTS |= {"server.beta1": ("momentum", "adam", "yogi")}
 PAYMENT_KEYS = ("participants.inflating", "participants.adaptation")
 
 
@@ -41,6 +43,12 @@ def _why_idle(key: str, config: Config) -> str | None:
         "the model is not pre-trained": topic == "lora" and not adapted,
         "adapters have one scaling for all ranks": key.endswith(".scaling") and adapted,
         "local-steps is set": key == "local-epochs" and bool(config.local_steps),
+        f"server.optimiser is {config.server.optimiser}": key in MOMENTS
+        and config.server.optimiser not in MOMENTS[key],
+        "devices share no band": key == "fedcs.uploads" and config.uplink == "independent",
+        "guided edges always stop in time": key == "stop-in-time"
+        and config.has_edges
+        and config.hierarchy.guidance,
         "schedule is constant": key.startswith("schedule-") and config.schedule == "constant",
         "incentive.scheme is none": paying and config.incentive.scheme == "none",
         f"strategy is {strategy}": (others and not guided)

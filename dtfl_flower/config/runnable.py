@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from dtfl_flower.config.conflicts import require_fit
+from dtfl_flower.config.conflicts import require_fit, require_strategy_fit
 from dtfl_flower.config.learning import BUILT_IN_DATASETS, BUILT_IN_MODELS, ON_NODES, PRETRAINED
 from dtfl_flower.config.metrics import AUTO, METRICS
 from dtfl_flower.config.references import is_reference, load_callable, references_in
@@ -17,6 +17,7 @@ def require_runnable(config: Config) -> None:
     for key, name in references_in(config.values()).items():
         load_callable(key, name)
     require_strategy(config.strategy)
+    require_strategy_fit(config)
     require_fit(config, kind_of(config))
     _require_model(config.model)
     _require_dataset(config.dataset)

@@ -21,7 +21,7 @@ from dtfl_flower.config.learning import (
 )
 from dtfl_flower.config.lora import LoraSettings
 from dtfl_flower.config.metrics import MetricSettings
-from dtfl_flower.config.migration import KEPT, as_stored, upgraded
+from dtfl_flower.config.migration import KEPT, STOPPING_KEYS, as_stored, upgraded
 from dtfl_flower.config.suited import SHORT_ROUNDS, with_suited_training
 from dtfl_flower.config.training import TrainingSettings
 from predictor.settings import PredictorSettings
@@ -262,6 +262,12 @@ def read_stored(path: Path) -> Values:
     return as_stored(read_values(path), path.parent)
 
 
+def read_config(path: Path) -> Values:
+    """Read a user's file. Only a config that an earlier version stored has all the retired keys."""
+    values = read_values(path)
+    return as_stored(values) if values.keys() >= STOPPING_KEYS.keys() else values
+
+
 def parse_assignments(assignments: Iterable[str]) -> Values:
     """Read `KEY=VALUE` pairs. A value is TOML, but text needs no quotes."""
     values: Values = {}
@@ -288,7 +294,8 @@ def _is_leaf(values: Values) -> bool:
 
 def make_config(values: Mapping[str, Any]) -> Config:
     """Check settings and fill in the rest. Relative paths start from the working folder."""
-    values = {k: v for k, v in flatten(values).items() if not (k in IMPLIED_KEYS and v == NOT_SET)}
+    implied = IMPLIED_KEYS | STOPPING_KEYS.keys()
+    values = {k: v for k, v in flatten(values).items() if not (k in implied and v == NOT_SET)}
     values = upgraded(values)  # Only now is the strategy known.
     for key in values:
         _require_known(key)

@@ -71,8 +71,6 @@ def oort(run: Experiment) -> Planned:
 
 def pyramidfl(run: Experiment) -> Planned:
     config, policy = run.config, run.policy()
-    if config.pyramidfl.least_dropout > config.pyramidfl.most_dropout:
-        raise InputError("pyramidfl.least-dropout: it cannot exceed pyramidfl.most-dropout")
     planner = PyramidFlPlanner(run.estimator(policy), config, config.oort, config.pyramidfl)
     return planned(run, planner, policy)
 
@@ -80,11 +78,6 @@ def pyramidfl(run: Experiment) -> Planned:
 def fedbalancer(run: Experiment) -> Planned:
     """It has no `configure_fit` face, whose rounds carry only the model."""
     config, policy = run.config, run.policy()
-    if config.client != "plain":
-        raise InputError(
-            f'client = "{config.client}" cannot go with strategy = "fedbalancer", whose devices '
-            "keep a state of their own"
-        )
     settings, lists = (config.oort, config.fedbalancer), LossLists(config.fleet != "real")
     planner = FedBalancerPlanner(run.estimator(policy), config, *settings, lists)
     return Planned(planner, policy, config.server)

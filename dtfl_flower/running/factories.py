@@ -7,6 +7,7 @@ from typing import Any
 
 import flwr.serverapp.strategy as flower
 
+from dtfl_flower.config.conflicts import require_strategy_fit
 from dtfl_flower.config.references import load_callable
 from dtfl_flower.config.registry import FLOWER_STRATEGIES, STRATEGIES, flower_arguments
 from dtfl_flower.config.schema import Config
@@ -25,6 +26,7 @@ from strategies.rounds.averaging import Averaging
 from strategies.rounds.client_states import ClientStates
 from strategies.rounds.levers import Levers, SameSteps
 from strategies.rounds.stopping import Stopping
+from strategies.settings import CompressionSettings
 from strategies.submodels.policy import SubModelPolicy
 from twins.base.errors import InputError
 
@@ -77,7 +79,7 @@ def _levers(run: Experiment, policy: SubModelPolicy) -> Levers:
 
 
 def build_strategy(run: Experiment, channel: Channel) -> Algorithm:
-    config = run.config
+    require_strategy_fit(config := run.config)
     built = _factory(config.strategy)(run)
     if isinstance(built, Planner):
         built = catalogue.planned(run, built, run.policy(config.pruning if built.prunes else None))
@@ -89,6 +91,8 @@ def build_strategy(run: Experiment, channel: Channel) -> Algorithm:
         built = FlowerAdapter(built, run.policy(), config, instruction_in)
     if not isinstance(built, Algorithm):
         raise InputError(f"strategy: {config.strategy!r} returned neither a Strategy nor a Planner")
+    if config.compression not in (built.policy.compression, CompressionSettings()):
+        raise InputError(f"compression: {config.strategy} builds its own; pass it compression=...")
     built.levers = _levers(run, built.policy)
     if config.incentive.scheme != "none":
         if isinstance(built, FlowerAdapter):

@@ -14,8 +14,8 @@ from dtfl_flower.config.schema import (
     Values,
     anchored,
     flatten,
+    read_config,
     read_toml,
-    read_values,
     suggestion,
 )
 from dtfl_flower.sweep.ranges import Range, read_range
@@ -179,7 +179,7 @@ def _base(path: Any, folder: Path) -> Values:
         return {}
     if not isinstance(path, str | os.PathLike):
         raise InputError(f"base = {path!r}: it should be the path of a config file")
-    return read_values(folder / Path(path).expanduser())
+    return read_config(folder / Path(path).expanduser())
 
 
 def _table(where: str, table: Any) -> Mapping[str, Any]:

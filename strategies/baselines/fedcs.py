@@ -43,7 +43,7 @@ class FedCsPlanner(EstimatingPlanner):
         outlook = self.estimator.poll(server_round, fleet, max(fraction, self._rounds.cohort_size))
         choose = self._sequential if self._in_turn else self._parallel
         sent = choose(outlook, deadline_s * self._settings.time_share)
-        if not len(sent.outlook.devices) and self.estimator.twins.untimed:
+        if not len(sent.outlook.devices):
             sent = self._trial(outlook, deadline_s)
         if not len(devices := sent.outlook.devices):
             polled = len(outlook.devices)
@@ -70,11 +70,12 @@ class FedCsPlanner(EstimatingPlanner):
         )
 
     def _trial(self, outlook: Outlook, within_s: float) -> Forecast:
-        """Speeds are only guessed until somebody is invited, so go by the transfers alone."""
+        """Guesses improve only if somebody is invited, so rule out none but links known to be slow."""
         count = min(self._rounds.cohort_size, max(len(outlook.devices), 1))
         job = self._on_share(outlook, 1.0 if self._in_turn else 1 / count)
         least_s = (job.turnaround_s - job.compute_s)[:, 0]
-        return job[np.argsort(least_s, kind="stable")[: min(count, (least_s <= within_s).sum())]]
+        rows = np.flatnonzero((least_s <= within_s) | ~outlook.links_known[:, 0])
+        return job[rows[np.argsort(least_s[rows], kind="stable")[:count]]]
 
     def _sequential(self, outlook: Outlook, within_s: float) -> Forecast:
         alone = self._on_share(outlook, 1.0)

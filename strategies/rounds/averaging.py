@@ -18,6 +18,7 @@ class Averaging(Part):
         self._share = share
         self.average: Arrays = {}
         self.count = 0
+        self._shown: tuple[Arrays | None, Arrays] = None, {}
 
     def stepped(self, start: Arrays, model: Arrays | None, state: RoundState) -> Arrays | None:
         if model is not None:
@@ -31,4 +32,8 @@ class Averaging(Part):
         return model
 
     def shown(self, model: Arrays) -> Arrays:
-        return model | {name: as_type(own, model[name].dtype) for name, own in self.average.items()}
+        """Return one object for one model, by which nodes are spared a second evaluation."""
+        if self._shown[0] is not model:
+            average = {name: as_type(own, model[name].dtype) for name, own in self.average.items()}
+            self._shown = model, model | average
+        return self._shown[1]

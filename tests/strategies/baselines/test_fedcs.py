@@ -52,3 +52,8 @@ def test_a_guess_that_devices_are_slow_does_not_keep_them_out_for_ever(tmp_path)
     plan = bench.strategy.planner.plan(1, bench.channel)
     assert bench.strategy.planner.sent.compute_s.min() > 1
     assert plan.devices.tolist() == [0, 1]
+
+
+def test_nor_does_a_guess_that_links_are_slow():
+    values = {"strategy": "fedcs", "num-clients": 20, "cohort-size": 6, "deadline-s": 1.3}
+    assert all(event.state.finished for event in Bench(values).run(2))
