@@ -72,7 +72,7 @@ class CompressionSettings(Settings):
     up_bits: Literal[1, 2, 3, 4, 5, 6, 7, 8, 32] = 32
     """Bits for each value of an upload; 32 is off."""
     down_bits: Literal[1, 2, 3, 4, 5, 6, 7, 8, 32] = 32
-    """Bits for each value of a download; 32 is off."""
+    """Bits for each value of a download; 32 is off. A model of up to 1,024 weights goes exactly."""
 
 
 class PruningSettings(Settings):

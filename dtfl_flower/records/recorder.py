@@ -38,9 +38,9 @@ from dtfl_flower.records.weights import WEIGHTS, weights_bytes
 from simulation.grids.channel import SimulatedChannel
 from strategies.channels.channel import Channel
 from strategies.channels.live import LiveChannel
-from strategies.protocol.few_bits import WHOLE_BITS
 from strategies.rounds.loop import RoundEnded
 from strategies.submodels.layout import ModelLayout
+from strategies.submodels.policy import codec_for
 from twins.base.arrays import Arrays
 from twins.base.storage import sync_file
 from twins.store import TwinStore
@@ -68,8 +68,8 @@ class Recorder:
     ) -> None:
         self.folder, self.config, self._channel = folder, config, channel
         self._rows = Tabulator(channel.name, layout, config.batch_size)
-        coded = config.compression.down_bits != WHOLE_BITS
-        self._arrays_sent = 1 + len(layout.coded.others(layout.sent)) if coded else len(layout.sent)
+        codec = codec_for(layout, config.compression)
+        self._arrays_sent = len(codec.download_names(layout.sent, layout.coded))
         self._fleet = channel if isinstance(channel, SimulatedChannel) else None
         self._edges = self._fleet.world.fleet.edges if self._fleet else None
         rows = dict(TABLES)

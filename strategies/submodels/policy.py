@@ -18,6 +18,15 @@ from twins.base.arrays import Arrays, Floats, Ints
 from twins.base.errors import InputError
 from twins.base.streams import stream
 
+MOST_SENT_EXACTLY = 1024
+"""Weights. Rounding so small a model saves next to nothing, and limits how closely it can fit."""
+
+
+def codec_for(layout: ModelLayout, compression: CompressionSettings) -> Codec:
+    down_bits = compression.down_bits if layout.weight_count > MOST_SENT_EXACTLY else WHOLE_BITS
+    up, down = (None if bits == WHOLE_BITS else bits for bits in (compression.up_bits, down_bits))
+    return Codec(up_bits=up, down_bits=down)
+
 
 @dataclass(frozen=True, eq=False)
 class SubModel:
@@ -146,9 +155,8 @@ class SubModelPolicy:
 
     def _codec(self, width: float, seed: int | None = None) -> Codec:
         ratio = 0.0 if self.settings.mode == "structured" else 1 - width**2
-        bits = self.compression.up_bits, self.compression.down_bits
-        up, down = (None if each == WHOLE_BITS else each for each in bits)
-        return Codec(ratio or None, up_bits=up, down_bits=down, coding_seed=seed)
+        codec = codec_for(self.layout, self.compression)
+        return replace(codec, pruning_ratio=ratio or None, coding_seed=seed)
 
     def _coding_seed(self, server_round: int) -> int | None:
         if not self.compresses:

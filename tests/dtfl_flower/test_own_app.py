@@ -332,9 +332,10 @@ def test_a_mod_that_predates_compression_is_rejected(bits):
             message.content.get("config", {}).pop(key, None)
         return dtfl.TwinMod()(message, context, call_next)
 
-    app = app_of(lambda m, context: reply_to(m, ArrayRecord(MLP.state_dict())), mods=[older])
+    model = nn.Linear(4, 300)
+    app = app_of(lambda m, context: reply_to(m, ArrayRecord(model.state_dict())), mods=[older])
     keys = {"compression": dtfl.CompressionSettings(**bits), "fraction_evaluate": 0}
-    _, _, strategy = run(app, planner=Everyone, **keys)
+    _, _, strategy = run(app, model, planner=Everyone, **keys)
     assert not strategy.state.finished
     assert all("lacks the" in reason for reason in strategy.state.rejected.values())
     assert len(strategy.state.rejected) == 2

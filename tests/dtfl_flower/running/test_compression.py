@@ -1,6 +1,7 @@
 """Whole runs in few bits: on the clock, on nodes, and under each kind of strategy."""
 
 import numpy as np
+import pandas as pd
 import pytest
 from bench import KNOWN_TIMES, Bench, flat, recorded, timed_fleet
 from nodes import InProcessNodes
@@ -116,6 +117,23 @@ def test_real_nodes_send_the_bytes_and_reach_the_model_of_a_simulation(nodes, tm
     assert sent.bytes_up.tolist() == real.clients.bytes_up.tolist()
     assert real.clients.bytes_up.tolist() == simulated.clients.bytes_up.tolist()
     assert real.clients.bytes_down.tolist() == simulated.clients.bytes_down.tolist()
+
+
+def linear():
+    return nn.Linear(8, 1)
+
+
+def test_a_tiny_model_goes_down_exactly_and_so_fits_to_the_noise(tmp_path):
+    """Six bits would leave an error of 3% of the target's spread."""
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame(rng.normal(size=(300, 8))).add_prefix("x")
+    table["label"] = table.sum(axis=1) / np.sqrt(8) + rng.normal(0, 0.003, 300)
+    table.to_csv(tmp_path / "table.csv", index=False)
+    keys = {"dataset": str(tmp_path / "table.csv"), "model": f"{__name__}:linear", "fleet": "ideal"}
+    keys |= {"strategy": "fedavg", "num-clients": 2, "batch-size": 8, "learning-rate": 0.2}
+    run = recorded(tmp_path, keys | FEW_BITS | {"num-server-rounds": 10, "metric": "rmse"})
+    assert set(run.clients.bytes_down) == {4 * 9}
+    assert run.summary["final_metric"] < 0.005
 
 
 def test_a_node_that_sends_a_bad_payload_is_rejected_alone(nodes):

@@ -22,12 +22,12 @@ from twins.base.errors import InputError
 F4, UNITS = np.dtype("f4"), np.arange(20)
 LAYOUT = ModelLayout(
     {
-        "hidden": TensorLayout((20, 30), F4, True, units={0: UNITS}),
+        "hidden": TensorLayout((20, 50), F4, True, units={0: UNITS}),
         "bias": TensorLayout((20,), np.dtype("f2"), True, units={0: UNITS}),
         "variance": TensorLayout((20,), F4, False, units={0: UNITS}),
         "batches": TensorLayout((), np.dtype("i8"), False),
         "out": TensorLayout((7, 20), np.dtype("f8"), True, units={1: UNITS}),
-        "again": TensorLayout((20, 30), F4, False, units={0: UNITS}, tied_to="hidden"),
+        "again": TensorLayout((20, 50), F4, False, units={0: UNITS}, tied_to="hidden"),
         "gain": TensorLayout((), F4, True),
         "frozen": TensorLayout((500, 50), F4, False, frozen=True, sent=False),
     },
@@ -168,7 +168,7 @@ def test_a_simulation_decodes_what_a_server_would(up, down, width, left_out):
 def test_a_compressed_downloads_mask_lists_only_the_axes_that_are_cut(seed, compressed):
     mask = LAYOUT.mask(0.5, [np.random.default_rng(seed).permutation(20)])
     sent = mask.to_bytes(compressed)
-    assert len(sent) == -(-(10 + 5 * 20 if compressed else 5 * 20 + 2 * 30 + 7 + 550) // 8)
+    assert len(sent) == -(-(10 + 5 * 20 if compressed else 5 * 20 + 2 * 50 + 7 + 550) // 8)
     assert Mask.unpack(sent, LAYOUT.shapes).packed == mask.packed
     with pytest.raises(ValueError, match="another model"):
         Mask.unpack(sent[:-1], LAYOUT.shapes)

@@ -164,8 +164,8 @@ def test_a_run_resumes_across_a_widening(tmp_path, monkeypatch, strategy):
     parts = dtfl.run(values, out=tmp_path / "parts", resume=True, **options)
     assert parts.clients.equals(whole.clients)
     least = whole.clients.groupby("round").pruning_ratio.min()
-    assert least[8] < least[4] == least[1]
-    assert whole.rounds.model_width[4] > whole.rounds.model_width[3]
+    assert least[8] < least.loc[:4].min()
+    assert whole.rounds.model_width[4] > whole.rounds.model_width[3] == 0.25
     assert parts.summary["final_accuracy"] == whole.summary["final_accuracy"]
 
 
