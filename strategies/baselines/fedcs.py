@@ -70,7 +70,7 @@ class FedCsPlanner(EstimatingPlanner):
         )
 
     def _trial(self, outlook: Outlook, within_s: float) -> Forecast:
-        """Guesses improve only if somebody is invited, so rule out none but links known to be slow."""
+        """Guesses improve only if somebody is invited, so rule out only links known to be slow."""
         count = min(self._rounds.cohort_size, max(len(outlook.devices), 1))
         job = self._on_share(outlook, 1.0 if self._in_turn else 1 / count)
         least_s = (job.turnaround_s - job.compute_s)[:, 0]
