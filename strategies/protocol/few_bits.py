@@ -26,7 +26,7 @@ KEY, SCALE = np.dtype("<u4"), np.dtype("<f4")
 LARGEST_SCALE = 1e15
 FLOPS_PER_VALUE = 200
 """To encode or to decode. The arithmetic is about 70; the rest stands for the passes over memory
-and the packing of bits: the 4.5 ns that `benchmarks/compression.py` finds are that much training."""
+and the packing of bits. `benchmarks/compression.py` finds 4.5 ns in all."""
 
 
 @cache
