@@ -23,6 +23,10 @@ def by_strategy(tables: list[tuple[str, Values]]) -> dict[str, Values]:
     return merged
 
 
+def varied(space: Values) -> list[str]:
+    return [key for key, axis in space.items() if isinstance(axis, list | dict)]
+
+
 SEARCH = read("search.toml")
 SPACES = by_strategy(list(SEARCH["strategies"].items()))
 FIRST_STARTS = by_strategy(
@@ -39,6 +43,7 @@ class Scenario:
     rivals: int = 0
     scale: Values = field(default_factory=dict)
     shift: Values = field(default_factory=dict)
+    start: Values = field(default_factory=dict)
     levers: Values = field(default_factory=dict)
 
     def sweep(self, base: Path, inputs: Values, starts: dict[str, Values]) -> dict[str, Any]:
@@ -47,8 +52,8 @@ class Scenario:
         if read_values(base).get("uplink") == "independent" and "fedcs" in spaces:
             del spaces["fedcs"]["fedcs.uploads"]
         begin = [
-            {"strategy": name, **self._adapted({k: v for k, v in own.items() if k in spaces[name]})}
-            for name, own in starts.items()
+            {"strategy": name, **{k: v for k, v in own.items() if k in varied(spaces[name])}}
+            for name, own in ((n, self._adapted(own) | self.start) for n, own in starts.items())
         ]
         return {
             "base": str(base),
