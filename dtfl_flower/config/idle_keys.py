@@ -15,8 +15,10 @@ READ_BY |= {name: ["flower"] for name in FLOWER_STRATEGIES}
 STRATEGY_TOPICS = {topic for topics in READ_BY.values() for topic in topics}
 SEARCH_KEYS = ("hierarchy.v", "hierarchy.rho", "hierarchy.latency-unit-s", "hierarchy.temperature")
 NETWORK_KEYS = ("latency-s", "server-mbps", "server-s", "start-s", "busy-stragglers", "link-sensor")
-MOMENTS = dict.fromkeys(("server.beta2", "server.epsilon"), ("adam", "yogi"))
-MOMENTS |= {"server.beta1": ("momentum", "adam", "yogi")}
+MOMENTS = {
+    "server.beta1": ["momentum", "adam", "yogi"],
+    **{f"server.{name}": ["adam", "yogi"] for name in ("beta2", "epsilon")},
+}
 PAYMENT_KEYS = ("participants.inflating", "participants.adaptation")
 
 
