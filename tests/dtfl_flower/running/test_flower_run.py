@@ -65,9 +65,9 @@ def test_the_readme_lines_work_with_two_nodes_and_with_fifty(tmp_path):
     ("strategy", "api"), [("twin", "train"), ("twin", "fit"), ("twin-paper", "fit")]
 )
 def test_ray_and_the_batched_engine_agree(flower, tmp_path, monkeypatch, strategy, api):
-    if one_by_one := strategy == "twin-paper":
-        # It prunes at a threshold, which the rounding of a larger stack, or of a sum in another
-        # order, can tip a weight across.
+    if one_by_one := api == "fit":
+        # Pruning and few bits have thresholds, which the rounding of a larger stack, or of a sum in
+        # another order, can tip a weight across.
         monkeypatch.setattr(packing, "stack_size", lambda *_: 1)
         train, first = Trainer.train, attrgetter("positions")
         monkeypatch.setattr(Trainer, "train", lambda *given: sorted(train(*given), key=first))
@@ -76,6 +76,8 @@ def test_ray_and_the_batched_engine_agree(flower, tmp_path, monkeypatch, strateg
         {"strategy": strategy, "num-clients": 12, "cohort-size": 6, "num-server-rounds": 4},
     ).values()
     values["out-dir"] = str(tmp_path)
+    if not one_by_one:
+        values |= {"compression.up-bits": 32, "compression.down-bits": 32}
     batched = dtfl.run(values, quiet=True, report=False)
     on_ray = results_in(flower.run(ROOT, {**values, "engine": "flower", "api": api}, 12))
 
