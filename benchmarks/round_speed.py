@@ -132,6 +132,7 @@ def twin_on_flower(arguments: argparse.Namespace) -> None:
     values = values_of("mlp", arguments.data_dir) | {"num-clients": TWIN_NODES}
     values |= {"samples-per-client": 300}
     twin = {"strategy": "twin", "pruning.min-width": 1.0, "twin.steps": False}
+    twin |= {"compression.up-bits": 32, "compression.down-bits": 32}
     entrants = {"fedavg": values, "twin": values | twin}
     turns = in_turns(
         {name: partial(time_on_flower, own) for name, own in entrants.items()}, arguments.repeats
